@@ -1,0 +1,227 @@
+// The loops of device.h on a GPU.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include "kernels/core/gpu.h"
+#include "kernels/core/lanes.h"
+#include "kernels/core/workspace.h"
+
+namespace kf {
+inline namespace on_cuda {
+
+constexpr int kThreads = 256;
+
+inline void check_cuda(cudaError_t status) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // so that the next launch does not report it again
+  throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
+}
+
+// Every kernel calls this before it touches global memory. From Hopper on, Device::launch lets a
+// kernel start while the one before it drains, which hides the gap between two launches.
+KF_INLINE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Every eighth thread of a block. Eight teams that walk down neighbouring columns of a matrix read
+// whole sectors between them.
+struct Team {
+  static constexpr int kTeams = 8, size = kThreads / kTeams;
+  int rank;
+
+  template <class Combine>
+  KF_INLINE float reduce(float x, Combine combine) const {
+    __shared__ float shared[size][kTeams];
+    __syncthreads();
+    shared[rank][threadIdx.x % kTeams] = x;
+    __syncthreads();
+    x = shared[0][threadIdx.x % kTeams];
+    KF_LANES (i, size - 1) x = combine(x, shared[i + 1][threadIdx.x % kTeams]);
+    return x;
+  }
+  KF_INLINE float sum(float x) const {
+    return reduce(x, [](float a, float b) { return a + b; });
+  }
+  KF_INLINE float max(float x) const {
+    return reduce(x, [](float a, float b) { return fmaxf(a, b); });
+  }
+};
+
+KF_INLINE int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+
+template <class Body>
+__global__ void __launch_bounds__(kThreads) each_kernel(int64_t count, Body body) {
+  await_previous_kernel();
+  if (thread_index() < count) body(thread_index());
+}
+
+// Teams past the end repeat the last column, so that every thread meets every barrier.
+template <class Body>
+__global__ void __launch_bounds__(kThreads) columns_kernel(int count, Body body) {
+  await_previous_kernel();
+  const int column = blockIdx.x * Team::kTeams + threadIdx.x % Team::kTeams;
+  body(Team{static_cast<int>(threadIdx.x / Team::kTeams)}, min(column, count - 1));
+}
+
+template <int V, class Body>
+__global__ void __launch_bounds__(kThreads)
+    vectors_kernel(int64_t rows, int64_t vectors, int64_t first_column, Body body) {
+  await_previous_kernel();
+  const int64_t i = thread_index();
+  if (i >= rows * vectors) return;
+  const Division at = rows == 1 ? Division{0, i} : divide(i, vectors);
+  body(Width<V>{}, at.quotient, first_column + at.remainder * V);
+}
+
+// A thread keeps its channels, and so its constants and sums, while it strides down the rows.
+template <class A, int V, class Stage>
+__global__ void __launch_bounds__(kThreads, 2)
+    channels_kernel(int64_t rows, int channels, Stage stage, A* partials) {
+  await_previous_kernel();
+  const int channel = (blockIdx.x * blockDim.x + threadIdx.x) * V;
+  const int64_t block_rows = blockDim.y * Stage::kRows;
+  Lanes<A, V> sums[Stage::kSums + 1] = {};
+  if (channel < channels) {
+    const auto constants = stage.template prepare<V>(channel);
+    for (int64_t first = blockIdx.y * block_rows + threadIdx.y; first < rows;
+         first += gridDim.y * block_rows) {
+      decltype(stage.template read<V>(0, 0)) operands[Stage::kRows];
+      KF_LANES (i, Stage::kRows) {
+        operands[i] = stage.template read<V>(min(first + i * blockDim.y, rows - 1), channel);
+      }
+      KF_LANES (i, Stage::kRows) {
+        const int64_t row = first + i * blockDim.y;
+        if (row < rows) stage.template apply<V>(row, channel, constants, operands[i], sums);
+      }
+    }
+  }
+  if constexpr (Stage::kSums > 0) {
+    __shared__ A shared[Stage::kSums][kThreads * V];
+    const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
+    KF_LANES (s, Stage::kSums) {
+      KF_LANES (i, V) shared[s][thread * V + i] = sums[s][i];
+    }
+    __syncthreads();
+    for (int i = thread; i < Stage::kSums * width; i += blockDim.x * blockDim.y) {
+      const int s = i / width, column = i % width, at = blockIdx.x * width + column;
+      A total = 0;
+      for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
+      if (at < channels) partials[(blockIdx.y * Stage::kSums + s) * channels + at] = total;
+    }
+  }
+}
+
+template <int S, class A, class Body>
+__global__ void __launch_bounds__(kThreads) finish_kernel(Partials<A> partials, Body body) {
+  await_previous_kernel();
+  __shared__ Lanes<double, S> shared[kThreads];
+  const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+  const int thread = threadIdx.y * blockDim.x + threadIdx.x;
+  Lanes<double, S> totals = {};
+  if (channel < partials.channels) {
+    KF_UNROLL_BY(8)
+    for (int part = threadIdx.y; part < partials.parts; part += blockDim.y) {
+      KF_LANES (s, S) totals[s] += partials.data[(part * S + s) * partials.channels + channel];
+    }
+  }
+  for (int half = blockDim.y / 2; half > 0; half /= 2) {
+    if (threadIdx.y >= half && threadIdx.y < 2 * half) shared[thread] = totals;
+    __syncthreads();
+    if (threadIdx.y < half) {
+      KF_LANES (s, S) totals[s] += shared[thread + half * blockDim.x][s];
+    }
+  }
+  if (threadIdx.y == 0 && channel < partials.channels) body(channel, totals);
+}
+
+class Device : public Workspace {
+ public:
+  static constexpr Platform kPlatform = Platform::kCuda;
+  using Workspace::Workspace;
+
+  template <class... Parameters, class... Arguments>
+  void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
+              const Arguments&... arguments) {
+    if (planning() || grid.x == 0 || grid.y == 0) return;
+    if (shared_bytes > 0) {
+      check_cuda(
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    }
+    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    overlap.val.programmaticStreamSerializationAllowed = 1;
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, cudaStream_t(context_.stream),
+                                 &overlap};
+    config.numAttrs = current_gpu().code_architecture >= 90;
+    check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
+  }
+
+  template <class Body>
+  void for_each(int64_t count, const Body& body) {
+    launch(each_kernel<Body>, ceil_div(count, kThreads), kThreads, 0, count, body);
+  }
+
+  template <class Body>
+  void for_columns(int count, const Body& body) {
+    launch(columns_kernel<Body>, ceil_div(count, Team::kTeams), kThreads, 0, count, body);
+  }
+
+  template <class T, class Body>
+  void for_vectors(int64_t rows, int64_t width, bool aligned, const Body& body) {
+    constexpr int V = kLanes<T>;
+    const int64_t vectors = aligned && (rows == 1 || width % V == 0) ? width / V : 0;
+    const int64_t rest = width - vectors * V;
+    launch(vectors_kernel<V, Body>, ceil_div(rows * vectors, kThreads), kThreads, 0, rows, vectors,
+           0, body);
+    launch(vectors_kernel<1, Body>, ceil_div(rows * rest, kThreads), kThreads, 0, rows, rest,
+           vectors * V, body);
+  }
+
+  template <class T, class Stage>
+  Partials<Wide<T>> for_channels(int64_t rows, int channels, bool aligned, const Stage& stage) {
+    if (aligned && channels % kLanes<T> == 0) {
+      return for_channels_by<T, kLanes<T>>(rows, channels, stage);
+    }
+    if constexpr (sizeof(T) == 2) {
+      if (aligned && channels % 2 == 0) return for_channels_by<T, 2>(rows, channels, stage);
+    }
+    return for_channels_by<T, 1>(rows, channels, stage);
+  }
+
+  template <class T, int V, class Stage>
+  Partials<Wide<T>> for_channels_by(int64_t rows, int channels, const Stage& stage) {
+    auto partials = take_partials<Wide<T>>(rows, channels, Stage::kSums);
+    if (planning() || channels == 0) return partials;
+    const auto kernel = channels_kernel<Wide<T>, V, Stage>;
+    static const int resident = blocks_per_multiprocessor(kernel);
+    const int across = ceil_div(channels / V, 32), width = ceil_div(channels / V, across);
+    const int height = kThreads / width;
+    const int64_t filling = std::max(1, resident * current_gpu().multiprocessors / across);
+    partials.parts =
+        std::min({ceil_div(rows, height * Stage::kRows), filling, int64_t{partials.parts}});
+    launch(kernel, dim3(across, partials.parts), dim3(width, height), 0, rows, channels, stage,
+           partials.data);
+    return partials;
+  }
+
+  template <int S, class A, class Body>
+  void finish(const Partials<A>& partials, const Body& body) {
+    const int height = partials.parts > 64 ? 32 : partials.parts > 16 ? 8 : 1;
+    const int width = kThreads / height;
+    launch(finish_kernel<S, A, Body>, ceil_div(partials.channels, width), dim3(width, height), 0,
+           partials, body);
+  }
+
+ private:
+  template <class Function>
+  static int blocks_per_multiprocessor(Function kernel) {
+    int blocks;
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads, 0));
+    return blocks;
+  }
+};
+
+}  // namespace on_cuda
+}  // namespace kf

@@ -1,0 +1,49 @@
+// What tensor cores ask of their operands.
+#pragma once
+
+#include "kernels/core/device.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+template <class T>
+constexpr bool kHasMatrixKernels = !std::is_same_v<T, double>;
+
+// Rounds to the precision that tensor cores multiply T in, TF32 for float32, but keeps float32's
+// range. Left to themselves they would truncate, which biases every sum.
+template <class T>
+KF_INLINE float round_operand(float x) {
+  constexpr int kDropped = std::is_same_v<T, BFloat16> ? 16 : 13;
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  const uint32_t rounded = bits + (1 << (kDropped - 1)) - 1 + (bits >> kDropped & 1);
+  return x != x ? x : bit_cast<float>(rounded >> kDropped << kDropped);
+}
+
+// Returns the width of a matrix operand, whose rows are read in 16-byte pieces.
+inline int64_t expect_matrix_width(const Call& call, const char* name, int64_t width) {
+  const int lanes = call.dtype() == DType::kFloat32 ? 4 : 8;
+  require(call.dtype() != DType::kFloat64, "Matrix kernels do not take float64");
+  require(width == kUnknown || (width > 0 && width % lanes == 0 && width <= 1 << 15), "`", name,
+          "` must be a multiple of ", lanes, " wide, and at most 32768. Received: shape ",
+          call.shape(name));
+  return width;
+}
+inline int64_t expect_matrix(const Call& call, const char* name) {
+  const Shape& shape = call.shape_with_channels(name);
+  require(shape.rows() < INT32_MAX - 1024, "`", name, "` has too many rows: ", shape);
+  return expect_matrix_width(call, name, shape.back());
+}
+
+inline void expect_aligned(const Call& call) {
+  require(call.aligned(), "Matrix kernels need operands on 16-byte boundaries");
+}
+
+// The attributes of every matrix kernel: whether Hopper's instructions may be used, and the tile's
+// width, 64 or 128, or 0 to let the kernel choose.
+inline std::vector<const char*> with_tiling(std::vector<const char*> attributes) {
+  attributes.insert(attributes.end(), {"hopper", "tile"});
+  return attributes;
+}
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

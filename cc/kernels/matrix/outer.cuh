@@ -1,0 +1,313 @@
+// The kernels of outer.h. A block computes one 128 x kWidth tile over its share of the rows, and
+// writes it as a partial sum, so that the total is added in a fixed order.
+#pragma once
+
+#include "kernels/matrix/sm90.cuh"
+
+namespace kf {
+inline namespace on_cuda {
+
+struct OuterTile {
+  KF_INLINE OuterTile(int left_width, int width) {
+    const int across = ceil_div(left_width, 128);
+    left = blockIdx.x % across * 128, right = blockIdx.x / across * width;
+  }
+  int left, right;
+};
+
+// Stores one 16 x 8 accumulator whose first element belongs to columns i of left and j of right.
+template <class T>
+KF_INLINE void store_fragment(const Outer<T>& outer, float* partial, int i, int j,
+                              const float* acc) {
+  KF_LANES (n, 4) {
+    const int left = i + n / 2 * 8 + threadIdx.x % 32 / 4, right = j + threadIdx.x % 4 * 2 + n % 2;
+    if (left < outer.left_width && right < outer.right_width) {
+      partial[int64_t{right} * outer.left_width + left] = acc[n];
+    }
+  }
+}
+
+template <class T>
+KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
+  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
+  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+}
+
+// Four warps in a square, each with 64 x kWidth / 2 of the tile.
+template <class T, int kTileWidth, bool kShifted>
+struct Sm80Outer {
+  static constexpr int kWidth = kTileWidth, kResident = 2, kSlots = 5;
+  static constexpr int kDepth = 4 * kLanes<T>;  // rows in a slot: two mma's worth
+  // Eight spare elements a row spread the fragment loads over the banks.
+  static constexpr int kLeftPitch = 128 + 8, kRightPitch = kWidth + 8;
+  static constexpr int kSlotSize = kDepth * (kLeftPitch + kRightPitch);
+  static constexpr int kSharedBytes = kSlots * kSlotSize * sizeof(T) + kSharedSlack;
+
+  struct Maps {
+    explicit Maps(const Outer<T>&) {}
+  };
+
+  // Rows past the end are zeros, or the shift, which comes to the same.
+  template <int kColumns>
+  KF_INLINE static void fill(const Outer<T>& outer, T* tile, const T* matrix, int width,
+                             int64_t top, int first_column) {
+    constexpr int kPieces = kColumns / kLanes<T>, kRowsAtOnce = kMatrixThreads / kPieces;
+    const int offset = threadIdx.x % kPieces * kLanes<T>, row = threadIdx.x / kPieces;
+    const bool exists = first_column + offset < width;
+    const int column = exists ? first_column + offset : 0, rows_left = outer.rows - top - row;
+    const T* from = matrix + (top + row) * width + column;
+    const T* beyond = kShifted ? outer.shift + column : matrix;
+    KF_LANES (i, kDepth / kRowsAtOnce) {
+      const bool inside = i * kRowsAtOnce < rows_left;
+      copy_async(tile + (i * kRowsAtOnce + row) * (kColumns + 8) + offset,
+                 inside ? from + i * kRowsAtOnce * width : beyond, exists && (inside || kShifted));
+    }
+  }
+
+  // A fragment's register holds one column: one row of it for TF32, otherwise two.
+  KF_INLINE static uint32_t spread(T value) {
+    if constexpr (sizeof(T) == 4)
+      return bit_cast<uint32_t>(value);
+    else
+      return bit_cast<uint16_t>(value) * 0x10001u;
+  }
+  KF_INLINE static uint32_t shift_of(const Outer<T>& outer, int column) {
+    return kShifted && column < outer.left_width ? spread(outer.shift[column]) : 0;
+  }
+  KF_INLINE static uint32_t operand(uint32_t value, uint32_t shift) {
+    if constexpr (sizeof(T) == 4) {
+      value = round_tf32(value);
+      if (!kShifted) return value;
+      return round_tf32(__float_as_uint(__uint_as_float(value) - __uint_as_float(shift)));
+    } else {
+      return kShifted ? subtract_pair<T>(value, shift) : value;
+    }
+  }
+
+  // Loads 16 columns by one mma's depth. Register 2 * k + c has half k of the rows, half c of the
+  // columns.
+  template <int kPitch>
+  KF_INLINE static void load_block(uint32_t (&to)[4], const T* corner, const uint32_t* shifts) {
+    const int lane = threadIdx.x % 32;
+    if constexpr (sizeof(T) == 4) {
+      KF_LANES (i, 4)
+        to[i] = spread(corner[(i / 2 * 4 + lane % 4) * kPitch + i % 2 * 8 + lane / 4]);
+    } else {
+      const T* row = corner + (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 8;
+      load_fragments<cute::SM75_U16x8_LDSM_T>(to, row);
+    }
+    KF_LANES (i, 4) to[i] = operand(to[i], shifts[i % 2]);
+  }
+
+  KF_INLINE static void run(const Maps&, const Outer<T>& outer, float* partial) {
+#if __CUDA_ARCH__ >= 800
+    constexpr int kBlocks = kWidth / 32;
+    const OuterTile tile(outer.left_width, kWidth);
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+    const int left = warp % 2 * 64, right = warp / 2 * (kWidth / 2);
+    const bool idle = tile.left + left >= outer.left_width, sums_columns = tile.right + right == 0;
+    uint32_t left_shifts[8], right_shifts[2 * kBlocks];
+    KF_LANES (i, 8) left_shifts[i] = shift_of(outer, tile.left + left + 8 * i + lane / 4);
+    KF_LANES (i, 2 * kBlocks)
+      right_shifts[i] = shift_of(outer, tile.right + right + 8 * i + lane / 4);
+
+    T* const memory = reinterpret_cast<T*>(shared_memory());
+    const int stride = gridDim.y * kDepth;
+    auto fill_slot = [&](int slot, int64_t top) {
+      if (top < outer.rows) {
+        T* to = memory + slot * kSlotSize;
+        fill<128>(outer, to, outer.left, outer.left_width, top, tile.left);
+        fill<kWidth>(outer, to + kDepth * kLeftPitch, outer.right, outer.right_width, top,
+                     tile.right);
+      }
+      cute::cp_async_fence();
+    };
+    KF_LANES (slot, kSlots - 1) fill_slot(slot, blockIdx.y * kDepth + slot * stride);
+
+    float acc[4][2 * kBlocks][4] = {}, sums[4][4] = {};
+    const uint32_t ones = spread(narrow<T>(1));
+    int slot = 0;
+    for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += stride) {
+      cute::cp_async_wait<kSlots - 2>();
+      __syncthreads();
+      fill_slot(slot == 0 ? kSlots - 1 : slot - 1, top + (kSlots - 1) * stride);
+      const T* from = memory + slot * kSlotSize;
+      slot = slot + 1 == kSlots ? 0 : slot + 1;
+      if (idle) continue;
+      KF_LANES (k, 2) {
+        const T* a_rows = from + k * kDepth / 2 * kLeftPitch + left;
+        const T* b_rows = from + kDepth * kLeftPitch + k * kDepth / 2 * kRightPitch + right;
+        uint32_t a[4][4], b[4];
+        KF_LANES (m, 4) load_block<kLeftPitch>(a[m], a_rows + 16 * m, left_shifts + 2 * m);
+        KF_LANES (n, kBlocks) {
+          load_block<kRightPitch>(b, b_rows + 16 * n, right_shifts + 2 * n);
+          KF_LANES (m, 4) {
+            mma<T>(acc[m][2 * n], a[m], b[0], b[2]);
+            mma<T>(acc[m][2 * n + 1], a[m], b[1], b[3]);
+          }
+        }
+        if (sums_columns) {
+          KF_LANES (m, 4) mma<T>(sums[m], a[m], ones, ones);
+        }
+      }
+    }
+
+    KF_LANES (m, 4) {
+      const int i = tile.left + left + 16 * m;
+      KF_LANES (n, 2 * kBlocks)
+        store_fragment(outer, partial, i, tile.right + right + 8 * n, acc[m][n]);
+      KF_LANES (h, 2) {
+        const int column = i + 8 * h + lane / 4;
+        if (sums_columns && lane % 4 == 0 && column < outer.left_width) {
+          partial[outer.size() - outer.left_width + column] = sums[m][2 * h];
+        }
+      }
+    }
+#else
+    __trap();
+#endif
+  }
+};
+
+// For 16-bit operands, which wgmma can read transposed. The threads have nothing else to do while
+// it runs, so they add up the columns.
+template <class T, int kTileWidth, bool kShifted>
+struct Sm90Outer {
+  static constexpr int kWidth = kTileWidth, kResident = 2, kSlots = kWidth == 128 ? 3 : 4,
+                       kDepth = 64;
+  static constexpr int kBoxBytes = kDepth * 128, kSlotBytes = (2 + kWidth / 64) * kBoxBytes;
+  static constexpr int kSharedBytes = kSlots * kSlotBytes + kSharedSlack;
+
+  struct Maps {
+    explicit Maps(const Outer<T>& outer)
+        : left(tensor_map(outer.left, outer.rows, outer.left_width, kDepth)),
+          right(tensor_map(outer.right, outer.rows, outer.right_width, kDepth)) {}
+    CUtensorMap left, right;
+  };
+
+  // Shifts one piece of every eighth row, in place.
+  KF_INLINE static void subtract(char* first, const Packed<T, 8>& shift, int64_t rows_left) {
+    KF_LANES (i, kDepth / 8) {
+      auto& piece = *reinterpret_cast<uint4*>(first + i * 8 * 128);
+      auto pairs = bit_cast<Lanes<uint32_t, 4>>(piece);
+      KF_LANES (c, 4) pairs[c] = subtract_pair<T>(pairs[c], bit_cast<Lanes<uint32_t, 4>>(shift)[c]);
+      if (8 * i < rows_left) piece = bit_cast<uint4>(pairs);
+    }
+  }
+
+  KF_INLINE static void run(const Maps& maps, const Outer<T>& outer, float* partial) {
+#if __CUDA_ARCH__ == 900
+    __shared__ uint64_t arrived[kSlots];
+    init_barriers<kSlots>(arrived);
+    char* const memory = shared_memory();
+    const OuterTile tile(outer.left_width, kWidth);
+    const int stride = gridDim.y * kDepth;
+    auto fill_slot = [&](int slot, int64_t top) {
+      if (top >= outer.rows || !is_producer()) return;
+      Barrier::arrive_and_expect_tx(arrived + slot, kSlotBytes);
+      KF_LANES (box, kSlotBytes / kBoxBytes) {
+        const int column = box < 2 ? tile.left + 64 * box : tile.right + 64 * (box - 2);
+        copy_box(memory + slot * kSlotBytes + box * kBoxBytes, box < 2 ? maps.left : maps.right,
+                 top, column, arrived + slot);
+      }
+    };
+    KF_LANES (slot, kSlots) fill_slot(slot, blockIdx.y * kDepth + slot * stride);
+
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, piece = threadIdx.x / 8;
+    const int own = piece / 8 * kBoxBytes + lane % 8 * 128 + (piece % 8 ^ lane % 8) * 16;
+    // This thread's columns in the left tile and, if it is wide enough, the right.
+    Packed<T, 8> shifts[2] = {};
+    bool shifts_any = false;
+    KF_LANES (side, kShifted ? 2 : 0) {
+      const int column = (side ? tile.right : tile.left) + 8 * piece;
+      if (column < outer.left_width) shifts[side] = fetch<8>(outer.shift + column);
+      const uint4 bits = shifts[side].unit[0];
+      shifts_any |= __syncthreads_or(bits.x | bits.y | bits.z | bits.w);
+    }
+    float acc[2][kWidth / 2] = {};
+    Lanes<float, 8> sums = {};
+    int slot = 0, phase = 0;
+    for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += stride) {
+      char* from = memory + slot * kSlotBytes;
+      Barrier::wait(arrived + slot, phase);
+      if (shifts_any) {
+        subtract(from + own, shifts[0], outer.rows - top - lane % 8);
+        if (8 * piece < kWidth)
+          subtract(from + 2 * kBoxBytes + own, shifts[1], outer.rows - top - lane % 8);
+        cutlass::arch::fence_view_async_shared();
+        __syncthreads();
+      }
+      start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from, from + 2 * kBoxBytes);
+      if (tile.right == 0) {
+        KF_LANES (i, kDepth / 8) {
+          const auto row =
+              unpack(Packed<T, 8>{*reinterpret_cast<uint4*>(from + own + i * 8 * 128)});
+          KF_LANES (c, 8) sums[c] += row[c];
+        }
+      }
+      await_wgmma(acc);
+      __syncthreads();
+      fill_slot(slot, top + kSlots * stride);
+      if (++slot == kSlots) slot = 0, phase ^= 1;
+    }
+
+    KF_LANES (m, 2) {
+      KF_LANES (n, kWidth / 8) {
+        store_fragment(outer, partial, tile.left + 64 * m + 16 * warp, tile.right + 8 * n,
+                       &acc[m][4 * n]);
+      }
+    }
+    KF_LANES (c, 8) {
+      KF_LANES (round, 3) sums[c] += __shfl_xor_sync(~0u, sums[c], 1 << round);
+      const int column = tile.left + 8 * piece + c;
+      if (tile.right == 0 && lane % 8 == c && column < outer.left_width) {
+        partial[outer.size() - outer.left_width + column] = sums[c];
+      }
+    }
+#else
+    __trap();
+#endif
+  }
+};
+
+template <class T, class Method>
+__global__ void __launch_bounds__(kMatrixThreads, Method::kResident)
+    outer_kernel(const __grid_constant__ typename Method::Maps maps, Outer<T> outer,
+                 float* partials) {
+  await_previous_kernel();
+  Method::run(maps, outer, partials + blockIdx.y * outer.size());
+}
+
+template <class Method, class T>
+void launch_outer(Device& device, const Outer<T>& outer, Partials<float>& partials) {
+  const int tiles = ceil_div(outer.left_width, 128) * ceil_div(outer.right_width, Method::kWidth);
+  const int filling = std::max(1, Method::kResident * current_gpu().multiprocessors / tiles);
+  partials.parts = std::min(partials.parts, filling);
+  if (outer.rows == 0) return;
+  device.launch(outer_kernel<T, Method>, dim3(tiles, partials.parts), kMatrixThreads,
+                Method::kSharedBytes, typename Method::Maps(outer), outer, partials.data);
+}
+
+template <bool kShifted, class T>
+Partials<float> sum_outer(const Call& call, Device& device, const Outer<T>& outer) {
+  // A part is worth its partial tile from 256 rows on. All the parts together stay near 20 MB.
+  const int most =
+      std::min({ceil_div(outer.rows, 256), (5 << 20) / outer.size() + 1, int64_t{512}});
+  Partials<float> partials = {device.take<float>(most * outer.size()), most, outer.size()};
+  if (device.planning()) return partials;
+  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > 64;
+  const bool hopper = use_hopper(call);
+  if constexpr (sizeof(T) == 2) {
+    if (hopper) {
+      wide ? launch_outer<Sm90Outer<T, 128, kShifted>>(device, outer, partials)
+           : launch_outer<Sm90Outer<T, 64, kShifted>>(device, outer, partials);
+      return partials;
+    }
+  }
+  wide ? launch_outer<Sm80Outer<T, 128, kShifted>>(device, outer, partials)
+       : launch_outer<Sm80Outer<T, 64, kShifted>>(device, outer, partials);
+  return partials;
+}
+
+}  // namespace on_cuda
+}  // namespace kf

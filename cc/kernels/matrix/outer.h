@@ -1,0 +1,55 @@
+// right.T @ left, a sum over the rows of two tall matrices: a weight gradient, or a Gram matrix.
+#pragma once
+
+#include "kernels/matrix/operand.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// The result is [right_width + 1][left_width], and its last row holds the column sums of `left`.
+// Products and sums are both of the operands as rounded for the tensor cores.
+template <class T>
+struct Outer {
+  const T *left, *right;
+  int64_t rows;
+  int left_width, right_width;
+  const T* shift = nullptr;  // subtracted from each row of both, which are then one matrix
+
+  KF_ANYWHERE int64_t size() const { return int64_t{right_width + 1} * left_width; }
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf
+
+#ifdef __CUDACC__
+#include "kernels/matrix/outer.cuh"
+#else
+
+namespace kf {
+inline namespace on_cpu {
+
+// Like FromProduct, this is the GPU's arithmetic with no claim to speed.
+template <bool kShifted, class T>
+Partials<double> sum_outer(const Call&, Device& device, const Outer<T>& outer) {
+  const Partials<double> partials = {device.take<double>(outer.size()), 1, outer.size()};
+  auto element = [=](const T* matrix, int width, int64_t row, int column) {
+    const float value = round_operand<T>(widen(matrix[row * width + column]));
+    return kShifted ? round_operand<T>(value - widen(outer.shift[column])) : value;
+  };
+  device.for_each(outer.size(), [=](int64_t at) {
+    const int i = at % outer.left_width, j = at / outer.left_width;
+    double total = 0;
+    for (int64_t row = 0; row < outer.rows; ++row) {
+      const float right =
+          j < outer.right_width ? element(outer.right, outer.right_width, row, j) : 1;
+      total += element(outer.left, outer.left_width, row, i) * right;
+    }
+    partials.data[at] = total;
+  });
+  return partials;
+}
+
+}  // namespace on_cpu
+}  // namespace kf
+
+#endif

@@ -1,0 +1,155 @@
+// Runs an epilogue on the values of a tensor, or on those of a 1x1 convolution as it is computed.
+//
+// An epilogue is a stage (see device.h) whose apply() is also handed the values, and which has
+// hint(row, channel) to prefetch what read() will want.
+#pragma once
+
+#include "kernels/matrix/weights.h"
+
+#ifdef __CUDACC__
+#include "kernels/matrix/product.cuh"
+#endif
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+template <class T, class Epilogue>
+struct FromTensor {
+  static constexpr int kSums = Epilogue::kSums, kRows = Epilogue::kRows;
+
+  template <class Rest, int V>
+  struct Operands {
+    Packed<T, V> values;
+    Rest rest;
+  };
+
+  template <int V>
+  KF_INLINE auto prepare(int channel) const {
+    return epilogue.template prepare<V>(channel);
+  }
+  template <int V>
+  KF_INLINE auto read(int64_t row, int channel) const {
+    const auto rest = epilogue.template read<V>(row, channel);
+    return Operands<std::decay_t<decltype(rest)>, V>{fetch<V>(values + row * channels + channel),
+                                                     rest};
+  }
+  template <int V, class Constants, class Read>
+  KF_INLINE void apply(int64_t row, int channel, const Constants& constants, const Read& operands,
+                       Lanes<Wide<T>, V>* sums) const {
+    epilogue.template apply<V>(row, channel, constants, operands.rest, unpack(operands.values),
+                               sums);
+  }
+
+  const T* values;
+  int channels;
+  Epilogue epilogue;
+};
+
+#ifndef __CUDACC__
+
+// The same arithmetic as on a GPU, with no claim to speed: it serves a graph that was traced for a
+// GPU and placed on a CPU, and the tests.
+template <class T, class Epilogue>
+struct FromProduct {
+  static constexpr int kSums = Epilogue::kSums;
+
+  template <int V>
+  auto prepare(int channel) const {
+    return epilogue.template prepare<V>(channel);
+  }
+  template <int V>
+  auto read(int64_t row, int channel) const {
+    return epilogue.template read<V>(row, channel);
+  }
+  template <int V, class Constants, class Read>
+  void apply(int64_t row, int channel, const Constants& constants, const Read& operands,
+             Lanes<float, V>* sums) const {
+    Lanes<float, V> values;
+    for (int i = 0; i < V; ++i) values[i] = element(row, channel + i);
+    epilogue.template apply<V>(row, channel, constants, operands, values, sums);
+  }
+
+  __attribute__((noinline)) float element(int64_t row, int column) const {
+    const Factors<T>& f = product.factors;
+    const int position = packed_position<T>(column);
+    const T* weights = product.weights + int64_t{position} * product.steps * kStep<T>;
+    auto consume = [&](const Factor<T>& factor) {
+      float dot = 0;
+      for (int k = 0; k < factor.width; ++k) {
+        dot += round_operand<T>(widen(factor.input[row * factor.width + k])) * widen(weights[k]);
+      }
+      weights += factor.steps() * kStep<T>;
+      return dot;
+    };
+    float total = consume(f.first) * (product.ratio ? product.ratio[position] : 1);
+    for (int half = 0; half <= f.backward; ++half) total += consume(f.second);
+    return std::fma(total, product.scale[column], product.bias[column]);
+  }
+
+  Product<T> product;
+  Epilogue epilogue;
+};
+
+template <class T, class Epilogue>
+Partials<double> multiply(const Call&, Device& device, const Product<T>& product,
+                          const Epilogue& epilogue) {
+  return device.for_channels_by<T, kLanes<T>>(product.factors.rows, product.factors.columns,
+                                              FromProduct<T, Epilogue>{product, epilogue});
+}
+
+#endif
+
+// Checks `input` @ `weight`, which is [input width, columns] or its transpose, and returns the
+// product's shape.
+inline Shape product_shape(const Call& call, const char* input, const char* weight, bool backward) {
+  const Shape& found = call.shape(weight);
+  require(found.rank() == 2, "`", weight, "` must have rank 2. Received: shape ", found);
+  const int64_t width = expect_matrix(call, input);
+  const int64_t columns = expect_matrix_width(call, weight, found[!backward]);
+  call.expect(weight, backward ? Shape{columns, width} : Shape{width, columns});
+  return call.shape(input).with_width(columns);
+}
+
+template <class T>
+Factor<T> factor(const Call& call, const char* input, const char* weight) {
+  if (!call.has(weight)) return {};
+  return {call.data<T>(input), call.data<float>(weight), int(call.shape(input).back())};
+}
+
+// The operands with which a backward kernel takes its gradient. Alone, `grad` is that gradient.
+// With the others it is (grad - center) @ weight.T + (second - center2) @ weight2.T.
+struct GradientSource {
+  static std::vector<Operand> with(const std::vector<Operand>& rest) {
+    std::vector<Operand> all = {
+        {"grad"},           optional("weight", Role::kWide),  optional("center", Role::kWide),
+        optional("second"), optional("weight2", Role::kWide), optional("center2", Role::kWide)};
+    all.insert(all.end(), rest.begin(), rest.end());
+    return all;
+  }
+
+  static Shape shape(const Call& call) {
+    require(call.has("second") == call.has("weight2") && call.has("weight") >= call.has("second"),
+            "`second` needs `weight` and `weight2`");
+    if (!call.has("weight")) return call.shape_with_channels("grad");
+    const Shape result = product_shape(call, "grad", "weight", true);
+    call.expect("center", {call.shape("grad").back()});
+    if (call.has("second")) {
+      const Shape other = product_shape(call, "second", "weight2", true);
+      require(other.compatible(result), "The two products have shapes ", result, " and ", other);
+      call.expect("center2", {call.shape("second").back()});
+    }
+    return result;
+  }
+
+  template <class T>
+  static Product<T> product(const Call& call, Device& device) {
+    Factors<T> factors = {factor<T>(call, "grad", "weight"), factor<T>(call, "second", "weight2"),
+                          call.shape("grad").rows(), int(call.shape("weight")[0]), true};
+    factors.first.center = call.data<float>("center");
+    factors.second.center = call.data<float>("center2");
+    return pack_weights(call, device, factors);
+  }
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

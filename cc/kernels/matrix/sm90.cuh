@@ -1,0 +1,107 @@
+// TMA and wgmma, which only Hopper has. The build compiles capability 9.0 as sm_90a, always.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+
+#include <cute/tensor.hpp>
+
+#include <cute/arch/cluster_sm90.hpp>
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/atom/mma_atom.hpp>
+
+#include "kernels/matrix/sm80.cuh"
+
+#if __CUDA_ARCH__ == 900 && !defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#error "Compile for sm_90a, not sm_90"
+#endif
+
+namespace kf {
+inline namespace on_cuda {
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+template <class T>
+using Element =
+    std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
+                       std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>>;
+
+// Describes a row-major matrix that is copied in swizzled boxes 128 bytes wide. TMA fills what lies
+// outside the matrix with zeros, and rounds float32 to TF32.
+template <class T>
+CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows) {
+  static const auto encode = [] {
+    void* function;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
+                                                cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)}, pitch[] = {width * sizeof(T)};
+  const cuuint32_t box[] = {128 / sizeof(T), cuuint32_t(box_rows)}, dense[] = {1, 1};
+  const auto type =
+      sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  CUtensorMap map;
+  const CUresult result =
+      encode(&map, type, 2, const_cast<T*>(data), sizes, pitch, box, dense,
+             CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA: TMA error " + std::to_string(result));
+  return map;
+}
+
+// One thread of the block, chosen so that the compiler knows it is alone.
+KF_INLINE bool is_producer() {
+  return __shfl_sync(~0u, threadIdx.x / 32, 0) == 0 && cute::elect_one_sync();
+}
+
+KF_INLINE void copy_box(void* to, const CUtensorMap& from, int row, int column, uint64_t* arrived) {
+  cute::SM90_TMA_LOAD_2D::copy(&from, arrived, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), to,
+                               column, row);
+}
+
+template <int kCount>
+KF_INLINE void init_barriers(uint64_t* barriers) {
+  if (threadIdx.x == 0) {
+    KF_LANES (i, kCount) Barrier::init(barriers + i, 1);
+    cutlass::arch::fence_barrier_init();
+    cutlass::arch::fence_view_async_shared();
+  }
+  __syncthreads();
+}
+
+// Starts acc += a @ b.T on swizzled tiles of 128 and kWidth rows, kDepth deep, in shared memory.
+template <class T, cute::GMMA::Major kMajor, int kWidth, int kDepth>
+KF_INLINE void start_wgmma(float (&acc)[2][kWidth / 2], char* a, char* b) {
+  using namespace cute;
+  using E = Element<T>;
+  using Tile = cute::Shape<_64, Int<kWidth>, Int<kDepth>>;
+  auto tile = [](char* data, auto rows) {
+    const auto pointer = make_smem_ptr(reinterpret_cast<E*>(data));
+    const auto shape = make_shape(rows, Int<kDepth>{});
+    if constexpr (kMajor == GMMA::Major::K) {
+      return make_tensor(pointer, tile_to_shape(GMMA::Layout_K_SW128_Atom<E>{}, shape));
+    } else {
+      return make_tensor(pointer,
+                         tile_to_shape(GMMA::Layout_MN_SW128_Atom<E>{}, shape, Step<_2, _1>{}));
+    }
+  };
+  auto atom = make_tiled_mma(GMMA::ss_op_selector<E, E, float, Tile, kMajor, kMajor>());
+  auto slice = atom.get_slice(0);
+  auto left = slice.partition_fragment_A(tile(a, _128{}));
+  auto right = slice.partition_fragment_B(tile(b, Int<kWidth>{}));
+  auto result = make_tensor(make_rmem_ptr(&acc[0][0]),
+                            partition_fragment_C(atom, cute::Shape<_128, Int<kWidth>>{}).layout());
+  warpgroup_fence_operand(result);
+  warpgroup_arrive();
+  KF_LANES (k, size<2>(left)) gemm(atom, left(_, _, k), right(_, _, k), result);
+  warpgroup_commit_batch();
+}
+
+template <int kCount>
+KF_INLINE void await_wgmma(float (&acc)[2][kCount]) {
+  cute::warpgroup_wait<0>();
+  KF_LANES (i, 2 * kCount) cute::warpgroup_fence_operand(acc[i / kCount][i % kCount]);
+}
+
+}  // namespace on_cuda
+}  // namespace kf

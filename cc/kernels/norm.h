@@ -1,0 +1,207 @@
+// What the batch-norm kernels share: the table of per-channel constants, and the activation.
+#pragma once
+
+#include "kernels/core/device.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// The rows of a `norm` operand. It maps x to (x - center) * scale + offset. Batch norm has
+// center = mean, scale = gamma * inv_std and offset = beta, and its gradient reads the other rows.
+enum NormRow { kCenter, kScale, kOffset, kMean, kInvStd, kVariance, kNormRows };
+
+inline void expect_norm(const Call& call, const char* name, int64_t channels) {
+  call.expect(name, {kNormRows, channels});
+}
+
+// Checks x2, the shortcut that is added to x, and its own optional norm2.
+inline void expect_shortcut(const Call& call, const Shape& shape) {
+  require(call.has("x2") || !call.has("norm2"), "`norm2` needs `x2`");
+  call.expect("x2", shape);
+  expect_norm(call, "norm2", shape.back());
+}
+
+// Forward and backward both go through this, so that they agree on every sign.
+template <class A, int V>
+struct Affine {
+  // A null table is the identity.
+  KF_INLINE static Affine of(const A* norm, int channels, int channel) {
+    Affine affine = {};
+    if (norm) {
+      affine.center = load<V>(norm + kCenter * channels + channel);
+      affine.scale = load<V>(norm + kScale * channels + channel);
+      affine.offset = load<V>(norm + kOffset * channels + channel);
+    } else {
+      KF_LANES (i, V) affine.scale[i] = 1;
+    }
+    return affine;
+  }
+  KF_INLINE A operator()(A x, int i) const { return std::fma(x - center[i], scale[i], offset[i]); }
+
+  Lanes<A, V> center, scale, offset;
+};
+
+// Writes batch norm's table from the statistics.
+template <class A>
+struct NormWriter {
+  explicit NormWriter(const Call& call)
+      : gamma(call.data<A>("gamma")),
+        beta(call.data<A>("beta")),
+        norm(call.data<A>("norm")),
+        channels(call.shape("norm")[1]),
+        epsilon(call.real("epsilon")) {}
+
+  static void infer(Call& call, int64_t channels) {
+    call.expect("gamma", {channels});
+    call.expect("beta", {channels});
+    call.produce("norm", {kNormRows, channels});
+  }
+
+  KF_INLINE void operator()(int channel, A mean, A variance) const {
+    if (variance < 0) variance = 0;
+    const A inv_std = 1 / std::sqrt(variance + epsilon);
+    const A rows[kNormRows] = {mean,    gamma[channel] * inv_std, beta[channel], mean, inv_std,
+                               variance};
+    KF_UNROLL
+    for (int row = 0; row < kNormRows; ++row) norm[row * channels + channel] = rows[row];
+  }
+
+  const A *gamma, *beta;
+  A* norm;
+  int channels;
+  A epsilon;
+};
+
+// The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on.
+template <class A>
+struct Rectifier {
+  using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
+
+  explicit Rectifier(const Call& call)
+      : slope(call.real("slope")),
+        floor(slope == 0 ? 0 : -INFINITY),
+        ceiling(call.real("ceiling")),
+        cutoff(std::isinf(ceiling) ? NAN : ceiling),
+        keeps(slope == 0 ? 0 : ~Bits{}) {}
+
+  KF_INLINE bool passes(A z) const { return (z > 0) & !(z >= cutoff); }
+  KF_INLINE A operator()(A z) const {
+    const A clamped = clamp(z, floor, ceiling), leaked = clamped * slope;
+    return z > 0 ? clamped : leaked;
+  }
+  // A slope of zero stops an infinite gradient too.
+  KF_INLINE A gate(bool passes, A g) const {
+    const A leaked = bit_cast<A>(bit_cast<Bits>(g * slope) & keeps);
+    return passes ? g : leaked;
+  }
+
+  template <int V>
+  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
+    KF_LANES (i, V) z[i] = (*this)(z[i]);
+    return z;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> backward(const Lanes<A, V>& z, Lanes<A, V> g) const {
+    KF_LANES (i, V) g[i] = gate(passes(z[i]), g[i]);
+    return g;
+  }
+
+  A slope, floor, ceiling;
+  A cutoff;  // the ceiling, or NaN for none, so that an infinite input passes
+  Bits keeps;
+};
+
+// Any activation that the kernels know. The `activation` attribute holds its Kind.
+template <class A>
+struct Activation {
+  enum Kind { kRectifier, kSilu, kHardSilu };
+
+  explicit Activation(const Call& call) : kind(call.integer("activation")), rectifier(call) {}
+
+  template <int V>
+  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
+    if (kind == kRectifier) return rectifier.forward(z);
+    if (kind == kSilu) {
+      KF_LANES (i, V) z[i] = Silu(z[i]).times(1);
+    } else {
+      KF_LANES (i, V) z[i] *= z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : (z[i] + 3) * A(1. / 6);
+    }
+    return z;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> backward(const Lanes<A, V>& z, Lanes<A, V> g) const {
+    if (kind == kRectifier) return rectifier.backward(z, g);
+    if (kind == kSilu) {
+      KF_LANES (i, V) g[i] = Silu(z[i]).slope_times(g[i], 1);
+    } else {
+      KF_LANES (i, V) g[i] *= z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : z[i] * A(1. / 3) + A(0.5);
+    }
+    return g;
+  }
+
+  int kind;
+  Rectifier<A> rectifier;
+};
+
+// Batch norm's input gradient from the gradient g of its output, as scale * g + slope * (x -
+// center)
+// + constant. Frozen statistics have no sums, and only the first term.
+template <class A>
+struct NormGradient {
+  NormGradient(const Call& call, const Shape& shape)
+      : norm(call.data<A>("norm")),
+        grad_beta(call.data<A>("grad_beta")),
+        grad_gamma(call.data<A>("grad_gamma")),
+        channels(shape.back()),
+        share(1.0 / shape.rows()) {}
+
+  static void infer(Call& call) {
+    const Shape& shape = call.shape_with_channels("x");
+    require(call.has("grad_beta") == call.has("grad_gamma"), "Give both sums or neither");
+    expect_norm(call, "norm", shape.back());
+    call.expect("grad_beta", {shape.back()});
+    call.expect("grad_gamma", {shape.back()});
+    call.produce("grad_x", shape);
+  }
+
+  template <int V>
+  struct Terms {
+    Affine<A, V> affine;
+    Lanes<A, V> slope, constant;
+  };
+
+  template <int V>
+  KF_INLINE Terms<V> terms(int channel) const {
+    Terms<V> t = {Affine<A, V>::of(norm, channels, channel), {}, {}};
+    if (!grad_beta) return t;
+    const auto mean = load<V>(norm + kMean * channels + channel);
+    const auto inv_std = load<V>(norm + kInvStd * channels + channel);
+    const auto beta = load<V>(grad_beta + channel), gamma = load<V>(grad_gamma + channel);
+    KF_LANES (i, V) {
+      t.slope[i] = -t.affine.scale[i] * inv_std[i] * (gamma[i] * share);
+      t.constant[i] =
+          t.slope[i] * (t.affine.center[i] - mean[i]) - t.affine.scale[i] * (beta[i] * share);
+    }
+    return t;
+  }
+
+  template <int V>
+  KF_INLINE Lanes<A, V> operator()(const Terms<V>& t, const Lanes<A, V>& x, Lanes<A, V> g) const {
+    if (grad_beta) {
+      KF_LANES (i, V) {
+        const A correction = std::fma(x[i] - t.affine.center[i], t.slope[i], t.constant[i]);
+        g[i] = std::fma(g[i], t.affine.scale[i], correction);
+      }
+    } else {
+      KF_LANES (i, V) g[i] *= t.affine.scale[i];
+    }
+    return g;
+  }
+
+  const A *norm, *grad_beta, *grad_gamma;
+  int channels;
+  A share;
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

@@ -1,0 +1,276 @@
+// Batch norm, a rectifier that never falls and a max-pool in one pass, each way.
+//
+// The forward pass also keeps each window's winning input and its position. Batch norm's sums are
+// then taken over the pooled tensor, and the backward pass here needs no search.
+#include "kernels/norm.h"
+
+namespace kf {
+namespace {
+
+const std::vector<const char*> kWindowAttributes = {
+    "size_h", "size_w", "stride_h", "stride_w", "same", "top", "bottom", "left", "right"};
+
+struct Axis {
+  Axis(const Call& call, int index) {
+    const int64_t length = call.shape("x")[1 + index];
+    auto attribute = [&](int at) {
+      const int64_t value = call.integer(kWindowAttributes[at]);
+      require(value >= (at < 4) && value < 256, "`", kWindowAttributes[at], "` cannot be ", value);
+      return static_cast<int>(value);
+    };
+    size = attribute(index), stride = attribute(2 + index), before = attribute(5 + 2 * index);
+    const int after = attribute(6 + 2 * index);
+    require(before < size && after < size && length < (1 << 30), "A window of ", size,
+            " cannot have padding ", before, " and ", after, " on length ", length);
+    input = length;
+    if (length == kUnknown) {
+      output = kUnknown;
+    } else if (call.integer("same")) {
+      output = ceil_div(input, stride);
+      before = std::max(0, (output - 1) * stride + size - input) / 2;
+    } else {
+      require(input > 0 && input + before + after >= size, "A window of ", size,
+              " does not fit length ", input);
+      output = (input + before + after - size) / stride + 1;
+    }
+  }
+
+  // How many strides cover the input and the padding before it.
+  KF_ANYWHERE int cells() const { return (before + input + stride - 1) / stride; }
+
+  int size, stride, before, input, output;
+};
+
+Shape pooled_shape(const Call& call) {
+  const Shape& shape = call.shape_with_channels("x");
+  require(shape.rank() == 4, "`x` must have rank 4. Received: shape ", shape);
+  const Axis h(call, 0), w(call, 1);
+  require(h.size * w.size <= 256, "A window holds at most 256 pixels. Received: ", h.size * w.size);
+  return {shape[0], h.output, w.output, shape[3]};
+}
+
+// kUsual fixes the window at 3x3 with stride 2, so that the loops unroll and their loads overlap.
+template <bool kUsual>
+struct Window {
+  explicit Window(const Call& call) : h(call, 0), w(call, 1) {}
+  KF_INLINE int size(const Axis& axis) const { return kUsual ? 3 : axis.size; }
+  KF_INLINE int stride(const Axis& axis) const { return kUsual ? 2 : axis.stride; }
+  Axis h, w;
+};
+
+struct Pixel {
+  Pixel() = default;
+  KF_INLINE Pixel(int64_t row, int height, int width) {
+    const Division line = divide(row, width), picture = divide(line.quotient, height);
+    image = picture.quotient, y = picture.remainder, x = line.remainder;
+  }
+  int64_t image;
+  int y, x;
+};
+
+KF_INLINE bool inside(int i, int length) { return unsigned(i) < unsigned(length); }
+KF_INLINE int nearest(int i, int length) { return clamp(i, 0, length - 1); }
+
+template <class T, bool kUsual>
+struct PoolStage : Window<kUsual> {
+  using A = Wide<T>;
+  using Window<kUsual>::h, Window<kUsual>::w;
+  static constexpr int kSums = 0, kRows = 1;
+
+  explicit PoolStage(const Call& call)
+      : Window<kUsual>(call),
+        x(call.data<T>("x")),
+        norm(call.data<A>("norm")),
+        out(call.data<T>("out")),
+        winners(call.data<T>("winners")),
+        taps(call.data<uint8_t>("taps")),
+        channels(call.shape("x").back()),
+        rectifier(call) {}
+
+  int64_t rows(int64_t images) const { return images * h.output * w.output; }
+
+  template <int V>
+  KF_INLINE Affine<A, V> prepare(int channel) const {
+    return Affine<A, V>::of(norm, channels, channel);
+  }
+
+  template <int V>
+  KF_INLINE Pixel read(int64_t row, int) const {
+    return Pixel(row, h.output, w.output);
+  }
+
+  // A tap in the padding repeats the nearest pixel, which is in the window too, under its number.
+  template <int V>
+  KF_INLINE void apply(int64_t row, int channel, const Affine<A, V>& affine, const Pixel& pixel,
+                       Lanes<A, V>*) const {
+    const int top = pixel.y * this->stride(h) - h.before,
+              left = pixel.x * this->stride(w) - w.before;
+    const T* image = x + pixel.image * h.input * w.input * channels + channel;
+    Lanes<A, V> best = {}, winner = {};
+    Lanes<int, V> tap = {};
+    KF_UNROLL
+    for (int t = 0; t < this->size(h) * this->size(w); ++t) {
+      const int y = nearest(top + t / this->size(w), h.input);
+      const int column = nearest(left + t % this->size(w), w.input);
+      const int number = (y - top) * this->size(w) + column - left;
+      const auto input = load<V>(image + (int64_t{y} * w.input + column) * channels);
+      KF_LANES (i, V) {
+        const A z = affine(input[i], i);
+        const bool wins = (t == 0) | (z > best[i]) | (z != z);
+        best[i] = wins ? z : best[i];
+        winner[i] = wins ? input[i] : winner[i];
+        tap[i] = wins ? number : tap[i];
+      }
+    }
+    const int64_t at = row * channels + channel;
+    Lanes<uint8_t, V> bytes;
+    KF_LANES (i, V) bytes[i] = tap[i];
+    store(out + at, rectifier.forward(best));
+    store(winners + at, winner);
+    put(taps + at, bit_cast<Packed<uint8_t, V>>(bytes));
+  }
+
+  const T* x;
+  const A* norm;
+  T *out, *winners;
+  uint8_t* taps;
+  int channels;
+  Rectifier<A> rectifier;
+};
+
+template <class T, bool kUsual>
+struct PoolGradStage : Window<kUsual> {
+  using A = Wide<T>;
+  using Window<kUsual>::h, Window<kUsual>::w;
+  static constexpr int kSums = 0, kRows = 1;
+
+  explicit PoolGradStage(const Call& call)
+      : Window<kUsual>(call),
+        gated(call.data<T>("gated")),
+        x(call.data<T>("x")),
+        taps(call.data<uint8_t>("taps")),
+        grad_x(call.data<T>("grad_x")),
+        gradient(call, call.shape("x")),
+        cells_down(h.cells()),
+        cells_across(w.cells()) {}
+
+  int64_t rows(int64_t images) const { return images * cells_down * cells_across; }
+
+  template <int V>
+  KF_INLINE auto prepare(int channel) const {
+    return gradient.template terms<V>(channel);
+  }
+
+  template <int V>
+  KF_INLINE Pixel read(int64_t row, int) const {
+    return Pixel(row, cells_down, cells_across);
+  }
+
+  // A row of this stage is a cell of stride x stride pixels, which share their windows. Each pixel
+  // gathers from those that hold it, so that no two threads write one element.
+  template <int V, class Constants>
+  KF_INLINE void apply(int64_t, int channel, const Constants& terms, const Pixel& cell,
+                       Lanes<A, V>*) const {
+    const int high = this->stride(h), wide = this->stride(w), channels = gradient.channels;
+    const int64_t pooled = cell.image * h.output * w.output * channels + channel;
+    const int64_t image = cell.image * h.input * w.input * channels + channel;
+    auto offset = [&](int y, int column, int height, int width) {
+      return (int64_t{nearest(y, height)} * width + nearest(column, width)) * channels;
+    };
+    KF_UNROLL
+    for (int pixel = 0; pixel < high * wide; ++pixel) {
+      const int y = cell.y * high + pixel / wide - h.before,
+                column = cell.x * wide + pixel % wide - w.before;
+      const int64_t at = image + offset(y, column, h.input, w.input);
+      const auto input = load<V>(x + at);
+      Lanes<A, V> g = {};
+      KF_UNROLL
+      for (int tap_y = pixel / wide; tap_y < this->size(h); tap_y += high) {
+        KF_UNROLL
+        for (int tap_x = pixel % wide; tap_x < this->size(w); tap_x += wide) {
+          const int out_y = cell.y - tap_y / high, out_x = cell.x - tap_x / wide;
+          const int number = inside(out_y, h.output) & inside(out_x, w.output)
+                                 ? tap_y * this->size(w) + tap_x
+                                 : -1;
+          const int64_t window = pooled + offset(out_y, out_x, h.output, w.output);
+          const auto tap = bit_cast<Lanes<uint8_t, V>>(fetch<V>(taps + window));
+          const auto share = load<V>(gated + window);
+          KF_LANES (i, V) g[i] += tap[i] == number ? share[i] : 0;
+        }
+      }
+      const auto result = pack<T>(gradient(terms, input, g));
+      if (inside(y, h.input) & inside(column, w.input)) put(grad_x + at, result);
+    }
+  }
+
+  const T *gated, *x;
+  const uint8_t* taps;
+  T* grad_x;
+  NormGradient<A> gradient;
+  int cells_down, cells_across;
+};
+
+template <class T, template <class, bool> class Stage>
+void run_stage(const Call& call, Device& device) {
+  const Shape& shape = call.shape("x");
+  auto run = [&](const auto& stage) {
+    device.for_channels<T>(stage.rows(shape[0]), shape[3], call.aligned(), stage);
+  };
+  const Axis h(call, 0), w(call, 1);
+  const bool usual = h.size == 3 && w.size == 3 && h.stride == 2 && w.stride == 2;
+  if (shape.count() > 0) usual ? run(Stage<T, true>(call)) : run(Stage<T, false>(call));
+}
+
+struct NormalizePool {
+  static Kernel declare() {
+    auto attributes = kWindowAttributes;
+    attributes.insert(attributes.end(), {"slope", "ceiling"});
+    return {"NormalizePool",
+            {{"x"}, {"norm", Role::kWide}},
+            {{"out"}, {"winners"}, {"taps", Role::kByte}},
+            attributes};
+  }
+
+  static void infer(Call& call) {
+    const Shape pooled = pooled_shape(call);
+    expect_norm(call, "norm", pooled.back());
+    for (const char* output : {"out", "winners", "taps"}) call.produce(output, pooled);
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    run_stage<T, PoolStage>(call, device);
+  }
+};
+
+// `gated` is the gradient of the pooled output, taken back through the rectifier.
+struct NormalizePoolGrad {
+  static Kernel declare() {
+    return {"NormalizePoolGrad",
+            {{"gated"},
+             {"taps", Role::kByte},
+             {"x"},
+             {"norm", Role::kWide},
+             optional("grad_beta", Role::kWide),
+             optional("grad_gamma", Role::kWide)},
+            {{"grad_x"}},
+            kWindowAttributes};
+  }
+
+  static void infer(Call& call) {
+    call.expect("gated", pooled_shape(call));
+    call.expect("taps", pooled_shape(call));
+    NormGradient<float>::infer(call);
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    run_stage<T, PoolGradStage>(call, device);
+  }
+};
+
+const Register<NormalizePool> normalize_pool;
+const Register<NormalizePoolGrad> normalize_pool_grad;
+
+}  // namespace
+}  // namespace kf

@@ -1,0 +1,96 @@
+// rectifier(norm(x @ weight) + shortcut) as one product, so that x @ weight is never written. The
+// shortcut is x2, or norm2(x2 @ weight2). Every part but x @ weight is optional.
+#include "kernels/matrix/mask.h"
+#include "kernels/matrix/product.h"
+
+namespace kf {
+namespace {
+
+template <class T>
+struct AddAndRectify {
+  static constexpr int kSums = 0;
+  static constexpr bool kRescales = true;
+
+  template <int V>
+  KF_INLINE bool prepare(int) const {
+    return true;
+  }
+
+  KF_INLINE void hint(int64_t row, int channel) const {
+    if (residual) prefetch(residual + row * channels + channel);
+  }
+
+  template <int V>
+  KF_INLINE Packed<T, V> read(int64_t row, int channel) const {
+    return residual ? fetch<V>(residual + row * channels + channel) : Packed<T, V>{};
+  }
+
+  template <int V>
+  KF_INLINE void apply(int64_t row, int channel, bool, const Packed<T, V>& shortcut,
+                       Lanes<float, V> z, Lanes<float, V>*) const {
+    const auto extra = unpack(shortcut);
+    KF_LANES (i, V) z[i] += extra[i];
+    store(out + row * channels + channel, rectifier.forward(z));
+    if (!mask) return;
+    unsigned bits = 0;
+    KF_UNROLL
+    for (int i = 0; i < V; ++i) bits |= rectifier.passes(z[i]) << i;
+    mask[mask_index<T>(row, channel, channels)] = bits;
+  }
+
+  const T* residual;
+  T* out;
+  uint8_t* mask;
+  int channels;
+  Rectifier<float> rectifier;
+};
+
+struct Project {
+  static Kernel declare() {
+    return {"Project",
+            {{"x"},
+             {"weight", Role::kWide},
+             optional("norm", Role::kWide),
+             optional("x2"),
+             optional("weight2", Role::kWide),
+             optional("norm2", Role::kWide)},
+            {{"out"}, {"mask", Role::kByte}},
+            with_tiling({"slope", "ceiling", "want_mask"})};
+  }
+
+  static void infer(Call& call) {
+    const Shape shape = product_shape(call, "x", "weight", false);
+    require(call.has("x2") >= call.has("weight2") && call.has("weight2") >= call.has("norm2"),
+            "`norm2` needs `weight2`, which needs `x2`");
+    if (call.has("weight2")) {
+      const Shape other = product_shape(call, "x2", "weight2", false);
+      require(other.compatible(shape), "The two products have shapes ", shape, " and ", other);
+    } else {
+      call.expect("x2", shape);
+    }
+    expect_norm(call, "norm", shape.back());
+    expect_norm(call, "norm2", shape.back());
+    call.produce("out", shape);
+    if (call.integer("want_mask")) call.produce("mask", mask_shape(call, shape));
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    if constexpr (kHasMatrixKernels<T>) {
+      const int channels = call.shape("out").back();
+      Factors<T> factors = {factor<T>(call, "x", "weight"), factor<T>(call, "x2", "weight2"),
+                            call.shape("x").rows(), channels, false};
+      factors.first.norm = call.data<float>("norm");
+      factors.second.norm = call.data<float>("norm2");
+      const AddAndRectify<T> epilogue = {call.has("weight2") ? nullptr : call.data<T>("x2"),
+                                         call.data<T>("out"), call.data<uint8_t>("mask"), channels,
+                                         Rectifier<float>(call)};
+      multiply(call, device, pack_weights(call, device, factors), epilogue);
+    }
+  }
+};
+
+const Register<Project> project;
+
+}  // namespace
+}  // namespace kf

@@ -1,0 +1,45 @@
+// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad.
+#include "kernels/matrix/outer.h"
+
+namespace kf {
+namespace {
+
+struct WeightGrad {
+  static Kernel declare() {
+    return {"WeightGrad",
+            {{"x"}, {"grad"}},
+            {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
+            with_tiling({})};
+  }
+
+  static void infer(Call& call) {
+    const int64_t width = expect_matrix(call, "x"), columns = expect_matrix(call, "grad");
+    call.expect("grad", call.shape("x").with_width(columns));
+    call.produce("grad_weight", {width, columns});
+    call.produce("grad_bias", {columns});
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    if constexpr (kHasMatrixKernels<T>) multiply<T>(call, device);
+  }
+
+  template <class T>
+  static void multiply(const Call& call, Device& device) {
+    const Shape& shape = call.shape("grad_weight");
+    const Outer<T> outer = {call.data<T>("grad"), call.data<T>("x"), call.shape("x").rows(),
+                            int(shape[1]), int(shape[0])};
+    float *grad_weight = call.data<float>("grad_weight"),
+          *grad_bias = call.data<float>("grad_bias");
+    const int64_t size = shape.count();
+    auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
+      (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
+    };
+    device.finish<1>(sum_outer<false>(call, device, outer), write);
+  }
+};
+
+const Register<WeightGrad> weight_grad;
+
+}  // namespace
+}  // namespace kf

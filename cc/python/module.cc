@@ -1,0 +1,129 @@
+// keras_fused's pybind11 module: the kernels' descriptions, and direct calls on DLPack tensors.
+// It does not load TensorFlow.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include "dlpack/dlpack.h"
+#include "kernels/core/gpu.h"
+#include "kernels/core/kernel.h"
+
+namespace kf {
+namespace {
+
+namespace py = pybind11;
+using Capsules = std::map<std::string, py::capsule>;
+using Attributes = std::map<std::string, int64_t>;
+
+const DLTensor& unwrap(const py::capsule& capsule) {
+  require(capsule.name() == std::string_view("dltensor"), "Expected an unused DLPack capsule");
+  return capsule.get_pointer<DLManagedTensor>()->dl_tensor;
+}
+
+Tensor tensor_of(const py::capsule& capsule, const DLDevice& device) {
+  static const std::map<std::pair<int, int>, DType> kDTypes = {
+      {{kDLFloat, 16}, DType::kFloat16}, {{kDLBfloat, 16}, DType::kBFloat16},
+      {{kDLFloat, 32}, DType::kFloat32}, {{kDLFloat, 64}, DType::kFloat64},
+      {{kDLInt, 64}, DType::kInt64},     {{kDLUInt, 8}, DType::kUInt8}};
+  const DLTensor& tensor = unwrap(capsule);
+  const Shape shape(tensor.shape, tensor.shape + tensor.ndim);
+  const auto dtype = kDTypes.find({tensor.dtype.code, tensor.dtype.bits});
+  require(dtype != kDTypes.end(), "No kernel takes a tensor of this dtype");
+  require(tensor.device.device_type == device.device_type &&
+              tensor.device.device_id == device.device_id,
+          "All tensors must be on one device");
+  for (int i = 0; tensor.strides && shape.count() && i < shape.rank(); ++i) {
+    require(shape[i] == 1 || tensor.strides[i] == shape.count(i + 1, shape.rank()),
+            "Tensors must be dense and row-major");
+  }
+  return {true, dtype->second, shape, static_cast<char*>(tensor.data) + tensor.byte_offset};
+}
+
+// One call on given inputs. It keeps them alive, and tells what outputs and workspace it needs.
+class DirectCall {
+ public:
+  DirectCall(const std::string& name, const Capsules& inputs, const Attributes& attributes)
+      : call_(kernels().at(name)),
+        inputs_(inputs),
+        device_(unwrap(inputs.at(call_.kernel.inputs[0].name)).device),
+        platform_(device_.device_type == kDLCUDA ? Platform::kCuda : Platform::kCpu) {
+    for (size_t i = 0; i < call_.inputs.size(); ++i) {
+      const auto found = inputs.find(call_.kernel.inputs[i].name);
+      if (found != inputs.end()) call_.inputs[i] = tensor_of(found->second, device_);
+    }
+    for (size_t i = 0; i < call_.attributes.size(); ++i) {
+      call_.attributes[i] = attributes.at(call_.kernel.attributes[i]);
+    }
+    call_.infer();
+    workspace_bytes_ = call_.workspace_bytes(platform_);
+  }
+
+  py::dict outputs() const {
+    py::dict needed;
+    for (size_t i = 0; i < call_.outputs.size(); ++i) {
+      const Tensor& output = call_.outputs[i];
+      if (!output.present) continue;
+      const std::vector<int64_t>& shape = output.shape;
+      needed[call_.kernel.outputs[i].name] = py::make_tuple(shape, name_of(output.dtype));
+    }
+    needed["workspace"] = py::make_tuple(std::vector{workspace_bytes_}, "uint8");
+    return needed;
+  }
+
+  double run(const Capsules& outputs, [[maybe_unused]] int repeats) {
+    for (size_t i = 0; i < call_.outputs.size(); ++i) {
+      Tensor& output = call_.outputs[i];
+      if (output.present) output.bind(tensor_of(outputs.at(call_.kernel.outputs[i].name), device_));
+    }
+    const Tensor workspace = tensor_of(outputs.at("workspace"), device_);
+    Context context{platform_};
+    context.workspace = workspace.data;
+    context.workspace_bytes = workspace.shape.count();
+    py::gil_scoped_release unlocked;
+#ifdef KF_CUDA
+    if (platform_ == Platform::kCuda) {
+      return time_on_gpu(device_.device_id, repeats, [&](void* stream) {
+        context.stream = stream;
+        call_.run(context);
+      });
+    }
+#endif
+    call_.run(context);
+    return 0;
+  }
+
+ private:
+  Call call_;
+  const Capsules inputs_;
+  const DLDevice device_;
+  const Platform platform_;
+  size_t workspace_bytes_;
+};
+
+}  // namespace
+
+PYBIND11_MODULE(_kernels, module) {
+  py::class_<Operand>(module, "Operand", py::module_local())
+      .def_readonly("name", &Operand::name)
+      .def_readonly("optional", &Operand::optional);
+  py::class_<Kernel>(module, "Kernel", py::module_local())
+      .def_readonly("inputs", &Kernel::inputs)
+      .def_readonly("outputs", &Kernel::outputs)
+      .def_readonly("attributes", &Kernel::attributes);
+  module.def("kernels", kernels);
+
+  py::class_<DirectCall>(module, "Call", py::module_local())
+      .def(py::init<const std::string&, const Capsules&, const Attributes&>())
+      .def("outputs", &DirectCall::outputs, "The shape and dtype of each tensor that run() needs.")
+      .def("run", &DirectCall::run, py::arg("outputs"), py::arg("repeats") = 0,
+           "Runs the kernel. On a GPU, returns the mean milliseconds of `repeats` more runs.");
+
+#ifdef KF_CUDA
+  py::class_<Gpu>(module, "Gpu", py::module_local())
+      .def_readonly("name", &Gpu::name)
+      .def_readonly("capability", &Gpu::capability)
+      .def_readonly("code_architecture", &Gpu::code_architecture);
+  module.def("probe_gpu", probe_gpu);
+#endif
+}
+
+}  // namespace kf

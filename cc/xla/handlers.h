@@ -1,0 +1,18 @@
+// The XLA FFI handler that runs every kernel, and the calling convention of its custom calls.
+//
+// The arguments are the inputs that are present. The results are the outputs that are present, then
+// the workspace. Beside the kernel's own attributes, `kernel` is its name and `present` has a bit
+// for each input that is given.
+#pragma once
+
+#include "kernels/core/kernel.h"
+#include "xla/ffi/api/c_api.h"
+
+namespace kf {
+
+XLA_FFI_Handler* ffi_handler(Platform platform);
+
+// A kernel's custom-call target.
+inline std::string ffi_target(const Kernel& kernel) { return "KerasFused" + kernel.name; }
+
+}  // namespace kf
