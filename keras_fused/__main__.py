@@ -1,0 +1,43 @@
+"""`python -m keras_fused info | demo | bench | build`."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from keras_fused.bench import command as bench
+from keras_fused.bench import demo
+from keras_fused.native import build, info
+
+
+def _info(_: argparse.Namespace) -> None:
+    for label, text in info.report():
+        print(f"{label + ':':18}{text}")
+
+
+def _build(_: argparse.Namespace) -> None:
+    print(f"Built the kernels in {build.rebuild()}")
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    """Runs a command."""
+    parser = argparse.ArgumentParser(prog="python -m keras_fused")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def add(name: str, run: object, summary: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(name, help=summary, description=summary)
+        command.set_defaults(run=run)
+        return command
+
+    add("info", _info, "Say which kernels are in use, or why none are and the cure.")
+    demo.add_arguments(add("demo", demo.run, "Train a small model beside its stock twin."))
+    bench.add_arguments(add("bench", bench.run, "Time ops and models beside stock Keras."))
+    add("build", _build, "Rebuild the kernels for the installed TensorFlow and the local GPU.")
+    arguments = parser.parse_args(argv)
+    try:
+        arguments.run(arguments)
+    except (OSError, RuntimeError, ValueError) as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()

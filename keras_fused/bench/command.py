@@ -1,0 +1,69 @@
+"""`python -m keras_fused bench`."""
+
+import argparse
+import os
+from pathlib import Path
+
+from keras_fused import native
+from keras_fused.bench import report
+from keras_fused.bench.measure import positive
+from keras_fused.bench.networks import NETWORKS
+
+_OPS = ("swiglu", "rrelu", "shuffle_channel", "clip")
+_POLICIES = ("float32", "mixed_bfloat16", "mixed_float16")
+_GPU_DEFAULTS = {"policy": "mixed_bfloat16", "jit": True, "batch": 64, "size": 224, "mib": 256}
+_CPU_DEFAULTS = {"policy": "float32", "jit": False, "batch": 16, "size": 112, "mib": 16}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declares the command's options."""
+
+    def option(name: str, meaning: str, **kwargs: object) -> None:
+        defaults = f"default: {_GPU_DEFAULTS[name]} on a GPU, {_CPU_DEFAULTS[name]} on a CPU"
+        parser.add_argument(f"--{name}", help=f"{meaning} ({defaults})", **kwargs)  # type: ignore[arg-type]
+
+    parser.add_argument(
+        "cases", nargs="*", help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all)"
+    )
+    option("policy", "the dtype policy", choices=_POLICIES)
+    option("jit", "whether to compile with XLA", action=argparse.BooleanOptionalAction)
+    option("batch", "a model's batch size", type=positive)
+    option("size", "a model's image height and width", type=positive)
+    option("mib", "the size of an op's input", type=positive)
+    parser.add_argument("--predict", action="store_true", help="time a model's inference")
+    parser.add_argument(
+        "--output",
+        default="keras-fused-bench",
+        help="writes OUTPUT.csv and OUTPUT.png (default: %(default)s)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the cases with the compiled kernels, and saves the results after each."""
+    from tqdm import tqdm
+
+    from keras_fused.bench import models, pointwise
+
+    known = [*_OPS, *NETWORKS]
+    if unknown := [case for case in arguments.cases if case not in known]:
+        raise ValueError(f"The cases are {', '.join(known)}. Received: {', '.join(unknown)}")
+    table, chart = Path(f"{arguments.output}.csv"), Path(f"{arguments.output}.png")
+    table.parent.mkdir(parents=True, exist_ok=True)
+    gpus = native.load().gpus
+    device = gpus[0].name if gpus else f"{os.cpu_count()} CPU cores"
+    for name, default in (_GPU_DEFAULTS if gpus else _CPU_DEFAULTS).items():
+        if getattr(arguments, name) is None:
+            setattr(arguments, name, default)
+
+    results = []
+    with native.kernels("native"), tqdm(arguments.cases or known, unit="case") as progress:
+        for case in progress:
+            progress.set_description(case)
+            try:
+                results.append((pointwise if case in _OPS else models).compare(case, arguments))
+            except native.backend().OutOfMemoryError:
+                raise RuntimeError(f"{case} ran out of memory. Lower --batch or --mib.") from None
+            progress.write(report.describe(results[-1]))
+            report.write_table(results, device, table)
+    report.write_chart(results, device, chart)
+    print(f"Wrote {table} and {chart}")

@@ -1,0 +1,54 @@
+"""The networks of the demo and the benchmark."""
+
+from keras import layers, ops
+
+from keras_fused.bench.kits import StockKit
+from keras_fused.native import Tensor
+
+
+def digit_classifier(kit: StockKit, x: Tensor) -> Tensor:
+    """A small network that uses all four layers."""
+    x = kit.shuffle(kit.block(x, [32], [3], [1]), 4)
+    x = kit.block(x, [32, 32, 128], [1, 3, 1], [1, 2, 1], shortcut=True, repeats=2)
+    x = kit.swiglu(kit.apply(layers.Dense(256), layers.GlobalAveragePooling2D()(x)))
+    x = kit.rrelu(kit.apply(layers.Dense(64), x))
+    return kit.apply(layers.Dense(10), x)
+
+
+def resnet50(kit: StockKit, x: Tensor) -> Tensor:
+    """ResNet-50 v1.5."""
+    x = kit.block(x, [64], [7], [2], max_pool=(3, 2))
+    for stage, repeats in enumerate((3, 4, 6, 3)):
+        width, strides = 64 << stage, [1, 2 if stage else 1, 1]
+        x = kit.block(
+            x, [width, width, 4 * width], [1, 3, 1], strides, shortcut=True, repeats=repeats
+        )
+    return _classify(kit, x)
+
+
+def shufflenet(kit: StockKit, x: Tensor) -> Tensor:
+    """ShuffleNetV2 1.0x. Its depthwise convolutions are stock layers in both kits."""
+
+    def pointwise(x: Tensor, filters: int) -> Tensor:
+        return kit.block(x, [filters], [1], [1])
+
+    def separable(x: Tensor, filters: int, stride: int) -> Tensor:
+        depthwise = layers.DepthwiseConv2D(3, stride, "same", use_bias=False)
+        return pointwise(kit.norm(kit.apply(depthwise, x)), filters)
+
+    x = kit.block(x, [24], [3], [2], max_pool=(3, 2))
+    for stage, repeats in enumerate((4, 8, 4)):
+        width = 58 << stage
+        halves = [separable(x, width, 2), separable(pointwise(x, width), width, 2)]
+        for _ in range(repeats - 1):
+            kept, changed = ops.split(kit.shuffle(ops.concatenate(halves, -1), 2), 2, -1)
+            halves = [kept, separable(pointwise(changed, width), width, 1)]
+        x = kit.shuffle(ops.concatenate(halves, -1), 2)
+    return _classify(kit, pointwise(x, 1024))
+
+
+def _classify(kit: StockKit, x: Tensor) -> Tensor:
+    return kit.apply(layers.Dense(1000), layers.GlobalAveragePooling2D()(x))
+
+
+NETWORKS = {"resnet50": resnet50, "shufflenet": shufflenet}

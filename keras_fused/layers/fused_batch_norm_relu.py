@@ -1,0 +1,75 @@
+"""The FusedBatchNormReLU layer."""
+
+from typing import Any
+
+import keras
+
+from keras_fused.layers.inputs import common_mask, common_shape
+from keras_fused.layers.norm_layer import NORM_OPTIONS, ActivationSetting, NormLayer
+from keras_fused.layers.steps import Path, Step, run_steps
+from keras_fused.native import Tensor
+from keras_fused.ops import arguments
+
+
+@keras.saving.register_keras_serializable("keras_fused")
+class FusedBatchNormReLU(NormLayer):
+    """`BatchNormalization`, then `Add` when called on `[x, residual]`, then the activation.
+
+    Args:
+        axis: The channel axis. Any but the last costs a transpose each way.
+        activation: As in `FusedConvBNReLUBlock`.
+        momentum: As in `BatchNormalization`, as are `epsilon`, `center` and `scale`.
+        **kwargs: `BatchNormalization`'s initializers, regularizers and constraints, and the base
+            layer's arguments.
+
+    Attributes:
+        norm: Once built, the stock layer that holds the weights.
+
+    Example:
+        >>> x = keras.Input((8, 8, 16))
+        >>> kf.FusedBatchNormReLU()([keras.layers.Conv2D(16, 1)(x), x]).shape
+        (None, 8, 8, 16)
+    """
+
+    option_names = NORM_OPTIONS
+
+    def __init__(
+        self,
+        axis: int = -1,
+        activation: Any = "relu",
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        *,
+        center: bool = True,
+        scale: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        self.axis = arguments.integer("axis", axis)
+        self._activation = ActivationSetting(activation)
+        self.supports_masking = True
+
+    def build(self, input_shape: Any) -> None:
+        shape = self.compute_output_shape(input_shape)
+        self.norm = self._build_norm(shape, "norm", self.axis)
+        self.activation = self._build_activation(self._activation.value, shape)
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
+        x, *residual = map(self._cast, keras.tree.flatten(inputs))
+        arguments.merged_shape("inputs", x.shape, self.norm.get_build_config()["input_shape"])
+        if (mask := keras.tree.flatten(mask)[0]) is not None:
+            # The kernels' statistics take every row.
+            return self.activation(sum(residual, self.norm(x, training=training, mask=mask)))
+        step = Step(Path(norm=self.norm), self.activation, Path() if residual else None)
+        return run_steps([step], [*residual, x], self.axis, bool(training))
+
+    def compute_output_shape(self, input_shape: Any) -> arguments.Shape:
+        shape = common_shape(input_shape)
+        arguments.axis_index(self.axis, shape)
+        return shape
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
+        return common_mask(previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "axis": self.axis, "activation": self._activation.config()}

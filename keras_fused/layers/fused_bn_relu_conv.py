@@ -1,0 +1,96 @@
+"""The FusedBNReLUConv layer."""
+
+from typing import Any
+
+import keras
+
+from keras_fused.layers.convolution_settings import ConvolutionSettings, move_size
+from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.layers.steps import Path, Step, run_steps
+from keras_fused.native import Tensor
+from keras_fused.ops import arguments
+from keras_fused.ops.arguments import Shape
+
+
+@keras.saving.register_keras_serializable("keras_fused")
+class FusedBNReLUConv(NormLayer):
+    """`BatchNormalization`, `ReLU`, `Conv2D(use_bias=False)`: the pre-activation unit.
+
+    The arguments are those of `FusedConvBNReLUBlock` for one convolution.
+
+    Attributes:
+        norm: Once built, the stock batch-norm layer.
+        conv: Once built, the stock convolution layer.
+
+    Example:
+        >>> kf.FusedBNReLUConv(32, 3, strides=2)(keras.Input((8, 8, 16))).shape
+        (None, 4, 4, 32)
+    """
+
+    def __init__(
+        self,
+        filters: int,
+        kernel_size: Any = 3,
+        strides: Any = 1,
+        padding: Any = "same",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        groups: int = 1,
+        depthwise: bool = False,
+        use_bias: bool = False,
+        activation: Any = "relu",
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        *,
+        exhaustive_search: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        self._settings = ConvolutionSettings.checked(
+            filters=filters,
+            kernel_size=kernel_size,
+            strides=strides,
+            padding=padding,
+            dilation_rate=dilation_rate,
+            groups=groups,
+            depthwise=depthwise,
+            use_bias=use_bias,
+        )
+        self._activation = ActivationSetting(activation)
+        self.data_format = arguments.standard_data_format(data_format)
+        self.exhaustive_search = arguments.flag("exhaustive_search", exhaustive_search)
+        self._axis = arguments.channel_axis(self.data_format)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        self.norm = self._build_norm(input_shape, "norm", self._axis)
+        self.activation = self._build_activation(self._activation.value, input_shape)
+        self.conv = self._build_conv(self._settings, move_size(input_shape, self._axis, -1), "conv")
+        self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: input_shape[self._axis]})
+
+    def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
+        x = self._cast(inputs)
+        steps = [Step(Path(self.conv, padding=self._settings.zeros))]
+        if mask is None:
+            steps.insert(0, Step(Path(norm=self.norm), self.activation))
+        else:  # the kernels' statistics take every row
+            x = self.activation(self.norm(x, training=training, mask=mask))
+        return run_steps(steps, [x], self._axis, bool(training), self.exhaustive_search)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        shape = self._settings.output_shape(move_size(input_shape, self._axis, -1))
+        return move_size(shape, -1, self._axis)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            **self._settings._asdict(),
+            "data_format": self.data_format,
+            "activation": self._activation.config(),
+            "exhaustive_search": self.exhaustive_search,
+        }

@@ -1,0 +1,210 @@
+"""The FusedConvBNReLUBlock layer."""
+
+import dataclasses
+from typing import Any
+
+import keras
+
+from keras_fused.layers.convolution_settings import (
+    ConvolutionSettings,
+    move_size,
+    per_convolution,
+    pool_of,
+)
+from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.layers.steps import Path, Step, run_steps
+from keras_fused.native import Tensor
+from keras_fused.ops import arguments
+from keras_fused.ops.arguments import Shape
+from keras_fused.ops.chain.units import Pool
+
+
+@dataclasses.dataclass(frozen=True)
+class _Plan:
+    """The block's checked arguments, in an object that Keras does not track."""
+
+    chain: list[ConvolutionSettings]
+    activations: list[ActivationSetting]
+    pool: Pool | None
+
+    def block(self, repeat: int) -> list[ConvolutionSettings]:
+        return [each._replace(strides=(1, 1)) for each in self.chain] if repeat else self.chain
+
+    def projection(self) -> ConvolutionSettings:
+        height = width = 1
+        for each in self.chain:
+            height, width = height * each.strides[0], width * each.strides[1]
+        filters = self.chain[-1].filters
+        return ConvolutionSettings(
+            filters, (1, 1), (height, width), "same", (1, 1), 1, False, False
+        )
+
+
+@keras.saving.register_keras_serializable("keras_fused")
+class FusedConvBNReLUBlock(NormLayer):
+    """`Conv2D(use_bias=False)`, `BatchNormalization` and `ReLU`, or a chain of those.
+
+    It has the stock layers' outputs, gradients, moving statistics and order of weights. The longer
+    the chain, the more is fused: make a whole ResNet stage one block.
+
+    Args:
+        filters: An int, or a list that chains one convolution for each entry. Then a list given for
+            any argument from `kernel_size` to `activation` has one entry for each convolution, and
+            a (height, width) pair goes inside it. One value serves them all, except that one
+            `strides` value serves only the first.
+        kernel_size: As in `Conv2D`, as are `strides`, `dilation_rate`, `groups` and `use_bias`.
+        padding: `"same"`, `"valid"`, or anything that `ZeroPadding2D` takes.
+        data_format: As in `ShuffleChannel`. Channels first costs a transpose each way.
+        depthwise: Makes the convolution a `DepthwiseConv2D` with `filters` output channels.
+        activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"`, `"hard_silu"`, `None` and
+            `LeakyReLU` or `ReLU` layers run in the kernels. Any other runs unfused.
+        shortcut: Adds the input before the last activation. Where the shape changes, the input goes
+            through a 1x1 convolution and batch norm, whose weights follow the chain's.
+        repeats: Stacks the block, with strides and projection in the first only.
+        max_pool: `(size, stride)` ends with `MaxPooling2D(size, stride, "same")`. A third entry
+            gives another padding.
+        momentum: As in `BatchNormalization`, as are `epsilon`, `center` and `scale`.
+        exhaustive_search: Times every candidate kernel for each shape, and remembers the best.
+        **kwargs: The initializers, regularizers and constraints of `Conv2D` and
+            `BatchNormalization`, and the base layer's arguments.
+
+    Attributes:
+        convs: Once built, the stock convolution layers in order. Each can be frozen on its own.
+        norms: The batch-norm layer after each.
+        projection_conv: The shortcut's convolution, or `None`. `projection_norm` follows it.
+
+    Example:
+        >>> stage = kf.FusedConvBNReLUBlock([64, 64, 256], [1, 3, 1], shortcut=True, repeats=3)
+        >>> stage(keras.Input((56, 56, 64))).shape
+        (None, 56, 56, 256)
+    """
+
+    def __init__(
+        self,
+        filters: Any,
+        kernel_size: Any = 3,
+        strides: Any = 1,
+        padding: Any = "same",
+        data_format: str | None = None,
+        dilation_rate: Any = 1,
+        groups: Any = 1,
+        depthwise: Any = False,
+        use_bias: Any = False,
+        activation: Any = "relu",
+        shortcut: bool = False,
+        repeats: int = 1,
+        max_pool: Any = None,
+        momentum: float = 0.99,
+        epsilon: float = 1e-3,
+        center: bool = True,
+        scale: bool = True,
+        *,
+        exhaustive_search: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        values = (
+            filters,
+            kernel_size,
+            strides,
+            padding,
+            dilation_rate,
+            groups,
+            depthwise,
+            use_bias,
+        )
+        given = dict(zip(ConvolutionSettings._fields, values, strict=True), activation=activation)
+        if not isinstance(filters, list | tuple):
+            lists = {name: [value] for name, value in given.items()}
+        elif filters:
+            lists = {name: per_convolution(name, v, len(filters)) for name, v in given.items()}
+        else:
+            raise ValueError(f"`filters` must not be empty. Received: filters={filters!r}")
+        activations = [ActivationSetting(each) for each in lists.pop("activation")]
+        rows = [
+            {name: column[i] for name, column in lists.items()} for i in range(len(activations))
+        ]
+        chain = [ConvolutionSettings.checked(**row) for row in rows]
+        self._plan = _Plan(chain, activations, None if max_pool is None else pool_of(max_pool))
+        self.data_format = arguments.standard_data_format(data_format)
+        self.shortcut = arguments.flag("shortcut", shortcut)
+        self.repeats = arguments.integer("repeats", repeats, 1)
+        self.exhaustive_search = arguments.flag("exhaustive_search", exhaustive_search)
+        self._axis = arguments.channel_axis(self.data_format)
+
+    def build(self, input_shape: Shape) -> None:
+        self.compute_output_shape(input_shape)
+        # A weights file names each layer by the attribute that holds it.
+        self.convs: list[Any] = []
+        self.norms: list[Any] = []
+        self.activations: list[Any] = []
+        self.projection_conv = self.projection_norm = None
+        shape = first_shape = move_size(input_shape, self._axis, -1)
+        projection = self._plan.projection()
+        projects = self.shortcut and (projection.strides, projection.filters) != ((1, 1), shape[-1])
+        for repeat in range(self.repeats):
+            for settings, activation in zip(
+                self._plan.block(repeat), self._plan.activations, strict=True
+            ):
+                index = len(self.convs)
+                self.convs.append(self._build_conv(settings, shape, f"conv_{index}"))
+                shape = settings.output_shape(shape)
+                self.norms.append(self._build_norm(shape, f"norm_{index}"))
+                if projects and index == len(self._plan.chain) - 1:
+                    self.projection_conv = self._build_conv(
+                        projection, first_shape, "projection_conv"
+                    )
+                    self.projection_norm = self._build_norm(shape, "projection_norm")
+                own_shape = move_size(shape, -1, self._axis)
+                self.activations.append(self._build_activation(activation.value, own_shape))
+        self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: first_shape[-1]})
+
+    def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
+        length = len(self._plan.chain)
+        steps = []
+        for index, layers in enumerate(zip(self.convs, self.norms, strict=True)):
+            step = Step(
+                Path(*layers, self._plan.chain[index % length].zeros), self.activations[index]
+            )
+            if self.shortcut and (index + 1) % length == 0:
+                path = (
+                    Path(self.projection_conv, self.projection_norm) if index < length else Path()
+                )
+                step = step._replace(shortcut=path, source=index + 1 - length)
+            steps.append(step)
+        steps[-1] = steps[-1]._replace(pool=self._plan.pool)
+        x = self._cast(inputs)
+        return run_steps(steps, [x], self._axis, bool(training), self.exhaustive_search)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        shape = move_size(input_shape, self._axis, -1)
+        for repeat in range(self.repeats):
+            entering = shape
+            for settings in self._plan.block(repeat):
+                shape = settings.output_shape(shape)
+            added = entering if repeat else self._plan.projection().output_shape(entering)
+            if self.shortcut and added != shape:
+                padding = [each.padding for each in self._plan.chain]
+                raise ValueError(
+                    f"The shortcut has shape {added} and the chain {shape}. Use a `padding` that "
+                    f"keeps the size. Received: padding={padding}"
+                )
+        if self._plan.pool:
+            shape = self._plan.pool.output_shape(shape)
+        return move_size(shape, -1, self._axis)
+
+    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
+        return None
+
+    def get_config(self) -> dict[str, Any]:
+        columns = map(list, zip(*self._plan.chain, strict=True))
+        return {
+            **super().get_config(),
+            **dict(zip(ConvolutionSettings._fields, columns, strict=True)),
+            "activation": [each.config() for each in self._plan.activations],
+            "data_format": self.data_format,
+            "shortcut": self.shortcut,
+            "repeats": self.repeats,
+            "max_pool": self._plan.pool and tuple(self._plan.pool),
+            "exhaustive_search": self.exhaustive_search,
+        }

@@ -1,0 +1,20 @@
+"""Finding, checking, loading and calling the compiled kernels."""
+
+from keras_fused.native.backend import Tensor, backend, call, gradient_of, real
+from keras_fused.native.library import KernelsUnavailableError, load
+from keras_fused.native.matrix import call_matrix, matrix_kernels_serve
+from keras_fused.native.mode import enabled, kernels
+
+__all__ = [
+    "KernelsUnavailableError",
+    "Tensor",
+    "backend",
+    "call",
+    "call_matrix",
+    "enabled",
+    "gradient_of",
+    "kernels",
+    "load",
+    "matrix_kernels_serve",
+    "real",
+]

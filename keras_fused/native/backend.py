@@ -1,0 +1,46 @@
+"""The way to the Keras backend's adapter, which is imported on first use."""
+
+import functools
+import struct
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import keras
+
+Tensor = Any
+
+# A rule takes the call's inputs and attributes, its outputs' gradients, and the names of the inputs
+# whose gradient is wanted. It returns gradients by input name.
+GradientRule = Callable[[SimpleNamespace, SimpleNamespace, set[str]], dict[str, Tensor]]
+GRADIENT_RULES: dict[str, GradientRule] = {}
+
+
+@functools.cache
+def backend() -> ModuleType:
+    """Returns the adapter for the Keras backend in use."""
+    if keras.backend.backend() != "tensorflow":
+        raise NotImplementedError(
+            f"This needs the TensorFlow backend. Received: {keras.backend.backend()}"
+        )
+    from keras_fused.native import tensorflow
+
+    return tensorflow
+
+
+def call(kernel: str, **arguments: Any) -> Any:
+    """Runs a kernel on its inputs and attributes, and returns its outputs as a named tuple.
+
+    An input that is left out or `None` is absent, and an attribute that is left out is zero.
+    """
+    return backend().call(kernel, arguments)
+
+
+def gradient_of(kernel: str) -> Callable[[GradientRule], GradientRule]:
+    """Registers the decorated function as a kernel's gradient."""
+    return lambda rule: GRADIENT_RULES.setdefault(kernel, rule)
+
+
+def real(value: float) -> int:
+    """Encodes a real attribute, which travels as the bits of its float64."""
+    return int(struct.unpack("q", struct.pack("d", value))[0])

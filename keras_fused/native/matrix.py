@@ -1,0 +1,42 @@
+"""Which GPUs and dtypes the matrix kernels serve, and the tiling that each call gets."""
+
+import os
+from typing import Any
+
+from keras_fused.native import search
+from keras_fused.native.backend import backend, call
+from keras_fused.native.library import load
+
+SETTINGS = ("auto", "sm80", "off")
+
+
+def setting() -> str:
+    """Returns `KERAS_FUSED_MATRIX`."""
+    value = os.environ.get("KERAS_FUSED_MATRIX") or "auto"
+    if value not in SETTINGS:
+        raise ValueError(f"KERAS_FUSED_MATRIX must be one of {SETTINGS}. Received: {value!r}")
+    return value
+
+
+def architecture() -> int:
+    """Returns the oldest architecture whose code runs on a GPU in use, or 0 without a GPU."""
+    return min((gpu.code_architecture for gpu in load().gpus), default=0)
+
+
+def matrix_kernels_serve(dtype: str, *widths: int) -> bool:
+    """Returns whether a product of matrices with these widths should use the matrix kernels."""
+    lanes = {"float16": 8, "bfloat16": 8, "float32": 4}.get(dtype)
+    if not lanes or setting() == "off" or architecture() < 80:
+        return False
+    fits = all(0 < width <= 1 << 15 and width % lanes == 0 for width in widths)
+    return fits and (dtype != "float32" or backend().allows_tf32())
+
+
+def call_matrix(kernel: str, exhaustive_search: bool, **arguments: Any) -> Any:
+    """Runs a kernel that multiplies matrices. Without a search, it picks its tile when launched."""
+    tiling = {"hopper": int(setting() == "auto" and architecture() == 90), "tile": 0}
+    if exhaustive_search and load().gpus and not backend().deterministic():
+        generations = range(tiling["hopper"] + 1)
+        candidates = [{"hopper": h, "tile": tile} for h in generations for tile in (64, 128)]
+        tiling = search.fastest(kernel, arguments, candidates) or tiling
+    return call(kernel, **arguments, **tiling)

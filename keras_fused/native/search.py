@@ -1,0 +1,74 @@
+"""Times a kernel's candidate tilings while tracing, and remembers the winner on disk."""
+
+import contextlib
+import functools
+import hashlib
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import keras
+
+from keras_fused.native.backend import backend
+from keras_fused.native.library import cache_folder, load
+
+Tiling = dict[str, int]
+Operands = dict[str, tuple[list[int], str]]
+
+NOMINAL_BATCH = 128  # stands in for a batch size that is unknown while tracing
+_REPEATS = 20
+
+
+def fastest(kernel: str, arguments: dict[str, Any], candidates: list[Tiling]) -> Tiling | None:
+    """Returns the best candidate, or `None` if the image size is unknown or memory is short."""
+    description = load().module.kernels()[kernel]
+    attributes = {name: int(arguments.get(name, 0)) for name in description.attributes}
+    operands: Operands = {}
+    for operand in description.inputs:
+        tensor = arguments.get(operand.name)
+        if tensor is None or (operand.name == "mask" and tensor.shape[0] is None):
+            continue
+        shape = [NOMINAL_BATCH if tensor.shape[0] is None else tensor.shape[0], *tensor.shape[1:]]
+        if not all(shape):
+            return None
+        operands[operand.name] = shape, keras.backend.standardize_dtype(tensor.dtype)
+    problem = json.dumps([kernel, operands, attributes, candidates])
+    with contextlib.suppress(backend().OutOfMemoryError):
+        return _remembered(problem, cache_folder() / "search")
+    return None
+
+
+@functools.cache
+def _remembered(problem: str, folder: Path) -> Tiling:
+    kernel, operands, attributes, candidates = json.loads(problem)
+    path = folder / f"{hashlib.sha256((_machine() + problem).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(OSError, ValueError):
+        return candidates[candidates.index(json.loads(path.read_text()))]
+    times = time_candidates(kernel, operands, attributes, candidates)
+    winner: Tiling = candidates[times.index(min(times))]
+    # A whole file appears at once, so processes need no lock. A cache that cannot be written only
+    # costs the next process a search.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as staging:
+            draft = Path(staging, path.name)
+            draft.write_text(json.dumps(winner))
+            draft.replace(path)
+    return winner
+
+
+@functools.cache
+def _machine() -> str:
+    code = (load().folder / "libkeras_fused_kernels.so").read_bytes()
+    return load().gpus[0].name + hashlib.sha256(code).hexdigest()
+
+
+def time_candidates(
+    kernel: str, operands: Operands, attributes: dict[str, int], candidates: list[Tiling]
+) -> list[float]:
+    """Returns the milliseconds that a kernel takes with each candidate, on random operands."""
+    inputs = {name: backend().scratch(*operand) for name, operand in operands.items()}
+    calls = [load().module.Call(kernel, inputs, attributes | tiling) for tiling in candidates]
+    outputs = {name: backend().scratch(*output) for name, output in calls[0].outputs().items()}
+    return [min(call.run(outputs, _REPEATS) for _ in range(2)) for call in calls]

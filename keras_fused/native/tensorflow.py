@@ -1,0 +1,173 @@
+"""The adapter for TensorFlow: custom ops, their gradients, and autodiff."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.framework.config import is_op_determinism_enabled
+
+from keras_fused.native.backend import GRADIENT_RULES, Tensor
+
+deterministic = is_op_determinism_enabled
+allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
+name_scope = tf.name_scope
+OutOfMemoryError = tf.errors.ResourceExhaustedError
+
+_ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
+
+
+def abi() -> dict[str, Any]:
+    """Returns what a build must have been compiled against."""
+    return {"tensorflow": tf.__version__, "cxx11_abi": tf.sysconfig.CXX11_ABI_FLAG}
+
+
+def gpu_indices() -> list[int]:
+    """Returns the CUDA indices of the GPUs in use."""
+    tf.config.list_logical_devices()  # TensorFlow must be the first to set up each GPU
+    return [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")]
+
+
+def register(folder: Path, kernels: dict[str, Any]) -> None:
+    """Loads the op library, and registers a gradient for each op."""
+    try:
+        module = tf.load_op_library(str(folder / "libkeras_fused_tensorflow.so"))
+    except tf.errors.NotFoundError as error:
+        raise ImportError(error.message) from None
+    wrappers = {name.replace("_", "").lower(): name for name in dir(module) if name.islower()}
+    for name, kernel in kernels.items():
+        _ops[name] = kernel, getattr(module, wrappers[f"kerasfused{name.lower()}"])
+        if name in GRADIENT_RULES:
+            tf.RegisterGradient(f"KerasFused>{name}")(functools.partial(_gradient, name))
+        else:
+            # A step of a schedule, which `custom_gradient` differentiates as a whole.
+            tf.no_gradient(f"KerasFused>{name}")
+
+
+def call(name: str, arguments: dict[str, Any]) -> Any:
+    """Runs a kernel as a TensorFlow op."""
+    kernel, op = _ops[name]
+    keywords = dict(arguments)
+    for operand in kernel.inputs:
+        if operand.optional:
+            tensor = arguments.get(operand.name)
+            keywords[operand.name] = [] if tensor is None else [tensor]
+    for attribute in kernel.attributes:
+        keywords[attribute] = int(arguments.get(attribute, 0))
+    return op(**keywords)
+
+
+def _gradient(name: str, op: Any, *grads: Tensor) -> list[Tensor]:
+    kernel, _ = _ops[name]
+    given = [o.name for o in kernel.inputs if not o.optional or op.get_attr(f"has_{o.name}")]
+    arguments = SimpleNamespace(
+        **{operand.name: None for operand in kernel.inputs}
+        | dict(zip(given, op.inputs, strict=True))
+        | {attribute: op.get_attr(attribute) for attribute in kernel.attributes}
+    )
+    upstream = SimpleNamespace(**{o.name: g for o, g in zip(kernel.outputs, grads, strict=True)})
+    skipped = getattr(op, "skip_input_indices", None) or ()
+    wanted = {operand for i, operand in enumerate(given) if i not in skipped}
+    found = GRADIENT_RULES[name](arguments, upstream, wanted)
+    return [found.get(operand) for operand in given]
+
+
+def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
+    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
+    # The copies keep apart two inputs that are one tensor, or of which one stems from the other.
+    copies = [tf.identity(tensor) for tensor in inputs]
+    with tf.GradientTape(watch_accessed_variables=False) as tape:
+        tape.watch(copies)
+        outputs = function(*copies)
+    return tape.gradient(outputs, copies, upstream, unconnected_gradients="zero")
+
+
+def _in_forward_mode(inputs: Sequence[Tensor]) -> bool:
+    """Forward mode gives zeros for a `tf.custom_gradient`, so it gets the reference."""
+    return bool(pack_tangents(list(inputs))[1])
+
+
+def with_gradient_of(
+    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[[], Any]
+) -> list[Tensor]:
+    """Returns `compute()`, which equals `reference(*inputs)` and is differentiated as that."""
+    if _in_forward_mode(inputs):
+        return reference(*inputs)
+
+    @tf.custom_gradient
+    def run(*tensors: Tensor) -> Any:
+        def backward(*upstream: Tensor) -> list[Tensor]:
+            pairs = zip(upstream, outputs, strict=True)
+            return vjp(reference, tensors, [tf.zeros_like(y) if g is None else g for g, y in pairs])
+
+        outputs = list(compute())
+        return outputs, backward
+
+    return run(*inputs)
+
+
+def custom_gradient(
+    forward: Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]],
+    reference: Callable[..., tuple[Tensor, Any]],
+    inputs: Sequence[Tensor],
+) -> tuple[Tensor, Any]:
+    """Runs a schedule that has its own backward pass. Higher derivatives are the reference's.
+
+    Args:
+        forward: Takes the inputs. Returns the output, the backward pass and side results.
+        reference: Takes the inputs and returns the same output and side results.
+        inputs: The tensors to differentiate by.
+
+    Returns:
+        The output, and the side results, which have no gradient.
+    """
+    if _in_forward_mode(inputs):
+        return reference(*inputs)
+    side = []
+
+    @tf.custom_gradient
+    def run(*tensors: Tensor) -> Any:
+        output, backward, extras = forward(*tensors)
+        side.append(extras)
+
+        def differentiable_backward(upstream: Tensor) -> list[Tensor]:
+            upstream = tf.convert_to_tensor(upstream)
+            return with_gradient_of(
+                lambda g, *primals: vjp(lambda *x: reference(*x)[0], primals, g),
+                [upstream, *tensors],
+                lambda: backward(upstream),
+            )
+
+        return output, differentiable_backward
+
+    return run(*inputs), side[0]
+
+
+def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time.
+
+    On an empty input, oneDNN's convolution gives the wrong shape and its pool ends the process. So
+    such an input gets a pixel, which is cut off again. On others, nothing is copied.
+    """
+    if x.shape.is_fully_defined() or tf.config.get_visible_devices("GPU"):
+        return function(x)
+    empty = tf.cast(tf.shape(x) == 0, "int32")
+    padded = tf.pad(x, tf.stack([tf.zeros_like(empty), empty], 1))
+    padded.set_shape(x.shape)
+    y = function(padded)
+    y = tf.slice(y, [0] * 4, tf.shape(y) - empty)
+    y.set_shape(shape)
+    return y
+
+
+def scratch(shape: Sequence[int], dtype: str) -> Any:
+    """Returns a DLPack capsule of random numbers on the first GPU, also while tracing."""
+    with tf.init_scope(), tf.device("GPU:0"):
+        if dtype == "uint8":
+            return tf.experimental.dlpack.to_dlpack(tf.fill(shape, tf.constant(0x5A, dtype)))
+        return tf.experimental.dlpack.to_dlpack(
+            tf.random.stateless_normal(shape, (1, 2), dtype=dtype)
+        )

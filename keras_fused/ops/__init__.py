@@ -1,0 +1,23 @@
+"""The ops behind the layers. Each runs its compiled kernel, or else its `keras.ops` reference."""
+
+from keras_fused.ops.clip import clip, clip_grad
+from keras_fused.ops.fused_dconv_drelu_dbn import fused_dconv_drelu_dbn
+from keras_fused.ops.fused_scale_bias_add_relu import fused_scale_bias_add_relu
+from keras_fused.ops.fused_scale_bias_relu_conv_bn import fused_scale_bias_relu_conv_bn
+from keras_fused.ops.rrelu import rrelu, rrelu_grad
+from keras_fused.ops.shuffle_channel import shuffle_channel, shuffle_channel_grad
+from keras_fused.ops.swiglu import swiglu, swiglu_grad
+
+__all__ = [
+    "clip",
+    "clip_grad",
+    "fused_dconv_drelu_dbn",
+    "fused_scale_bias_add_relu",
+    "fused_scale_bias_relu_conv_bn",
+    "rrelu",
+    "rrelu_grad",
+    "shuffle_channel",
+    "shuffle_channel_grad",
+    "swiglu",
+    "swiglu_grad",
+]

@@ -1,0 +1,158 @@
+"""The direct route: each convolution's output is written, measured, and then normalised."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from keras import ops
+
+from keras_fused import native
+from keras_fused.native import Tensor
+from keras_fused.ops.chain.convolutions import Convolver
+from keras_fused.ops.chain.gradient import Backflow, Gradient
+from keras_fused.ops.chain.norm import frozen_table, norm_gradients
+from keras_fused.ops.chain.units import LINEAR, NO_PADDING, Activation, Pool, Unit, Weights
+
+
+class Unwound(NamedTuple):
+    """A unit's backward pass down to its convolutions, with one entry for each branch."""
+
+    backflows: list[Backflow]
+    gradients: list[Weights]
+    output: Tensor  # the unit's forward output, kept or rebuilt
+
+
+class Record(Protocol):
+    """What a unit's forward pass leaves for its backward pass."""
+
+    @property
+    def like(self) -> Tensor:
+        """A kept tensor with the shape of the unit's output."""
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        """Takes the output's gradient back through the pool, the activation and the batch norms."""
+
+
+class Term(NamedTuple):
+    """A branch after its convolution."""
+
+    convolver: Convolver
+    weights: Weights
+    y: Tensor
+    table: Tensor
+
+
+def _window(pool: Pool) -> dict[str, int]:
+    padding = NO_PADDING if isinstance(pool.padding, str) else pool.padding
+    names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
+    values = (*pool.size, *pool.strides, *padding[0], *padding[1])
+    return {**dict(zip(names, values, strict=True)), "same": pool.padding == "same"}
+
+
+def _operands(terms: Sequence[Term]) -> dict[str, Tensor]:
+    shortcut = {"x2": terms[1].y, "norm2": terms[1].table} if len(terms) > 1 else {}
+    return {"x": terms[0].y, "norm": terms[0].table, **shortcut}
+
+
+@dataclasses.dataclass
+class DirectRecord:
+    """The record of a unit on the direct route. Without `output`, the backward pass rebuilds it."""
+
+    terms: list[Term]
+    activation: Activation
+    output: Tensor = None
+    pool: Pool | None = None
+    winners: Tensor = None
+    taps: Tensor = None
+
+    @property
+    def like(self) -> Tensor:
+        return self.terms[0].y if self.output is None else self.output
+
+    def normalize(self) -> Tensor:
+        """Computes the unit's output, before any pool."""
+        return native.call("Normalize", **_operands(self.terms), **self.activation.attributes())
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        if gradient.halved or (gradient.is_product and not self.activation.is_rectifier):
+            gradient = Gradient.of(gradient.gated())
+        # A plain gradient is cheaper to gate again than to write.
+        plain = len(self.terms) == 1 and not self.pool and gradient.addend is None
+        gates_twice = plain and not gradient.is_product
+        rebuilds = self.output is None and not gradient.is_product
+        sums = gradient.call(
+            "NormalizeSums",
+            **_operands(self.terms) | ({"x": self.winners} if self.pool else {}),
+            **self.activation.attributes(),
+            want_gated=not gates_twice,
+            want_activated=rebuilds,
+        )
+        grad = gradient.source["grad"] if gates_twice else sums.gated
+        remaining = self.activation if gates_twice else LINEAR
+        backflows, gradients = [], []
+        for term, grad_gamma in zip(self.terms, (sums.grad_gamma, sums.grad_gamma2), strict=False):
+            grad_y = self._through_norm(term, grad, remaining, grad_gamma, sums.grad_beta)
+            backflows.append(term.convolver.backward(grad_y))
+            gradients.append(norm_gradients(term.table, term.weights, grad_gamma, sums.grad_beta))
+        if self.output is not None:
+            return Unwound(backflows, gradients, self.output)
+        return Unwound(backflows, gradients, sums.activated if rebuilds else self.normalize())
+
+    def _through_norm(
+        self,
+        term: Term,
+        grad: Tensor,
+        activation: Activation,
+        grad_gamma: Tensor,
+        grad_beta: Tensor,
+    ) -> Tensor:
+        if term.table is None:
+            return grad
+        operands = {"x": term.y, "norm": term.table}
+        if term.weights.takes_moments:
+            operands |= {"grad_gamma": grad_gamma, "grad_beta": grad_beta}
+        if self.pool:
+            window = _window(self.pool)
+            return native.call(
+                "NormalizePoolGrad", gated=grad, taps=self.taps, **operands, **window
+            )
+        return native.call("NormalizeGrad", grad=grad, **operands, **activation.attributes())
+
+
+class RawRecord(NamedTuple):
+    """The record of a convolution alone."""
+
+    convolver: Convolver
+    weights: Weights
+    like: Tensor
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        zeros = Weights(*(w if w is None else ops.zeros_like(w) for w in self.weights))
+        return Unwound([self.convolver.backward(gradient.gated())], [zeros], self.like)
+
+
+def forward(
+    unit: Unit,
+    convolvers: Sequence[Convolver],
+    inputs: Sequence[Tensor],
+    weights: Sequence[Weights],
+) -> tuple[Tensor, list[Tensor], Record]:
+    """Returns a unit's output, each branch's table, and the record."""
+    terms = []
+    for branch, convolver, x, w in zip(unit.branches, convolvers, inputs, weights, strict=True):
+        if w.takes_moments:
+            y, table = convolver.measure(x, w, branch.epsilon)
+        else:
+            y, table = convolver.forward(x), frozen_table(w, branch.epsilon)
+        terms.append(Term(convolver, w, y, table))
+    tables = [term.table for term in terms]
+    if unit.raw:
+        return terms[0].y, tables, RawRecord(convolvers[0], weights[0], terms[0].y)
+    record = DirectRecord(terms, unit.activation, pool=unit.pool)
+    if unit.pool:
+        attributes = _window(unit.pool) | unit.activation.rectifier_attributes()
+        pooled = native.call("NormalizePool", **_operands(terms), **attributes)
+        record.output, record.winners, record.taps = pooled
+    else:
+        record.output = record.normalize()
+    return record.output, tables, record

@@ -1,0 +1,97 @@
+"""The order in which the kernels compute a chain, forward and backward."""
+
+import collections
+import functools
+from collections.abc import Callable, Sequence
+
+from keras import ops
+
+from keras_fused import native
+from keras_fused.native import Tensor
+from keras_fused.ops.chain import direct, folded
+from keras_fused.ops.chain.convolutions import FrameworkConvolver, choose_convolver
+from keras_fused.ops.chain.direct import DirectRecord, Record, Unwound
+from keras_fused.ops.chain.gradient import Backflow, Gradient
+from keras_fused.ops.chain.norm import moments_in
+from keras_fused.ops.chain.units import Moments, Unit, Weights
+
+
+def run(
+    units: Sequence[Unit], inputs: Sequence[Tensor], weights: Sequence[Weights]
+) -> tuple[Tensor, Callable[[Tensor], list[Tensor]], list[Moments | None]]:
+    """Returns the output, the backward pass, and each branch's moments.
+
+    The backward pass returns the gradients of the inputs, then those of the weights that exist.
+    """
+    values, remaining = list(inputs), iter(weights)
+    records: list[Record] = []
+    moments: list[Moments | None] = []
+    shortcut_sources = {unit.source for unit in units if unit.shortcut}
+    for unit in units:
+        xs = [values[-1], values[unit.source]][: len(unit.branches)]
+        own = [next(remaining) for _ in xs]
+        convolutions = [branch.convolution for branch in unit.branches]
+        convolvers = list(map(choose_convolver, convolutions, [w.kernel for w in own], xs))
+        # The pass that takes the previous unit's sums can write its output again for the cost of
+        # one store, so that need not be kept until then.
+        previous = records[-1] if records and len(values) - 1 not in shortcut_sources else None
+        if isinstance(previous, DirectRecord) and isinstance(convolvers[0], FrameworkConvolver):
+            previous.output = None
+        route = folded if folded.serves(unit, convolvers, xs, own) else direct
+        output, tables, record = route.forward(unit, convolvers, xs, own)
+        values.append(output)
+        records.append(record)
+        moments += map(moments_in, tables, own)
+    return values[-1], functools.partial(_backward, units, inputs, weights, records), moments
+
+
+def dconv_drelu_dbn(backflows: Sequence[Backflow], record: Record) -> tuple[list[Tensor], Unwound]:
+    """Goes back through whatever reads a unit's output, then its activation and batch norms.
+
+    This is `fused_dconv_drelu_dbn`, and the step of every chain's backward pass.
+
+    Returns:
+        The kernel gradient of each reader, and what is left to do in the unit.
+    """
+    with native.backend().name_scope("fused_dconv_drelu_dbn"):
+        unwound = record.unwind(_total(backflows, record.like))
+        return [backflow.to_kernel(unwound.output) for backflow in backflows], unwound
+
+
+def _total(backflows: Sequence[Backflow], like: Tensor) -> Gradient:
+    first, *others = (backflow.to_input(like) for backflow in backflows)
+    return functools.reduce(lambda a, b: a.plus(b, like), others, first).whole(like)
+
+
+def _backward(
+    units: Sequence[Unit],
+    inputs: Sequence[Tensor],
+    weights: Sequence[Weights],
+    records: Sequence[Record],
+    upstream: Tensor,
+) -> list[Tensor]:
+    # For each value, the backflows of the branches that read it, by branch number. A main branch
+    # comes first, as the one whose product is worth fusing.
+    readers: dict[int, dict[int, Backflow]] = collections.defaultdict(dict)
+    readers[len(inputs) + len(units) - 1][-1] = Backflow.through(upstream)
+    kernel_grads: dict[int, Tensor] = {}
+    norm_grads: list[Weights] = []
+    for index, unit in reversed(list(enumerate(units))):
+        value = len(inputs) + index
+        numbers, backflows = zip(*sorted(readers.pop(value).items()), strict=True)
+        found, unwound = dconv_drelu_dbn(backflows, records[index])
+        kernel_grads.update(zip(numbers, found, strict=True))
+        norm_grads[:0] = unwound.gradients
+        first = len(weights) - len(norm_grads)
+        for offset, backflow in enumerate(unwound.backflows):
+            readers[unit.source if offset else value - 1][first + offset] = backflow
+
+    grads = []
+    for value, x in enumerate(inputs):
+        pending = dict(sorted(readers[value].items()))
+        kernel_grads.update({number: each.to_kernel(x) for number, each in pending.items()})
+        grads.append(_total(list(pending.values()), x).gated() if pending else ops.zeros_like(x))
+    for number, (own, found_norm) in enumerate(zip(weights, norm_grads, strict=True)):
+        complete = found_norm._replace(kernel=kernel_grads[number])
+        grads += [grad for w, grad in zip(own, complete, strict=True) if w is not None]
+    return grads

@@ -1,0 +1,150 @@
+"""The description of a chain."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_fused import native
+from keras_fused.native import Tensor
+from keras_fused.ops.arguments import Pair, Shape
+
+# "same", or the zeros on each side as ((top, bottom), (left, right)).
+Padding = str | tuple[Pair, Pair]
+NO_PADDING = ((0, 0), (0, 0))
+
+
+def window_count(
+    length: int | None, size: int, stride: int, padding: Padding, axis: int
+) -> int | None:
+    """Returns how many windows fit along the height (axis 0) or the width (axis 1)."""
+    if length is None:
+        return None
+    if isinstance(padding, str):
+        return -(-length // stride)
+    if length + sum(padding[axis]) < size:
+        raise ValueError(
+            f"A window of size {size} does not fit in {length} pixels with padding {padding[axis]}"
+        )
+    return (length + sum(padding[axis]) - size) // stride + 1
+
+
+class Activation(NamedTuple):
+    """One that the kernels know. A rectifier has `slope` below 0, and stops at `ceiling`."""
+
+    kind: str = "rectifier"
+    slope: float = 0.0
+    ceiling: float = math.inf
+
+    @property
+    def is_rectifier(self) -> bool:
+        return self.kind == "rectifier"
+
+    def rectifier_attributes(self) -> dict[str, int]:
+        return {"slope": native.real(self.slope), "ceiling": native.real(self.ceiling)}
+
+    def attributes(self) -> dict[str, int]:
+        kind = ("rectifier", "silu", "hard_silu").index(self.kind)
+        return {"activation": kind, **self.rectifier_attributes()}
+
+
+RELU = Activation()
+LINEAR = Activation(slope=1.0)
+
+
+class Convolution(NamedTuple):
+    """A 2D convolution's settings. The size and the groups follow from its kernel's shape."""
+
+    strides: Pair = (1, 1)
+    padding: Padding = NO_PADDING
+    dilation: Pair = (1, 1)
+    depthwise: bool = False
+    exhaustive_search: bool = False
+
+    def output_size(
+        self, size: Sequence[int | None], kernel_size: Sequence[int]
+    ) -> list[int | None]:
+        """Returns the output's height and width."""
+        spans = [(kernel_size[i] - 1) * self.dilation[i] + 1 for i in (0, 1)]
+        return [window_count(size[i], spans[i], self.strides[i], self.padding, i) for i in (0, 1)]
+
+    def output_shape(self, shape: Sequence[int | None], kernel_shape: Sequence[int]) -> Shape:
+        """Returns the output's shape for a channels-last input."""
+        filters = kernel_shape[3] * (kernel_shape[2] if self.depthwise else 1)
+        return (shape[0], *self.output_size(shape[1:3], kernel_shape), filters)
+
+
+class Pool(NamedTuple):
+    """A max-pool. Explicit padding is zeros, as from `ZeroPadding2D`."""
+
+    size: Pair
+    strides: Pair
+    padding: Padding
+
+    def output_shape(self, shape: Sequence[int | None]) -> Shape:
+        """Returns the output's shape for a channels-last input."""
+        size = (
+            window_count(shape[1 + i], self.size[i], self.strides[i], self.padding, i)
+            for i in (0, 1)
+        )
+        return (shape[0], *size, shape[3])
+
+
+class Weights(NamedTuple):
+    """A branch's tensors. It has batch norm if it has `gamma`, frozen if it also has `mean`."""
+
+    kernel: Tensor = None
+    bias: Tensor = None  # of the convolution, and only before batch norm
+    gamma: Tensor = None
+    beta: Tensor = None
+    mean: Tensor = None
+    variance: Tensor = None
+
+    @property
+    def takes_moments(self) -> bool:
+        return self.gamma is not None and self.mean is None
+
+
+class Moments(NamedTuple):
+    """The mean and the biased variance of each channel."""
+
+    mean: Tensor
+    variance: Tensor
+
+
+class Branch(NamedTuple):
+    """An optional convolution, then an optional batch norm."""
+
+    convolution: Convolution | None = None
+    epsilon: float = 0.0
+
+
+class Unit(NamedTuple):
+    """`pool(activation(main(previous value) + shortcut(value number source)))`.
+
+    The main branch has batch norm, unless the unit is `raw`. A raw unit is a convolution alone: it
+    reports the moments of its output if it has `gamma`, and does not normalise it. Only the last
+    unit of a chain may have a pool.
+    """
+
+    main: Branch
+    activation: Activation = LINEAR
+    shortcut: Branch | None = None
+    source: int = 0
+    pool: Pool | None = None
+    raw: bool = False
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [self.main] if self.shortcut is None else [self.main, self.shortcut]
+
+    @property
+    def fuses_pool(self) -> bool:
+        """Whether the kernel's pool is right. It skips padding, and picks before it activates."""
+        pool, activation = self.pool, self.activation
+        if not pool or self.shortcut or not activation.is_rectifier or activation.slope < 0:
+            return False
+        if max(*pool.size, *pool.strides) > 16:
+            return False
+        if isinstance(pool.padding, str) or pool.padding == NO_PADDING:
+            return True
+        return activation.slope == 0 and all(max(pool.padding[i]) < pool.size[i] for i in (0, 1))

@@ -1,0 +1,90 @@
+"""SwiGLU: `silu(x) * y`."""
+
+from collections.abc import Sequence
+from types import SimpleNamespace
+
+from keras import ops
+
+from keras_fused import native
+from keras_fused.native import Tensor
+from keras_fused.ops import arguments
+from keras_fused.ops.symbolic import symbolic
+
+
+@symbolic
+def swiglu(x: Tensor, y: Tensor = None, axis: int = -1) -> Tensor:
+    """Computes `silu(x) * y`.
+
+    Args:
+        x: The gate. Without `y`, the gate and then the value, joined along `axis`.
+        y: The value, with the shape of `x`.
+        axis: The axis that is halved when there is no `y`.
+
+    Example:
+        >>> print(f"{kf.ops.swiglu([1.0, 2.0])[0]:.5f}")
+        1.46212
+    """
+    x, y, axis, _ = _operands(x, y, axis)
+    if native.enabled():
+        return native.call("SwiGLU", x=x, y=y, axis=axis)
+    return _reference(x, y, axis=axis)
+
+
+def swiglu_grad(grad_output: Tensor, x: Tensor, y: Tensor = None, axis: int = -1) -> Tensor:
+    """Computes the gradient of `swiglu(x, y, axis)` from that of its output.
+
+    Returns:
+        The gradient of `x`, or with `y` a pair of gradients.
+    """
+    x, y, axis, shape = _operands(x, y, axis)
+    grad = arguments.shaped("grad_output", grad_output, shape, arguments.dtype_of(x))
+    if native.enabled():
+        grads = native.call("SwiGLUGrad", grad=grad, x=x, y=y, axis=axis, want_x=1, want_y=1)
+    else:
+        grads = _reference_grad(grad, *([x] if y is None else [x, y]), axis=axis)
+    return grads[0] if y is None else tuple(grads)
+
+
+def halved_shape(shape: Sequence[int | None], axis: int) -> arguments.Shape:
+    """Returns the output's shape for a packed input."""
+    index = arguments.axis_index(axis, shape)
+    size = shape[index]
+    if size is not None and size % 2:
+        raise ValueError(
+            f"SwiGLU needs an even size along axis {axis}. Received: shape {tuple(shape)}"
+        )
+    return (*shape[:index], None if size is None else size // 2, *shape[index + 1 :])
+
+
+def _operands(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor, int, arguments.Shape]:
+    x = arguments.floats("x", x)
+    if y is None:
+        return x, None, arguments.axis_index(axis, x.shape), halved_shape(x.shape, axis)
+    return x, arguments.like("y", y, x), 0, tuple(x.shape)
+
+
+def _reference(x: Tensor, y: Tensor = None, *, axis: int) -> Tensor:
+    gate, value = ops.split(x, 2, axis) if y is None else (x, y)
+    return ops.cast(ops.silu(arguments.widen(gate)) * arguments.widen(value), x.dtype)
+
+
+def _reference_grad(grad: Tensor, *inputs: Tensor, axis: int) -> list[Tensor]:
+    return native.backend().vjp(lambda *x: _reference(*x, axis=axis), inputs, grad)
+
+
+@native.gradient_of("SwiGLU")
+def _gradient(op: SimpleNamespace, grads: SimpleNamespace, wanted: set[str]) -> dict[str, Tensor]:
+    wants = {"want_x": "x" in wanted, "want_y": "y" in wanted}
+    grad_x, grad_y = native.call("SwiGLUGrad", grad=grads.out, **vars(op), **wants)
+    return {name: grad for name, grad in [("x", grad_x), ("y", grad_y)] if name in wanted}
+
+
+@native.gradient_of("SwiGLUGrad")
+def _second(op: SimpleNamespace, grads: SimpleNamespace, _: set[str]) -> dict[str, Tensor]:
+    inputs = [op.x] if op.y is None else [op.x, op.y]
+    given = [(grads.grad_x, op.want_x or op.y is None), (grads.grad_y, op.want_y)]
+    upstream = [g if real and g is not None else ops.zeros_like(op.x) for g, real in given]
+    found = native.backend().vjp(
+        lambda *x: _reference_grad(*x, axis=op.axis), [op.grad, *inputs], upstream[: len(inputs)]
+    )
+    return dict(zip(("grad", "x", "y"), found, strict=False))
