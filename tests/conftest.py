@@ -1,0 +1,57 @@
+import os
+
+os.environ["KERAS_FUSED_KERNELS"] = "native"
+os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+
+import keras
+import pytest
+import tensorflow as tf
+
+import keras_fused as kf
+from keras_fused.native import matrix
+from keras_fused.ops.chain import folded
+
+
+@pytest.fixture(autouse=True)
+def _clean_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("KERAS_FUSED_CACHE", str(tmp_path / "cache"))
+    keras.utils.set_random_seed(0)
+    keras.config.set_dtype_policy("float32")
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+
+
+@pytest.fixture(params=["native", "reference"])
+def mode(request):
+    with kf.kernels(request.param):
+        yield request.param
+
+
+@pytest.fixture(params=["float16", "bfloat16", "float32", "float64"])
+def dtype(request):
+    return request.param
+
+
+@pytest.fixture(params=[False, True], ids=["graph", "xla"])
+def jit(request):
+    return request.param
+
+
+@pytest.fixture(params=["sm80", "auto"])
+def generation(request, monkeypatch):
+    """Turns on the matrix kernels of each generation. Without a GPU, their CPU twins stand in."""
+    if request.param == "auto" and matrix.architecture() != 90:
+        pytest.skip("needs a Hopper GPU")
+    if not kf.native.load().gpus:
+        monkeypatch.setattr(matrix, "architecture", lambda: 80)
+    if matrix.architecture() < 80:
+        pytest.skip("needs sm_80")
+    monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
+    tf.config.experimental.enable_tensor_float_32_execution(True)
+
+
+@pytest.fixture(params=["direct", "folded"])
+def route(request, generation, monkeypatch):
+    """Sends every convolution that can be folded down one route, whatever its number of rows."""
+    monkeypatch.setattr(folded, "ROWS_PER_CHANNEL", 0 if request.param == "folded" else 1 << 40)
+    return request.param

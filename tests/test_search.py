@@ -1,0 +1,68 @@
+"""`exhaustive_search` and its cache."""
+
+import dataclasses
+import json
+import types
+
+import pytest
+import tensorflow as tf
+from helpers import needs_gpu, normal
+from twin import compare_with_stock, make_block
+
+from keras_fused.native import library, search
+
+CANDIDATES = [{"hopper": 0, "tile": 64}, {"hopper": 0, "tile": 128}]
+
+
+@pytest.fixture
+def timings(monkeypatch):
+    """Stands in for a GPU on which the second candidate wins, and lists what was timed."""
+    timed = []
+    loaded = dataclasses.replace(library.load(), gpus=[types.SimpleNamespace(name="GPU")])
+    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+    monkeypatch.setattr(search, "time_candidates", lambda *problem: timed.append(problem) or [2, 1])
+    yield timed
+    search._machine.cache_clear()
+
+
+def fastest(shape=(4, 3, 3, 8), dtype="float16"):
+    """Searches as a new process would."""
+    search._remembered.cache_clear()
+    search._machine.cache_clear()
+    x = tf.TensorSpec(shape, dtype)
+    return search.fastest("WeightGrad", {"x": x, "grad": x}, CANDIDATES)
+
+
+def test_the_winner_is_kept_by_gpu_dtype_and_shape(timings):
+    assert fastest() == fastest() == CANDIDATES[1]
+    assert len(timings) == 1
+    fastest(dtype="bfloat16"), fastest((None, 3, 3, 8))
+    library.load().gpus[0].name = "another GPU"
+    fastest()
+    assert len(timings) == 4
+    assert fastest((4, None, None, 8)) is None
+
+
+@pytest.mark.parametrize("damage", [b"", b"{", b"\xff\xfe", b"[1]", b'{"hopper": 0, "tile": 3}'])
+def test_a_damaged_entry_is_rewritten(damage, timings):
+    fastest()
+    (entry,) = (library.cache_folder() / "search").iterdir()
+    entry.write_bytes(damage)
+    assert fastest() == json.loads(entry.read_text()) == CANDIDATES[1]
+
+
+def test_a_cache_that_cannot_be_written(timings):
+    library.cache_folder().write_text("a file in the folder's place")
+    assert fastest() == CANDIDATES[1]
+
+
+@needs_gpu
+def test_a_searched_block_is_right(route):
+    shape = (7, 9, 10, 24)
+    block = make_block(
+        "bfloat16", shape, [16, 136], 1, shortcut=True, repeats=2, exhaustive_search=True
+    )
+    x = normal(shape, "bfloat16")
+    tf.function(block).get_concrete_function(tf.TensorSpec((None, *shape[1:]), "bfloat16"))
+    assert list((library.cache_folder() / "search").iterdir())
+    compare_with_stock(block, x, "bfloat16")

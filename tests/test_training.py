@@ -1,0 +1,150 @@
+"""The layers in `model.fit`, and in saved files."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal, python
+from keras import layers
+
+import keras_fused as kf
+from keras_fused.bench import demo, kits, networks
+
+LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+KERNELS = {"Statistics", "Normalize", "NormalizeSums", "NormalizeGrad"}
+KERNELS |= {op + suffix for op in ("SwiGLU", "RReLU", "ShuffleChannel") for suffix in ("", "Grad")}
+
+
+def test_fit_runs_the_kernels_inside_xla():
+    model = kits.twins(networks.digit_classifier, (8, 8, 1))["fused"]
+    model.compile("adam", LOSS, jit_compile="auto" if HAS_GPU else True)
+    assert model.jit_compile
+    (x, y), _ = demo.digits()
+    history = model.fit(x[:200], y[:200], 64, epochs=3, verbose=0).history["loss"]
+    assert history[-1] < history[0]
+    batch = tf.constant(x[:8]), tf.constant(y[:8])
+    step = tf.function(model.train_step, jit_compile=True)
+    assert kernels_in(graph_ops(step, batch)) >= KERNELS
+    hlo = step.experimental_get_compiler_ir(batch)(stage="optimized_hlo")
+    for kernel in KERNELS:
+        assert f'custom_call_target="KerasFused{kernel}"' in hlo
+
+
+def small_resnet(kit, x):
+    x = kit.block(x, [16], [3], [1])
+    x = kit.block(x, [8, 8, 32], [1, 3, 1], [1, 1, 1], shortcut=True, repeats=2)
+    x = kit.block(x, [16, 16, 64], [1, 3, 1], [1, 2, 1], shortcut=True, repeats=2)
+    return kit.apply(layers.Dense(10), layers.GlobalAveragePooling2D()(x))
+
+
+def test_a_resnet_follows_the_stock_loss_curve():
+    """352 steps on real digits. On a GPU these are the matrix kernels and the folded route."""
+    keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
+    (x, y), _ = demo.digits()
+    models = kits.twins(small_resnet, (8, 8, 1))
+    keras.utils.set_random_seed(1)
+    models["other seed"] = kits.twins(small_resnet, (8, 8, 1))["stock"]
+    curves = {}
+    for name, model in models.items():
+        model.compile(keras.optimizers.SGD(0.01, momentum=0.9), LOSS, jit_compile=False)
+        curves[name] = np.array(model.fit(x, y, 64, 16, 0, shuffle=False).history["loss"])
+    assert curves["fused"][-1] < 0.1 * curves["fused"][0]
+    distance = {name: np.linalg.norm(curve - curves["stock"]) for name, curve in curves.items()}
+    assert distance["fused"] < distance["other seed"]
+
+
+def every_layer():
+    return keras.Sequential(
+        [
+            keras.Input((8, 8, 3)),
+            kf.FusedConvBNReLUBlock(8, (3, 1), max_pool=(3, 2), kernel_regularizer="l2"),
+            kf.ShuffleChannel(4),
+            kf.FusedConvBNReLUBlock(
+                [8, 16],
+                [(1, 3), 3],
+                2,
+                [(0, 1), "same"],
+                activation=[layers.LeakyReLU(0.1), kf.activations.clip(-1, 2)],
+                shortcut=True,
+                repeats=2,
+            ),
+            kf.FusedBNReLUConv(8, padding=1, activation=layers.PReLU()),
+            kf.FusedBatchNormReLU(activation="silu", gamma_constraint="non_neg"),
+            layers.GlobalAveragePooling2D(),
+            layers.Dense(16, kf.activations.rrelu),
+            kf.SwiGLU(),
+            kf.RReLU(0.1, 0.2, seed=4),
+            kf.Clip(-1, None, gradient_at_bounds=False),
+            layers.Activation(kf.activations.clip(max_value=5)),
+            layers.Dense(20),
+            layers.Activation(kf.activations.swiglu),
+        ]
+    )
+
+
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
+def test_dtype_policy(policy, mode):
+    keras.config.set_dtype_policy(policy)
+    model = every_layer()
+    x = normal((4, 8, 8, 3))
+    for layer in model.layers:
+        x = layer(x, training=True)
+        assert x.dtype == model.compute_dtype
+    assert {weight.dtype for weight in model.weights} == {model.variable_dtype}
+
+
+def test_saved_model_loads_in_a_new_process(tmp_path):
+    model, x = every_layer(), normal((6, 8, 8, 3)).numpy()
+    model.compile("sgd", LOSS, jit_compile=False)
+    model.fit(x, np.arange(6), 4, verbose=0)
+    model.save(tmp_path / "model.keras")
+    model.save_weights(tmp_path / "model.weights.h5")
+    np.save(tmp_path / "x.npy", x)
+    script = f"""
+import keras, numpy as np, tensorflow as tf
+tf.function(lambda x: x + 1, jit_compile=True)(1.0)  # XLA has run before the kernels load
+import keras_fused
+tf.config.experimental.enable_tensor_float_32_execution(False)
+model = keras.saving.load_model("{tmp_path}/model.keras")
+np.save("{tmp_path}/y.npy", tf.function(model, jit_compile=True)(np.load("{tmp_path}/x.npy")))
+"""
+    python("-c", script)
+    assert_close(np.load(tmp_path / "y.npy"), model(x), 1e-5)
+    fresh = every_layer()
+    fresh.load_weights(tmp_path / "model.weights.h5")
+    assert_close(fresh(x), model(x), 0)
+
+
+def test_export_under_the_reference_needs_no_kernels(tmp_path):
+    model, x = every_layer(), normal((2, 8, 8, 3)).numpy()
+    with kf.kernels("reference"):
+        model.export(tmp_path / "exported", verbose=False)
+    np.save(tmp_path / "x.npy", x)
+    script = f"""
+import numpy as np, tensorflow as tf
+tf.config.experimental.enable_tensor_float_32_execution(False)
+model = tf.saved_model.load("{tmp_path}/exported")
+np.save("{tmp_path}/y.npy", model.serve(np.load("{tmp_path}/x.npy")))
+"""
+    python("-c", script)
+    assert_close(np.load(tmp_path / "y.npy"), model(x), 1e-5)
+
+
+def test_determinism():
+    script = """
+import keras, numpy as np, tensorflow as tf, keras_fused as kf
+tf.config.experimental.enable_op_determinism()
+def run():
+    keras.utils.set_random_seed(0)
+    block = kf.FusedConvBNReLUBlock(
+        [8, 8, 32], [1, 3, 1], shortcut=True, repeats=2, exhaustive_search=True
+    )
+    model = keras.Sequential([keras.Input((16, 16, 8)), block, kf.RReLU()])
+    block.norms[1].trainable = block.norms[3].trainable = False
+    model.compile("sgd", "mse")
+    model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16, 16, 32)), 16, verbose=0)
+    return b"".join(weight.tobytes() for weight in model.get_weights())
+assert run() == run()
+assert not (kf.native.library.cache_folder() / "search").exists()
+"""
+    assert python("-c", script).returncode == 0
