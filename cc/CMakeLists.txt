@@ -7,6 +7,13 @@ add_library(keras_fused_kernels SHARED ${op_sources} kernels/core/kernel.cc kern
 target_compile_options(
   keras_fused_kernels PRIVATE
   $<$<COMPILE_LANGUAGE:CXX>:-Wall -fopenmp-simd -fno-math-errno -fno-trapping-math -ffp-contract=off>)
+# GCC otherwise copies lanes in 16-byte halves, and each 32-byte load of them stalls.
+include(CheckCompilerFlag)
+check_compiler_flag(CXX -mmove-max=256 KF_WIDE_MOVES)
+if(KF_WIDE_MOVES)
+  target_compile_options(keras_fused_kernels PRIVATE
+                         $<$<COMPILE_LANGUAGE:CXX>:-mmove-max=256 -mstore-max=256>)
+endif()
 # Another copy of the CUDA runtime lives in the process. Ours stays private.
 target_link_options(keras_fused_kernels PRIVATE LINKER:--exclude-libs,ALL)
 

@@ -2,6 +2,9 @@ import os
 
 os.environ["KERAS_FUSED_KERNELS"] = "native"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# Each shape is used once, so timing cuDNN's algorithms for it would take longer than the tests.
+os.environ.setdefault("TF_CUDNN_USE_AUTOTUNE", "0")
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
 
 import keras

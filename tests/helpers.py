@@ -17,11 +17,11 @@ UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21,
 
 
 def normal(shape, dtype="float32", seed=0):
-    return tf.cast(np.random.default_rng(seed).normal(size=shape), dtype)
+    return tf.constant(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 
 
 def f64(x):
-    return tf.cast(x, "float64").numpy()
+    return np.asarray(x).astype("float64")
 
 
 def assert_accurate(ours, exact, precision, stock=None, name="", zero=0.0):

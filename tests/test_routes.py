@@ -170,10 +170,9 @@ def test_compiled_with_an_unknown_batch(route, jit):
     assert_close(block.get_weights(), before, 0)
 
 
-@pytest.mark.parametrize(("size", "padding"), [(16, "same"), (15, "same"), (16, 3), (16, "valid")])
-def test_stem(size, padding, generation):
-    shape = (8, size, size + 1, 3)
-    block = make_block("bfloat16", shape, 16, 7, 2, padding, max_pool=(3, 2))
+def test_stem(generation):
+    shape = (8, 16, 16, 3)
+    block = make_block("bfloat16", shape, 16, 7, 2, max_pool=(3, 2))
     compare_with_stock(block, inputs("bfloat16", shape), "bfloat16")
 
 

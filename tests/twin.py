@@ -170,7 +170,8 @@ def compare_with_stock(block, x, precision, training=True, upstream=None):
         reset()
         return [output, *results(twin, x, outputs=[output for _, output in seen])[1:]]
 
-    exact = stock_results("float64", tf.cast(x, "float64"))
+    with tf.device("CPU"):
+        exact = stock_results("float64", tf.cast(x, "float64"))
     stock = [None] * len(exact) if precision == "float64" else stock_results(precision, x)
     # A gradient that batch norm cancels, such as a bias's, is zero up to the rounding of its terms.
     size = max(np.linalg.norm(f64(each)) for each in exact[1 : 2 + len(trained)])

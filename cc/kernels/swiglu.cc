@@ -85,9 +85,8 @@ struct SwiGLUGrad {
       Lanes<Wide<T>, V> value = {}, to_x, to_y;
       if (grad_x) value = load<V>(y + at);
       KF_LANES (i, V) {
-        const Silu silu(gate[i]);
-        to_x[i] = silu.slope_times(g[i], value[i]);
-        to_y[i] = silu.times(g[i]);
+        to_x[i] = Silu(gate[i]).slope_times(g[i], value[i]);
+        to_y[i] = Silu(gate[i]).times(g[i]);
       }
       if (grad_x) store(grad_x + at, to_x);
       if (grad_y) store(grad_y + at, to_y);

@@ -32,6 +32,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("mib", "the size of an op's input", type=positive)
     parser.add_argument("--predict", action="store_true", help="time a model's inference")
     parser.add_argument(
+        "--kernels", action="store_true", help="on a GPU, time a model's kernels one by one instead"
+    )
+    parser.add_argument(
         "--output",
         default="keras-fused-bench",
         help="writes OUTPUT.csv and OUTPUT.png (default: %(default)s)",
@@ -42,7 +45,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Runs the cases with the compiled kernels, and saves the results after each."""
     from tqdm import tqdm
 
-    from keras_fused.bench import models, pointwise
+    from keras_fused.bench import models, pointwise, profile
 
     known = [*_OPS, *NETWORKS]
     if unknown := [case for case in arguments.cases if case not in known]:
@@ -54,6 +57,14 @@ def run(arguments: argparse.Namespace) -> None:
     for name, default in (_GPU_DEFAULTS if gpus else _CPU_DEFAULTS).items():
         if getattr(arguments, name) is None:
             setattr(arguments, name, default)
+
+    if arguments.kernels:
+        if not gpus:
+            raise ValueError("--kernels needs a GPU")
+        with native.kernels("native"):
+            for case in (case for case in arguments.cases or known if case in NETWORKS):
+                print(*profile.table(case, arguments), sep="\n")
+        return
 
     results = []
     with native.kernels("native"), tqdm(arguments.cases or known, unit="case") as progress:

@@ -45,8 +45,7 @@ def report() -> list[tuple[str, str]]:
 def _matrix_path() -> str:
     if not matrix.matrix_kernels_serve("bfloat16"):
         return "the framework's (ours need sm_80, and KERAS_FUSED_MATRIX not set to off)"
-    hopper = matrix.setting() == "auto" and matrix.architecture() == 90
-    return "ours, on TMA and wgmma" if hopper else "ours, on mma.sync"
+    return "ours, on TMA and wgmma" if matrix.uses_hopper() else "ours, on mma.sync"
 
 
 def _notes(loaded: library.Library) -> list[str]:

@@ -16,7 +16,12 @@ import platformdirs
 
 from keras_fused.native.backend import backend
 
-SHIPPED = Path(__file__).with_name("lib")
+# The compiled code is in site-packages even when this file is not: after an editable install, or
+# when the checkout shadows the installed package.
+_BESIDE = Path(__file__).with_name("lib")
+SHIPPED = (
+    _BESIDE if _BESIDE.is_dir() else Path(sysconfig.get_path("platlib"), "keras_fused/native/lib")
+)
 REBUILD = "install the `build` extra and a C++ compiler, and run `python -m keras_fused build`"
 REBUILD_FOR_GPU = f"put nvcc on PATH, {REBUILD}"
 
@@ -120,6 +125,11 @@ def _outcome() -> Library | KernelsUnavailableError:
 
 
 _LOCK = threading.Lock()
+
+
+def has_gpu() -> bool:
+    """Returns whether the kernels run on a GPU, and a schedule should be chosen for one."""
+    return bool(load().gpus)
 
 
 def load() -> Library:

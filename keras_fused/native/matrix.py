@@ -32,11 +32,19 @@ def matrix_kernels_serve(dtype: str, *widths: int) -> bool:
     return fits and (dtype != "float32" or backend().allows_tf32())
 
 
+def uses_hopper() -> bool:
+    """Returns whether the matrix kernels may use TMA and wgmma."""
+    return setting() == "auto" and architecture() == 90
+
+
+def candidates() -> list[search.Tiling]:
+    """Returns every tiling that a search may pick."""
+    return [{"hopper": h, "tile": tile} for h in range(uses_hopper() + 1) for tile in (64, 128)]
+
+
 def call_matrix(kernel: str, exhaustive_search: bool, **arguments: Any) -> Any:
     """Runs a kernel that multiplies matrices. Without a search, it picks its tile when launched."""
-    tiling = {"hopper": int(setting() == "auto" and architecture() == 90), "tile": 0}
+    tiling = {"hopper": int(uses_hopper()), "tile": 0}
     if exhaustive_search and load().gpus and not backend().deterministic():
-        generations = range(tiling["hopper"] + 1)
-        candidates = [{"hopper": h, "tile": tile} for h in generations for tile in (64, 128)]
-        tiling = search.fastest(kernel, arguments, candidates) or tiling
+        tiling = search.fastest(kernel, arguments, candidates()) or tiling
     return call(kernel, **arguments, **tiling)

@@ -20,19 +20,24 @@ NOMINAL_BATCH = 128  # stands in for a batch size that is unknown while tracing
 _REPEATS = 20
 
 
-def fastest(kernel: str, arguments: dict[str, Any], candidates: list[Tiling]) -> Tiling | None:
-    """Returns the best candidate, or `None` if the image size is unknown or memory is short."""
+def problem_of(kernel: str, arguments: dict[str, Any]) -> tuple[Operands, dict[str, int]]:
+    """Returns the shapes and dtypes of a call's inputs, and its attributes."""
     description = load().module.kernels()[kernel]
-    attributes = {name: int(arguments.get(name, 0)) for name in description.attributes}
     operands: Operands = {}
     for operand in description.inputs:
         tensor = arguments.get(operand.name)
         if tensor is None or (operand.name == "mask" and tensor.shape[0] is None):
             continue
         shape = [NOMINAL_BATCH if tensor.shape[0] is None else tensor.shape[0], *tensor.shape[1:]]
-        if not all(shape):
-            return None
         operands[operand.name] = shape, keras.backend.standardize_dtype(tensor.dtype)
+    return operands, {name: int(arguments.get(name, 0)) for name in description.attributes}
+
+
+def fastest(kernel: str, arguments: dict[str, Any], candidates: list[Tiling]) -> Tiling | None:
+    """Returns the best candidate, or `None` if the image size is unknown or memory is short."""
+    operands, attributes = problem_of(kernel, arguments)
+    if not all(all(shape) for shape, _ in operands.values()):
+        return None
     problem = json.dumps([kernel, operands, attributes, candidates])
     with contextlib.suppress(backend().OutOfMemoryError):
         return _remembered(problem, cache_folder() / "search")

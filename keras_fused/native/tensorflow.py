@@ -60,14 +60,21 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     return op(**keywords)
 
 
+def arguments_of(name: str, op: Any) -> SimpleNamespace:
+    """Returns an op's inputs and attributes by name, with `None` for an absent input."""
+    kernel, _ = _ops[name]
+    tensors = iter(op.inputs)
+    inputs = {
+        o.name: next(tensors) if not o.optional or op.get_attr(f"has_{o.name}") else None
+        for o in kernel.inputs
+    }
+    return SimpleNamespace(**inputs, **{each: op.get_attr(each) for each in kernel.attributes})
+
+
 def _gradient(name: str, op: Any, *grads: Tensor) -> list[Tensor]:
     kernel, _ = _ops[name]
-    given = [o.name for o in kernel.inputs if not o.optional or op.get_attr(f"has_{o.name}")]
-    arguments = SimpleNamespace(
-        **{operand.name: None for operand in kernel.inputs}
-        | dict(zip(given, op.inputs, strict=True))
-        | {attribute: op.get_attr(attribute) for attribute in kernel.attributes}
-    )
+    arguments = arguments_of(name, op)
+    given = [o.name for o in kernel.inputs if getattr(arguments, o.name) is not None]
     upstream = SimpleNamespace(**{o.name: g for o, g in zip(kernel.outputs, grads, strict=True)})
     skipped = getattr(op, "skip_input_indices", None) or ()
     wanted = {operand for i, operand in enumerate(given) if i not in skipped}
@@ -144,6 +151,12 @@ def custom_gradient(
         return output, differentiable_backward
 
     return run(*inputs), side[0]
+
+
+def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:
+    """Convolves with zeros on both sides of the height and the width, and no padded copy."""
+    padding = [[0, 0], *([pad, pad] for pad in pads), [0, 0]]
+    return tf.nn.conv2d(x, kernel, list(strides), padding)
 
 
 def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:

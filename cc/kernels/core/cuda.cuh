@@ -107,7 +107,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     __syncthreads();
     for (int i = thread; i < Stage::kSums * width; i += blockDim.x * blockDim.y) {
       const int s = i / width, column = i % width, at = blockIdx.x * width + column;
-      A total = 0;
+      double total = 0;
       for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
       if (at < channels) partials[(blockIdx.y * Stage::kSums + s) * channels + at] = total;
     }
@@ -208,7 +208,10 @@ class Device : public Workspace {
 
   template <int S, class A, class Body>
   void finish(const Partials<A>& partials, const Body& body) {
-    const int height = partials.parts > 64 ? 32 : partials.parts > 16 ? 8 : 1;
+    // Threads share a channel's parts only as far as it takes to fill the GPU.
+    int height = 1;
+    while (height < 64 && height * 4 < partials.parts && height * partials.channels < 1 << 17)
+      height *= 2;
     const int width = kThreads / height;
     launch(finish_kernel<S, A, Body>, ceil_div(partials.channels, width), dim3(width, height), 0,
            partials, body);

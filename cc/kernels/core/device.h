@@ -40,12 +40,10 @@ struct Register {
 
   static size_t run(const Call& call, const Context& context) {
     Device device(context);
-#ifndef KF_DEV
     if (call.dtype() == DType::kFloat16) Op::template run<Half>(call, device);
+    if (call.dtype() == DType::kBFloat16) Op::template run<BFloat16>(call, device);
     if (call.dtype() == DType::kFloat32) Op::template run<float>(call, device);
     if (call.dtype() == DType::kFloat64) Op::template run<double>(call, device);
-#endif
-    if (call.dtype() == DType::kBFloat16) Op::template run<BFloat16>(call, device);
     return device.taken();
   }
 };

@@ -3,7 +3,8 @@
 
 #include "kernels/core/numbers.h"
 
-// A loop over the lanes of a vector: unrolled on a GPU, turned into SIMD instructions on a CPU.
+// A loop over the lanes of a vector: unrolled on a GPU, turned into SIMD instructions on a CPU. GCC
+// gives up on one whose body declares an object of class type.
 #ifdef __CUDACC__
 #define KF_LANES(i, count) \
   KF_UNROLL                \

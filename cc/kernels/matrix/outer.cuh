@@ -7,6 +7,8 @@
 namespace kf {
 inline namespace on_cuda {
 
+constexpr int kOuterResident = 2;
+
 struct OuterTile {
   KF_INLINE OuterTile(int left_width, int width) {
     const int across = ceil_div(left_width, 128);
@@ -36,7 +38,8 @@ KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
 // Four warps in a square, each with 64 x kWidth / 2 of the tile.
 template <class T, int kTileWidth, bool kShifted>
 struct Sm80Outer {
-  static constexpr int kWidth = kTileWidth, kResident = 2, kSlots = 5;
+  static constexpr int kWidth = kTileWidth, kSlots = 5;
+  static constexpr bool kOneBlockSaturates = false;
   static constexpr int kDepth = 4 * kLanes<T>;  // rows in a slot: two mma's worth
   // Eight spare elements a row spread the fragment loads over the banks.
   static constexpr int kLeftPitch = 128 + 8, kRightPitch = kWidth + 8;
@@ -173,8 +176,8 @@ struct Sm80Outer {
 // it runs, so they add up the columns.
 template <class T, int kTileWidth, bool kShifted>
 struct Sm90Outer {
-  static constexpr int kWidth = kTileWidth, kResident = 2, kSlots = kWidth == 128 ? 3 : 4,
-                       kDepth = 64;
+  static constexpr int kWidth = kTileWidth, kSlots = kWidth == 128 ? 3 : 4, kDepth = 64;
+  static constexpr bool kOneBlockSaturates = !kShifted;
   static constexpr int kBoxBytes = kDepth * 128, kSlotBytes = (2 + kWidth / 64) * kBoxBytes;
   static constexpr int kSharedBytes = kSlots * kSlotBytes + kSharedSlack;
 
@@ -202,13 +205,23 @@ struct Sm90Outer {
     char* const memory = shared_memory();
     const OuterTile tile(outer.left_width, kWidth);
     const int stride = gridDim.y * kDepth;
+    // A Gram matrix's diagonal tiles read one operand twice. A box past the last column is not
+    // copied: what lies in its place reaches only results that are never stored.
+    const bool diagonal = kShifted && tile.left == tile.right;
+    const int left_boxes = outer.left_width - tile.left > 64 ? 2 : 1;
+    const int right_boxes = diagonal                                             ? 0
+                            : kWidth > 64 && outer.right_width - tile.right > 64 ? 2
+                                                                                 : 1;
     auto fill_slot = [&](int slot, int64_t top) {
       if (top >= outer.rows || !is_producer()) return;
-      Barrier::arrive_and_expect_tx(arrived + slot, kSlotBytes);
-      KF_LANES (box, kSlotBytes / kBoxBytes) {
-        const int column = box < 2 ? tile.left + 64 * box : tile.right + 64 * (box - 2);
-        copy_box(memory + slot * kSlotBytes + box * kBoxBytes, box < 2 ? maps.left : maps.right,
-                 top, column, arrived + slot);
+      char* to = memory + slot * kSlotBytes;
+      Barrier::arrive_and_expect_tx(arrived + slot, (left_boxes + right_boxes) * kBoxBytes);
+      KF_LANES (box, 2) {
+        if (box < left_boxes)
+          copy_box(to + box * kBoxBytes, maps.left, top, tile.left + 64 * box, arrived + slot);
+        if (box < right_boxes)
+          copy_box(to + (2 + box) * kBoxBytes, maps.right, top, tile.right + 64 * box,
+                   arrived + slot);
       }
     };
     KF_LANES (slot, kSlots) fill_slot(slot, blockIdx.y * kDepth + slot * stride);
@@ -232,12 +245,13 @@ struct Sm90Outer {
       Barrier::wait(arrived + slot, phase);
       if (shifts_any) {
         subtract(from + own, shifts[0], outer.rows - top - lane % 8);
-        if (8 * piece < kWidth)
+        if (piece / 8 < right_boxes)
           subtract(from + 2 * kBoxBytes + own, shifts[1], outer.rows - top - lane % 8);
         cutlass::arch::fence_view_async_shared();
         __syncthreads();
       }
-      start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from, from + 2 * kBoxBytes);
+      start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from,
+                                                            diagonal ? from : from + 2 * kBoxBytes);
       if (tile.right == 0) {
         KF_LANES (i, kDepth / 8) {
           const auto row =
@@ -271,7 +285,7 @@ struct Sm90Outer {
 };
 
 template <class T, class Method>
-__global__ void __launch_bounds__(kMatrixThreads, Method::kResident)
+__global__ void __launch_bounds__(kMatrixThreads, kOuterResident)
     outer_kernel(const __grid_constant__ typename Method::Maps maps, Outer<T> outer,
                  float* partials) {
   await_previous_kernel();
@@ -281,7 +295,10 @@ __global__ void __launch_bounds__(kMatrixThreads, Method::kResident)
 template <class Method, class T>
 void launch_outer(Device& device, const Outer<T>& outer, Partials<float>& partials) {
   const int tiles = ceil_div(outer.left_width, 128) * ceil_div(outer.right_width, Method::kWidth);
-  const int filling = std::max(1, Method::kResident * current_gpu().multiprocessors / tiles);
+  // Where memory is the limit, a second block on each multiprocessor only doubles the partial
+  // tiles.
+  const int resident = Method::kOneBlockSaturates && tiles > 1 && tiles < 8 ? 1 : kOuterResident;
+  const int filling = std::max(1, resident * current_gpu().multiprocessors / tiles);
   partials.parts = std::min(partials.parts, filling);
   if (outer.rows == 0) return;
   device.launch(outer_kernel<T, Method>, dim3(tiles, partials.parts), kMatrixThreads,
@@ -295,7 +312,8 @@ Partials<float> sum_outer(const Call& call, Device& device, const Outer<T>& oute
       std::min({ceil_div(outer.rows, 256), (5 << 20) / outer.size() + 1, int64_t{512}});
   Partials<float> partials = {device.take<float>(most * outer.size()), most, outer.size()};
   if (device.planning()) return partials;
-  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > 64;
+  const bool wide =
+      call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > (kShifted ? 256 : 64);
   const bool hopper = use_hopper(call);
   if constexpr (sizeof(T) == 2) {
     if (hopper) {

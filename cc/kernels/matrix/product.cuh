@@ -176,7 +176,7 @@ Partials<float> multiply(const Call& call, Device& device, const Product<T>& pro
   auto partials = device.take_partials<float>(f.rows, f.columns, Epilogue::kSums);
   if (device.planning()) return partials;
   // Narrow tiles keep more blocks resident, which wins until the products outweigh the epilogue.
-  const bool deep = f.columns > 64 && product.steps >= 16;
+  const bool deep = f.columns > 64 && product.steps >= (f.columns >= 1024 ? 12 : 16);
   const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
   if (use_hopper(call)) {

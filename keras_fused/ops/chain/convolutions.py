@@ -7,7 +7,7 @@ from keras import ops
 from keras_fused import native
 from keras_fused.native import Tensor
 from keras_fused.ops.arguments import dtype_of
-from keras_fused.ops.chain import reference
+from keras_fused.ops.chain.framework import convolve
 from keras_fused.ops.chain.gradient import Backflow, Gradient, subsample
 from keras_fused.ops.chain.units import LINEAR, NO_PADDING, Convolution, Weights
 
@@ -28,65 +28,21 @@ class Convolver:
 
 
 class FrameworkConvolver(Convolver):
-    """Any convolution, with the framework's own gradients."""
+    """Any other convolution, with the framework's own gradients."""
 
     def __init__(self, convolution: Convolution, kernel: Tensor) -> None:
         self.convolution, self.kernel = convolution, kernel
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._convolve(x, self.kernel)
+        return convolve(x, self.kernel, self.convolution)
 
     def backward(self, grad: Tensor) -> Backflow:
         # Each of these traces the forward convolution again, which the graph then prunes.
         vjp = native.backend().vjp
         return Backflow(
             lambda like: Gradient.of(vjp(self.forward, [like], grad)[0]),
-            lambda x: vjp(lambda kernel: self._convolve(x, kernel), [self.kernel], grad)[0],
+            lambda x: vjp(lambda k: convolve(x, k, self.convolution), [self.kernel], grad)[0],
         )
-
-    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
-        shape = self.convolution.output_shape(x.shape, kernel.shape)
-        return native.backend().never_empty(
-            lambda x: reference.convolve(x, kernel, self.convolution), x, shape
-        )
-
-
-class StemConvolver(FrameworkConvolver):
-    """A stride-2 convolution over at most four channels, as a stride-1 one over 2x2 blocks.
-
-    Sixteen channels fill a tensor core's operand, and three do not.
-    """
-
-    @staticmethod
-    def serves(convolution: Convolution, kernel: Tensor, x: Tensor) -> bool:
-        height, width, channels, filters = kernel.shape
-        plain = convolution.dilation == (1, 1) and not convolution.depthwise
-        shaped = channels == x.shape[-1] <= 4 and min(height, width) >= 5 and height * width % 2
-        known = all(x.shape[1:3])
-        tensor_cores = native.matrix_kernels_serve(dtype_of(x), filters)
-        return convolution.strides == (2, 2) and plain and shaped and known and tensor_cores
-
-    def _convolve(self, x: Tensor, kernel: Tensor) -> Tensor:
-        size, padding = x.shape[1:3], self.convolution.padding
-        pads = []
-        for i, count in enumerate(self.convolution.output_size(size, kernel.shape)):
-            assert count is not None
-            span = 2 * (count - 1) + kernel.shape[i]
-            before = max(span - size[i], 0) // 2 if isinstance(padding, str) else padding[i][0]
-            pads.append((before, span + 1 - size[i] - before))
-        spare = (0, 4 - x.shape[-1])
-        image = _to_blocks(ops.pad(x, ((0, 0), *pads, spare)))
-        filters = ops.pad(ops.transpose(kernel, (3, 0, 1, 2)), ((0, 0), (0, 1), (0, 1), spare))
-        kernel = ops.transpose(_to_blocks(filters), (1, 2, 3, 0))
-        return reference.convolve(image, kernel, Convolution())
-
-
-def _to_blocks(x: Tensor) -> Tensor:
-    _, height, width, channels = x.shape
-    x = ops.reshape(x, (-1, height // 2, 2, width // 2, 2 * channels))
-    return ops.reshape(
-        ops.transpose(x, (0, 1, 3, 2, 4)), (-1, height // 2, width // 2, 4 * channels)
-    )
 
 
 class MatrixConvolver(Convolver):
@@ -143,8 +99,6 @@ def choose_convolver(convolution: Convolution | None, kernel: Tensor, x: Tensor)
         return Convolver()
     if MatrixConvolver.serves(convolution, kernel, x):
         return MatrixConvolver(convolution, kernel)
-    if StemConvolver.serves(convolution, kernel, x):
-        return StemConvolver(convolution, kernel)
     return FrameworkConvolver(convolution, kernel)
 
 

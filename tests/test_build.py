@@ -1,0 +1,43 @@
+"""`python -m keras_fused build`."""
+
+import concurrent.futures
+import shutil
+
+import pytest
+from helpers import python
+
+from keras_fused.native import build, library
+
+
+@pytest.mark.slow
+def test_a_rebuild_is_what_the_next_process_loads():
+    python("-m", "keras_fused", "build", KERAS_FUSED_CUDA_ARCHITECTURES="none")
+    report = python("-m", "keras_fused", "info", CUDA_VISIBLE_DEVICES="").stdout
+    assert f"no CUDA, in {library.cache_folder()}" in report
+
+
+@pytest.fixture
+def compiler(monkeypatch):
+    """Stands in for the compiler with a copy of the installed build."""
+    installed = library.load().folder
+    monkeypatch.setattr(
+        build, "_compile", lambda to: shutil.copytree(installed, to, dirs_exist_ok=True)
+    )
+
+
+def test_several_builds_at_once(compiler):
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        (folder,) = set(pool.map(lambda _: build.rebuild(), range(4)))
+    assert library._check_facts(folder) == library.load().facts
+
+
+def test_an_interrupted_build_leaves_the_earlier_one(compiler, monkeypatch):
+    def interrupted(destination):
+        (destination / "build.json").write_text("{")
+        raise KeyboardInterrupt
+
+    folder = build.rebuild()
+    monkeypatch.setattr(build, "_compile", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        build.rebuild()
+    assert library._check_facts(folder) == library.load().facts

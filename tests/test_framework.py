@@ -1,0 +1,30 @@
+"""The forms in which convolutions are handed to the framework."""
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import assert_close, normal, with_gradients
+
+from keras_fused import native
+from keras_fused.ops.chain import framework, reference
+from keras_fused.ops.chain.units import Convolution
+
+
+@pytest.mark.parametrize("for_gpu", [False, True])
+@pytest.mark.parametrize(("size", "channels"), [(1, 5), (2, 5), (3, 5), (6, 1), (7, 3)])
+def test_equals_the_plain_convolution(size, channels, for_gpu, monkeypatch):
+    monkeypatch.setattr(native, "has_gpu", lambda: for_gpu)
+    monkeypatch.setattr(native, "matrix_kernels_serve", lambda dtype: for_gpu)
+    rng = np.random.default_rng(size)
+    for case in range(12):
+        padding = "same" if case % 2 else tuple(map(tuple, rng.integers(0, 4, (2, 2)).tolist()))
+        strides = (2, 2) if case < 8 else tuple(rng.integers(1, 4, 2).tolist())
+        convolution = Convolution(strides, padding)
+        x = normal((2, *rng.integers(7, 18, 2), channels), "float64")
+        kernel = normal((size, size, channels, 3), "float64")
+        with tf.device("CPU"):
+            ours, expected = (
+                with_gradients(lambda x, k, f=f, c=convolution: f(x, k, c), [x, kernel])
+                for f in (framework.convolve, reference.convolve)
+            )
+        assert_close(ours, expected)
