@@ -11,18 +11,23 @@ from keras_fused.layers import (
     SwiGLU,
 )
 from keras_fused.native import KernelsUnavailableError, kernels
+from keras_fused.rewrite import FusionReport, fuse, fusion_report, unfuse
 
 __all__ = [
     "Clip",
     "FusedBNReLUConv",
     "FusedBatchNormReLU",
     "FusedConvBNReLUBlock",
+    "FusionReport",
     "KernelsUnavailableError",
     "RReLU",
     "ShuffleChannel",
     "SwiGLU",
     "activations",
+    "fuse",
+    "fusion_report",
     "kernels",
     "layers",
     "ops",
+    "unfuse",
 ]

@@ -16,12 +16,33 @@ from keras_fused.native import matrix
 from keras_fused.ops.chain import folded
 
 
+def pytest_addoption(parser):
+    parser.addoption("--split-gpu", action="store_true", help="make two logical GPUs of the first")
+
+
+def pytest_configure(config):
+    """Gives the tests of `tf.distribute` two devices."""
+    (cpu,), gpus = map(tf.config.list_physical_devices, ("CPU", "GPU"))
+    tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+    if config.getoption("--split-gpu"):
+        halves = [tf.config.LogicalDeviceConfiguration(memory_limit=1024)] * 2
+        tf.config.set_logical_device_configuration(gpus[0], halves)
+
+
 @pytest.fixture(autouse=True)
 def _clean_state(monkeypatch, tmp_path):
     monkeypatch.setenv("KERAS_FUSED_CACHE", str(tmp_path / "cache"))
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy("float32")
+    keras.config.set_floatx("float32")
     tf.config.experimental.enable_tensor_float_32_execution(False)
+
+
+@pytest.fixture
+def float64():
+    """Makes everything float64, so that a difference from stock is a fault and not rounding."""
+    keras.config.set_dtype_policy("float64")
+    keras.config.set_floatx("float64")
 
 
 @pytest.fixture(params=["native", "reference"])

@@ -6,6 +6,7 @@ import shutil
 import pytest
 from helpers import python
 
+from keras_fused.__main__ import main
 from keras_fused.native import build, library
 
 
@@ -41,3 +42,9 @@ def test_an_interrupted_build_leaves_the_earlier_one(compiler, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         build.rebuild()
     assert library._check_facts(folder) == library.load().facts
+
+
+def test_a_cache_that_cannot_be_written_is_named(compiler):
+    library.cache_folder().write_text("a file in the folder's place")
+    with pytest.raises(SystemExit, match=str(library.cache_folder())):
+        main(["build"])

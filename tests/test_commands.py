@@ -23,8 +23,8 @@ def test_demo(capsys):
 
 def test_bench_writes_a_table_and_a_chart(tmp_path, monkeypatch):
     monkeypatch.setattr("keras_fused.bench.measure.ROUNDS", 1)
-    small = ["--mib", "1", "--batch", "8", "--size", "64", "--no-jit", "--policy", "float32"]
-    cases = [*pointwise.OPS, "shufflenet"]
+    small = ["--mib", "1", "--batch", "8", "--size", "64", "--mirrored", "--policy", "float32"]
+    cases = [*pointwise.OPS, "shufflenet", "MobileNet"]
     main(["bench", *cases, *small, "--output", str(tmp_path / "new/results")])
     with (tmp_path / "new/results.csv").open() as file:
         rows = list(csv.DictReader(file))

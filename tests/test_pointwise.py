@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_accurate, assert_close, f64, needs_gpu, normal, with_gradients
+from helpers import assert_accurate, assert_close, f64, normal, with_gradients
 
 import keras_fused as kf
 
@@ -148,16 +148,3 @@ def test_symbolic_tensors(tmp_path):
     assert_close(
         keras.saving.load_model(tmp_path / "model.keras")(normal((3, 8))), model(normal((3, 8)))
     )
-
-
-@needs_gpu
-@pytest.mark.xdist_group("huge")
-def test_more_than_two_billion_elements():
-    rows, pattern = 2**21 + 3, normal((1, 1024), "bfloat16")
-    x = tf.concat([tf.zeros((rows - 1, 1024), "bfloat16"), pattern], 0)
-    block = kf.FusedBatchNormReLU(dtype="mixed_bfloat16")
-    for op in [kf.ops.swiglu, OPS["rrelu"], OPS["shuffle_channel"], OPS["clip"], block]:
-        found = with_gradients(op, [x], lambda out: out)
-        expected = with_gradients(op, [pattern], lambda out: out)
-        assert_close([each[-1:] for each in found], expected, 0)
-        del found

@@ -1,7 +1,10 @@
 """`exhaustive_search` and its cache."""
 
+import concurrent.futures
 import dataclasses
+import errno
 import json
+import pathlib
 import types
 
 import pytest
@@ -54,6 +57,22 @@ def test_a_damaged_entry_is_rewritten(damage, timings):
 def test_a_cache_that_cannot_be_written(timings):
     library.cache_folder().write_text("a file in the folder's place")
     assert fastest() == CANDIDATES[1]
+
+
+def test_a_full_disk_leaves_no_entry_half_written(timings, monkeypatch):
+    def full(path, text):
+        path.write_bytes(text[:3].encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(pathlib.Path, "write_text", full)
+    assert fastest() == CANDIDATES[1]
+    assert not list((library.cache_folder() / "search").iterdir())
+
+
+def test_several_threads_share_the_cache(timings):
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert list(pool.map(lambda _: fastest(), range(32))) == [CANDIDATES[1]] * 32
+    assert len(list((library.cache_folder() / "search").iterdir())) == 1
 
 
 @needs_gpu

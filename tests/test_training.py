@@ -6,8 +6,8 @@ import pytest
 import tensorflow as tf
 from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal, python
 from keras import layers
+from samples import every_layer
 
-import keras_fused as kf
 from keras_fused.bench import demo, kits, networks
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
@@ -53,35 +53,6 @@ def test_a_resnet_follows_the_stock_loss_curve():
     assert distance["fused"] < distance["other seed"]
 
 
-def every_layer():
-    return keras.Sequential(
-        [
-            keras.Input((8, 8, 3)),
-            kf.FusedConvBNReLUBlock(8, (3, 1), max_pool=(3, 2), kernel_regularizer="l2"),
-            kf.ShuffleChannel(4),
-            kf.FusedConvBNReLUBlock(
-                [8, 16],
-                [(1, 3), 3],
-                2,
-                [(0, 1), "same"],
-                activation=[layers.LeakyReLU(0.1), kf.activations.clip(-1, 2)],
-                shortcut=True,
-                repeats=2,
-            ),
-            kf.FusedBNReLUConv(8, padding=1, activation=layers.PReLU()),
-            kf.FusedBatchNormReLU(activation="silu", gamma_constraint="non_neg"),
-            layers.GlobalAveragePooling2D(),
-            layers.Dense(16, kf.activations.rrelu),
-            kf.SwiGLU(),
-            kf.RReLU(0.1, 0.2, seed=4),
-            kf.Clip(-1, None, gradient_at_bounds=False),
-            layers.Activation(kf.activations.clip(max_value=5)),
-            layers.Dense(20),
-            layers.Activation(kf.activations.swiglu),
-        ]
-    )
-
-
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 def test_dtype_policy(policy, mode):
     keras.config.set_dtype_policy(policy)
@@ -115,21 +86,6 @@ np.save("{tmp_path}/y.npy", tf.function(model, jit_compile=True)(np.load("{tmp_p
     assert_close(fresh(x), model(x), 0)
 
 
-def test_export_under_the_reference_needs_no_kernels(tmp_path):
-    model, x = every_layer(), normal((2, 8, 8, 3)).numpy()
-    with kf.kernels("reference"):
-        model.export(tmp_path / "exported", verbose=False)
-    np.save(tmp_path / "x.npy", x)
-    script = f"""
-import numpy as np, tensorflow as tf
-tf.config.experimental.enable_tensor_float_32_execution(False)
-model = tf.saved_model.load("{tmp_path}/exported")
-np.save("{tmp_path}/y.npy", model.serve(np.load("{tmp_path}/x.npy")))
-"""
-    python("-c", script)
-    assert_close(np.load(tmp_path / "y.npy"), model(x), 1e-5)
-
-
 def test_determinism():
     script = """
 import keras, numpy as np, tensorflow as tf, keras_fused as kf
@@ -142,7 +98,7 @@ def run():
     model = keras.Sequential([keras.Input((16, 16, 8)), block, kf.RReLU()])
     block.norms[1].trainable = block.norms[3].trainable = False
     model.compile("sgd", "mse")
-    model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16, 16, 32)), 16, verbose=0)
+    model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16, 16, 32)), 16, 25, 0)
     return b"".join(weight.tobytes() for weight in model.get_weights())
 assert run() == run()
 assert not (kf.native.library.cache_folder() / "search").exists()

@@ -112,7 +112,8 @@ struct FoldStatistics {
 
 // From `outer` = x.T @ g and `grad_beta`, the column sums of g, gives the parameter gradients and
 // the operands of grad_x = (g - grad_mean) @ scaled.T + (x - mean) @ correction.T. Frozen
-// statistics come without `mean` and `covariance`, and leave only g @ scaled.T.
+// statistics come without `mean` and `covariance`, and leave only g @ scaled.T. Synchronized
+// ones come with `shared_gamma`, which takes the place of these rows' own grad_gamma.
 struct FoldGrad {
   static Kernel declare() {
     return {"FoldGrad",
@@ -122,7 +123,8 @@ struct FoldGrad {
              {"weight", Role::kWide},
              {"norm", Role::kWide},
              optional("mean", Role::kWide),
-             optional("covariance", Role::kWide)},
+             optional("covariance", Role::kWide),
+             optional("shared_gamma", Role::kWide)},
             {{"grad_weight", Role::kWide},
              {"grad_gamma", Role::kWide},
              {"scaled", Role::kWide},
@@ -140,6 +142,7 @@ struct FoldGrad {
     expect_norm(call, "norm", shape[1]);
     call.expect("mean", {shape[0]});
     call.expect("covariance", shape);
+    call.expect("shared_gamma", {shape[1]});
     call.produce("grad_weight", shape);
     call.produce("grad_gamma", {shape[1]});
     call.produce("scaled", shape);
@@ -181,13 +184,14 @@ struct FoldGrad {
     device.for_columns(columns, sum_gamma);
 
     // `pull` is how much of x[j] - mean[j] the statistics take out of each column of g.
+    const float* pulling = call.has("shared_gamma") ? data("shared_gamma") : grad_gamma;
     float* pull = device.take<float>(int64_t{width} * columns);
     auto spread = KF_LAMBDA(int64_t index) {
       const int at = index, k = at / columns, column = at % columns;
       const float w = round_operand<T>(weight[at]), scale = norm[kScale * columns + column];
       float gradient = outer[at];
       if (mean) {
-        const float slope = -norm[kInvStd * columns + column] * grad_gamma[column];
+        const float slope = -norm[kInvStd * columns + column] * pulling[column];
         gradient += covariance[at] * slope - mean[k] * grad_beta[column];
         pull[at] = w * (slope * share);
       }

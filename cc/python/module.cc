@@ -21,9 +21,14 @@ const DLTensor& unwrap(const py::capsule& capsule) {
 
 Tensor tensor_of(const py::capsule& capsule, const DLDevice& device) {
   static const std::map<std::pair<int, int>, DType> kDTypes = {
-      {{kDLFloat, 16}, DType::kFloat16}, {{kDLBfloat, 16}, DType::kBFloat16},
-      {{kDLFloat, 32}, DType::kFloat32}, {{kDLFloat, 64}, DType::kFloat64},
-      {{kDLInt, 64}, DType::kInt64},     {{kDLUInt, 8}, DType::kUInt8}};
+      {{kDLFloat, 16}, DType::kFloat16},
+      {{kDLBfloat, 16}, DType::kBFloat16},
+      {{kDLFloat, 32}, DType::kFloat32},
+      {{kDLFloat, 64}, DType::kFloat64},
+      {{kDLInt, 64}, DType::kInt64},
+      {{kDLUInt, 8}, DType::kUInt8},
+      // NumPy and CuPy have no bfloat16, and hold its bits as uint16.
+      {{kDLUInt, 16}, DType::kBFloat16}};
   const DLTensor& tensor = unwrap(capsule);
   const Shape shape(tensor.shape, tensor.shape + tensor.ndim);
   const auto dtype = kDTypes.find({tensor.dtype.code, tensor.dtype.bits});
@@ -81,7 +86,7 @@ class DirectCall {
     py::gil_scoped_release unlocked;
 #ifdef KF_CUDA
     if (platform_ == Platform::kCuda) {
-      return time_on_gpu(device_.device_id, repeats, [&](void* stream) {
+      return time_on_gpu(call_.inputs[0].data, repeats, [&](void* stream) {
         context.stream = stream;
         call_.run(context);
       });

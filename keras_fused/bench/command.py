@@ -4,6 +4,8 @@ import argparse
 import os
 from pathlib import Path
 
+import keras
+
 from keras_fused import native
 from keras_fused.bench import report
 from keras_fused.bench.measure import positive
@@ -23,7 +25,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(f"--{name}", help=f"{meaning} ({defaults})", **kwargs)  # type: ignore[arg-type]
 
     parser.add_argument(
-        "cases", nargs="*", help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all)"
+        "cases",
+        nargs="*",
+        help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all), or a model of "
+        "keras.applications, such as ResNet50, to time before and after fuse",
     )
     option("policy", "the dtype policy", choices=_POLICIES)
     option("jit", "whether to compile with XLA", action=argparse.BooleanOptionalAction)
@@ -31,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("size", "a model's image height and width", type=positive)
     option("mib", "the size of an op's input", type=positive)
     parser.add_argument("--predict", action="store_true", help="time a model's inference")
+    parser.add_argument(
+        "--frozen", action="store_true", help="freeze the batch norms of a keras.applications model"
+    )
+    parser.add_argument(
+        "--mirrored",
+        action="store_true",
+        help="run a model under MirroredStrategy, without XLA, with --batch rows on each replica",
+    )
     parser.add_argument(
         "--kernels", action="store_true", help="on a GPU, time a model's kernels one by one instead"
     )
@@ -48,8 +61,16 @@ def run(arguments: argparse.Namespace) -> None:
     from keras_fused.bench import models, pointwise, profile
 
     known = [*_OPS, *NETWORKS]
-    if unknown := [case for case in arguments.cases if case not in known]:
-        raise ValueError(f"The cases are {', '.join(known)}. Received: {', '.join(unknown)}")
+    applications = [name for name in dir(keras.applications) if name[0].isupper()]
+    if unknown := [case for case in arguments.cases if case not in known + applications]:
+        raise ValueError(
+            f"The cases are {', '.join(known)} and the models of keras.applications. "
+            f"Received: {', '.join(unknown)}"
+        )
+    if arguments.frozen and (others := [c for c in arguments.cases or known if c in known]):
+        raise ValueError(f"--frozen needs a model of keras.applications. Received: {others[0]}")
+    if arguments.mirrored:
+        arguments.jit = False
     table, chart = Path(f"{arguments.output}.csv"), Path(f"{arguments.output}.png")
     table.parent.mkdir(parents=True, exist_ok=True)
     gpus = native.load().gpus

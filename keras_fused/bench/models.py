@@ -1,6 +1,7 @@
 """Whole models: the step that `fit` or `predict` runs, on a batch that is already on the device."""
 
 import argparse
+import contextlib
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+import keras_fused as kf
 from keras_fused.bench import kits, measure, networks
 from keras_fused.native import Tensor
 
@@ -37,15 +39,34 @@ def _peak_gib(step: Callable[[], Any], resident: int) -> float | None:
     return (memory["peak"] - memory["current"] + resident) / 2**30
 
 
+def _twins(name: str, arguments: argparse.Namespace) -> dict[str, keras.Model]:
+    """Builds a network from each kit, or a `keras.applications` model twice and fuses one."""
+    shape = (arguments.size, arguments.size, 3)
+    if name in networks.NETWORKS:
+        return kits.twins(networks.NETWORKS[name], shape)
+    options = {"weights": None, "input_shape": shape, "classifier_activation": None}
+    models = {}
+    for side in ("stock", "fused"):
+        keras.utils.set_random_seed(0)
+        models[side] = getattr(keras.applications, name)(**options)
+        for layer in models[side].layers:
+            if arguments.frozen and isinstance(layer, keras.layers.BatchNormalization):
+                layer.trainable = False
+    kf.fuse(models["fused"])
+    return models
+
+
 def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     """Checks and times one network."""
     keras.config.set_dtype_policy(arguments.policy)
     keras.utils.set_random_seed(0)
-    shape = (arguments.size, arguments.size, 3)
-    models = kits.twins(networks.NETWORKS[name], shape)
-    x = keras.random.normal((arguments.batch, *shape), dtype=models["stock"].compute_dtype)
-    y = keras.random.randint((arguments.batch,), 0, 1000)
-    steps = {side: _step(model, x, y, arguments) for side, model in models.items()}
+    mirrored = arguments.mirrored
+    with tf.distribute.MirroredStrategy().scope() if mirrored else contextlib.nullcontext():
+        models = _twins(name, arguments)
+        shape = (arguments.batch, *models["stock"].input_shape[1:])
+        x = keras.random.normal(shape, dtype=models["stock"].compute_dtype, seed=1)
+        y = keras.random.randint((arguments.batch,), 0, 1000, seed=2)
+        steps = {side: _step(model, x, y, arguments) for side, model in models.items()}
     # From equal weights, the first step gives equal losses or predictions.
     measure.check(name, steps["fused"](), steps["stock"](), 0.05)
     held = [x, *models["stock"].variables, *models["stock"].optimizer.variables]
@@ -56,4 +77,5 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
         f"{arguments.policy}, {'predict' if arguments.predict else 'train'}, "
         f"{arguments.batch} x {arguments.size}², XLA {'on' if arguments.jit else 'off'}"
     )
+    setting += ", frozen" * arguments.frozen + ", mirrored" * mirrored
     return measure.Result(name, setting, ms["stock"], ms["fused"], gib["stock"], gib["fused"])

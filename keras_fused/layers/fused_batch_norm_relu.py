@@ -19,6 +19,7 @@ class FusedBatchNormReLU(NormLayer):
         axis: The channel axis. Any but the last costs a transpose each way.
         activation: As in `FusedConvBNReLUBlock`.
         momentum: As in `BatchNormalization`, as are `epsilon`, `center` and `scale`.
+        synchronized: Takes the statistics over all replicas of a `tf.distribute` strategy.
         **kwargs: `BatchNormalization`'s initializers, regularizers and constraints, and the base
             layer's arguments.
 
@@ -39,12 +40,12 @@ class FusedBatchNormReLU(NormLayer):
         activation: Any = "relu",
         momentum: float = 0.99,
         epsilon: float = 1e-3,
-        *,
+        synchronized: bool = False,
         center: bool = True,
         scale: bool = True,
         **kwargs: Any,
     ) -> None:
-        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
         self.axis = arguments.integer("axis", axis)
         self._activation = ActivationSetting(activation)
         self.supports_masking = True

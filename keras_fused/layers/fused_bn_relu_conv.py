@@ -43,11 +43,11 @@ class FusedBNReLUConv(NormLayer):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        *,
+        synchronized: bool = False,
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
         self._settings = ConvolutionSettings.checked(
             filters=filters,
             kernel_size=kernel_size,

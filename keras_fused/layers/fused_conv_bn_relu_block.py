@@ -64,6 +64,7 @@ class FusedConvBNReLUBlock(NormLayer):
         max_pool: `(size, stride)` ends with `MaxPooling2D(size, stride, "same")`. A third entry
             gives another padding.
         momentum: As in `BatchNormalization`, as are `epsilon`, `center` and `scale`.
+        synchronized: Takes the statistics over all replicas of a `tf.distribute` strategy.
         exhaustive_search: Times every candidate kernel for each shape, and remembers the best.
         **kwargs: The initializers, regularizers and constraints of `Conv2D` and
             `BatchNormalization`, and the base layer's arguments.
@@ -98,11 +99,11 @@ class FusedConvBNReLUBlock(NormLayer):
         epsilon: float = 1e-3,
         center: bool = True,
         scale: bool = True,
-        *,
+        synchronized: bool = False,
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(momentum, epsilon, center, scale, **kwargs)
+        super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
         values = (
             filters,
             kernel_size,

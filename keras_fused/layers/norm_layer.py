@@ -40,13 +40,20 @@ class NormLayer(keras.layers.Layer):
     option_names: ClassVar[tuple[str, ...]] = NORM_OPTIONS + CONV_OPTIONS
 
     def __init__(
-        self, momentum: float, epsilon: float, center: bool, scale: bool, **kwargs: Any
+        self,
+        momentum: float,
+        epsilon: float,
+        center: bool,
+        scale: bool,
+        synchronized: bool,
+        **kwargs: Any,
     ) -> None:
         given = {name: kwargs.pop(name) for name in self.option_names if name in kwargs}
         super().__init__(**kwargs | {"autocast": False})
         self.momentum = arguments.number("momentum", momentum, 0, 1)
         self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.center, self.scale = arguments.flag("center", center), arguments.flag("scale", scale)
+        self.synchronized = arguments.flag("synchronized", synchronized)
         # Kept as configs, because an initializer object gives equal shapes equal values.
         self._options = tuple((k, _config_of(k, v)) for k, v in given.items() if v is not None)
 
@@ -61,7 +68,7 @@ class NormLayer(keras.layers.Layer):
             raise ValueError(f"The number of channels must be known. Received: shape {shape}")
         settings = (axis, self.momentum, self.epsilon, self.center, self.scale)
         options = self._options_for(NORM_OPTIONS) | self._inherited(name)
-        norm = keras.layers.BatchNormalization(*settings, **options)
+        norm = keras.layers.BatchNormalization(*settings, synchronized=self.synchronized, **options)
         norm.build(tuple(size if i == axis % len(shape) else None for i, size in enumerate(shape)))
         return norm
 
@@ -88,6 +95,7 @@ class NormLayer(keras.layers.Layer):
             "epsilon": self.epsilon,
             "center": self.center,
             "scale": self.scale,
+            "synchronized": self.synchronized,
             **dict(self._options),
         }
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import layers, ops
 
+from keras_fused import native
 from keras_fused.native import Tensor
 from keras_fused.ops import arguments
 from keras_fused.ops.chain import pool_apart, run_chain
@@ -33,29 +34,39 @@ _KNOWN_FUNCTIONS = {
 }
 
 
+def rectifier(
+    slope: float, ceiling: float | None = None, threshold: float = 0
+) -> Activation | None:
+    """Returns what the kernels call a ReLU with these settings, or `None` if they lack it."""
+    if threshold == 0 and ceiling is None:
+        return Activation(slope=float(slope))
+    if threshold == 0 and slope == 0 and ceiling and ceiling > 0:
+        return Activation(ceiling=float(ceiling))
+    return None
+
+
 def known_activation(activation: Any) -> Activation | None:
     """Returns what the kernels call an activation function or layer, or `None` if they lack it."""
     if type(activation) is layers.Activation:
         return known_activation(activation.activation)
     if type(activation) is layers.LeakyReLU:
-        return Activation(slope=float(activation.negative_slope))
-    if type(activation) is layers.ReLU and activation.threshold == 0:
-        if activation.max_value is None:
-            return Activation(slope=float(activation.negative_slope))
-        if activation.max_value > 0 and activation.negative_slope == 0:
-            return Activation(ceiling=float(activation.max_value))
+        return rectifier(activation.negative_slope)
+    if type(activation) is layers.ReLU:
+        return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
     return next((known for f, known in _KNOWN_FUNCTIONS.items() if f is activation), None)
 
 
 class Path(NamedTuple):
     """A convolution layer and the batch-norm layer after it. Either may be missing.
 
-    `padding` stands for a `ZeroPadding2D` before a `"valid"` convolution.
+    `padding` stands for a `ZeroPadding2D` before a `"valid"` convolution. A `frozen` batch norm
+    uses its moving statistics even in training.
     """
 
     conv: Any = None
     norm: Any = None
     padding: Padding = NO_PADDING
+    frozen: bool = False
 
     def convolution(self, exhaustive_search: bool = False) -> Convolution | None:
         if self.conv is None:
@@ -64,28 +75,24 @@ class Path(NamedTuple):
             tuple(self.conv.strides),
             "same" if self.conv.padding == "same" else self.padding,
             tuple(self.conv.dilation_rate),
-            isinstance(self.conv, layers.DepthwiseConv2D),
+            hasattr(self.conv, "depth_multiplier"),
             exhaustive_search,
         )
 
-    def weights(self, dtype: str, training: bool) -> Weights:
+    def weights(self, dtype: str, training: bool, raw: bool) -> Weights:
+        """Unless it is `raw`, a convolution alone gets a frozen batch norm that adds its bias."""
         conv, norm = self.conv, self.norm
         found = {} if conv is None else {"kernel": conv.kernel, "bias": conv.bias}
         if norm is not None:
             shape = norm.moving_mean.shape
             found["gamma"] = norm.gamma if norm.scale else ops.ones(shape, dtype)
             found["beta"] = norm.beta if norm.center else ops.zeros(shape, dtype)
-            if not (training and norm.trainable):
+            if self.frozen or not (training and norm.trainable):
                 found |= {"mean": norm.moving_mean, "variance": norm.moving_variance}
-        elif conv is not None and conv.use_bias:
-            zeros, ones = ops.zeros(conv.bias.shape, dtype), ops.ones(conv.bias.shape, dtype)
-            found |= {
-                "bias": None,
-                "gamma": ones,
-                "beta": conv.bias,
-                "mean": zeros,
-                "variance": ones,
-            }
+        elif conv is not None and not raw:
+            zeros, ones = (fill(conv.kernel.shape[-1:], dtype) for fill in (ops.zeros, ops.ones))
+            beta = zeros if conv.bias is None else conv.bias
+            found |= {"bias": None, "gamma": ones, "beta": beta, "mean": zeros, "variance": ones}
         return Weights(**{k: arguments.cast(w, dtype) for k, w in found.items() if w is not None})
 
 
@@ -101,6 +108,12 @@ class Step(NamedTuple):
     @property
     def paths(self) -> list[Path]:
         return [self.main] if self.shortcut is None else [self.main, self.shortcut]
+
+    @property
+    def raw(self) -> bool:
+        """Whether it is a convolution and nothing else."""
+        plain = self.activation is LINEAR and not self.shortcut and not self.pool
+        return plain and self.main.norm is None and self.main.conv.bias is None
 
     @property
     def fused_activation(self) -> Activation | None:
@@ -135,10 +148,14 @@ def _run(
     steps: Sequence[Step], inputs: Sequence[Tensor], training: bool, exhaustive_search: bool
 ) -> Tensor:
     def branch(path: Path) -> Branch:
-        return Branch(path.convolution(exhaustive_search), path.norm.epsilon if path.norm else 0.0)
+        convolution, norm = path.convolution(exhaustive_search), path.norm
+        if norm is None:
+            return Branch(convolution)
+        return Branch(convolution, norm.epsilon, norm.synchronized and native.replica() is not None)
 
     paths = [path for step in steps for path in step.paths]
-    weights = [path.weights(arguments.wide_dtype(inputs[0]), training) for path in paths]
+    dtype = arguments.wide_dtype(inputs[0])
+    weights = [path.weights(dtype, training, step.raw) for step in steps for path in step.paths]
     units = [
         Unit(
             branch(step.main),
@@ -146,7 +163,7 @@ def _run(
             step.shortcut and branch(step.shortcut),
             step.source,
             step.pool,
-            raw=step.main.norm is None and not step.main.conv.use_bias,
+            step.raw,
         )
         for step in steps
     ]
@@ -154,6 +171,7 @@ def _run(
     for path, moments in zip(paths, found, strict=True):
         if moments:
             variables = (path.norm.moving_mean, path.norm.moving_variance)
-            for variable, value in zip(variables, moments, strict=True):
-                variable.assign(moving_average(variable, value, path.norm.momentum, output))
+            sizes = ops.shape(output) if moments.rows is None else [moments.rows]
+            for variable, value in zip(variables, moments[:2], strict=True):
+                variable.assign(moving_average(variable, value, path.norm.momentum, sizes))
     return output

@@ -1,6 +1,6 @@
 """Finding, checking, loading and calling the compiled kernels."""
 
-from keras_fused.native.backend import Tensor, backend, call, gradient_of, real
+from keras_fused.native.backend import Tensor, backend, call, gradient_of, real, replica
 from keras_fused.native.library import KernelsUnavailableError, has_gpu, load
 from keras_fused.native.matrix import call_matrix, matrix_kernels_serve
 from keras_fused.native.mode import enabled, kernels
@@ -18,4 +18,5 @@ __all__ = [
     "load",
     "matrix_kernels_serve",
     "real",
+    "replica",
 ]

@@ -36,6 +36,11 @@ def call(kernel: str, **arguments: Any) -> Any:
     return backend().call(kernel, arguments)
 
 
+def replica() -> Tensor:
+    """Returns the number of the `tf.distribute` replica that is running, or `None` if alone."""
+    return backend().replica() if keras.backend.backend() == "tensorflow" else None
+
+
 def gradient_of(kernel: str) -> Callable[[GradientRule], GradientRule]:
     """Registers the decorated function as a kernel's gradient."""
     return lambda rule: GRADIENT_RULES.setdefault(kernel, rule)

@@ -45,6 +45,8 @@ def candidates() -> list[search.Tiling]:
 def call_matrix(kernel: str, exhaustive_search: bool, **arguments: Any) -> Any:
     """Runs a kernel that multiplies matrices. Without a search, it picks its tile when launched."""
     tiling = {"hopper": int(uses_hopper()), "tile": 0}
-    if exhaustive_search and load().gpus and not backend().deterministic():
+    # Timings on one GPU serve the others only if they are the same model.
+    alike = len({gpu.name for gpu in load().gpus}) == 1
+    if exhaustive_search and alike and not backend().deterministic():
         tiling = search.fastest(kernel, arguments, candidates()) or tiling
     return call(kernel, **arguments, **tiling)

@@ -14,6 +14,7 @@ from keras_fused.native.backend import GRADIENT_RULES, Tensor
 
 deterministic = is_op_determinism_enabled
 allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
+uniform = tf.random.stateless_uniform
 name_scope = tf.name_scope
 OutOfMemoryError = tf.errors.ResourceExhaustedError
 
@@ -23,6 +24,25 @@ _ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
 def abi() -> dict[str, Any]:
     """Returns what a build must have been compiled against."""
     return {"tensorflow": tf.__version__, "cxx11_abi": tf.sysconfig.CXX11_ABI_FLAG}
+
+
+def compiling() -> bool:
+    """Returns whether the function that is being traced will be compiled by XLA."""
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def replica() -> Tensor:
+    """Returns the number of the replica that is running, or `None` unless there are several."""
+    context = tf.distribute.get_replica_context()
+    return (
+        context.replica_id_in_sync_group if context and context.num_replicas_in_sync > 1 else None
+    )
+
+
+def all_reduce(x: Tensor) -> Tensor:
+    """Sums a tensor over the replicas, by the strategy's own means."""
+    total = tf.distribute.get_replica_context().all_reduce("SUM", x)
+    return tf.ensure_shape(total, x.shape)
 
 
 def gpu_indices() -> list[int]:

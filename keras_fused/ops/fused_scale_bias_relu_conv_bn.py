@@ -87,17 +87,17 @@ def fused_scale_bias_relu_conv_bn(
         weights.insert(0, scale_and_bias("", scale, bias, x))
     out, (*_, moments) = run_chain(units, [x], weights)
     assert moments
-    mean, variance = moments
+    mean, variance, _ = moments
     if native.enabled():
         mean, variance = native.backend().with_gradient_of(
-            lambda y: list(reference.moments(arguments.widen(y))), [out], lambda: moments
+            lambda y: list(reference.moments(arguments.widen(y))[:2]), [out], lambda: moments[:2]
         )
     inv_std = ops.rsqrt(variance + epsilon)
     eq_scale = gamma * inv_std
     return ConvBNOutputs(
         arguments.move_axis(out, -1, axis),
-        moving_average(running_mean, mean, momentum, out),
-        moving_average(running_var, variance, momentum, out),
+        moving_average(running_mean, mean, momentum, ops.shape(out)),
+        moving_average(running_var, variance, momentum, ops.shape(out)),
         mean,
         inv_std,
         eq_scale,

@@ -11,6 +11,9 @@ from keras_fused.native import Tensor
 from keras_fused.ops import arguments
 from keras_fused.ops.symbolic import symbolic
 
+# Added to the seed once for each replica. No two seeds that a user picks lie this far apart.
+_REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
+
 
 @symbolic
 def rrelu(
@@ -30,6 +33,7 @@ def rrelu(
         training: Whether each element draws its own slope, uniform in `[lower, upper]`. Otherwise
             all have the mean.
         seed: A `keras.random.SeedGenerator`, or an int, which draws the same slopes on every call.
+            Each replica of a `tf.distribute` strategy draws its own.
         return_noise: Whether to return the slopes too. They are 1 where `x >= 0`.
 
     Returns:
@@ -57,7 +61,7 @@ def rrelu(
     else:
         wide = arguments.wide_dtype(x)
         if training:
-            slopes = ops.cast(keras.random.uniform(ops.shape(x), lower, upper, wide, seed), x.dtype)
+            slopes = ops.cast(_uniform(ops.shape(x), lower, upper, wide, seed), x.dtype)
         else:
             slopes = ops.convert_to_tensor((lower + upper) / 2, wide)
         out = _reference(x, slopes)
@@ -83,11 +87,25 @@ def slope_range(lower: float, upper: float) -> tuple[float, float]:
 
 
 def _next_seed(seed: Any) -> Tensor:
+    words, replica = _draw(seed), native.replica()
+    if replica is None:
+        return words
+    return words + ops.cast(replica, "int64") * ops.convert_to_tensor([_REPLICA_STRIDE, 0], "int64")
+
+
+def _draw(seed: Any) -> Tensor:
     if seed is None:  # Keras offers its global generator only through a draw
         return ops.cast(keras.random.randint((2,), 0, 2**31 - 1), "int64")
     if arguments.is_integer(seed):
         return ops.convert_to_tensor([int(seed) % 2**63, 0], "int64")
     return ops.cast(seed.next(), "int64")
+
+
+def _uniform(shape: Any, lower: float, upper: float, dtype: str, seed: Any) -> Tensor:
+    if native.replica() is None:
+        return keras.random.uniform(shape, lower, upper, dtype, seed)
+    # `keras.random` takes no seed that is a tensor, as a replica's is.
+    return native.backend().uniform(shape, _next_seed(seed), lower, upper, dtype)
 
 
 def _reference(x: Tensor, slopes: Tensor) -> Tensor:

@@ -195,7 +195,7 @@ class Device : public Workspace {
     auto partials = take_partials<Wide<T>>(rows, channels, Stage::kSums);
     if (planning() || channels == 0) return partials;
     const auto kernel = channels_kernel<Wide<T>, V, Stage>;
-    static const int resident = blocks_per_multiprocessor(kernel);
+    const int resident = blocks_per_multiprocessor(kernel);
     const int across = ceil_div(channels / V, 32), width = ceil_div(channels / V, across);
     const int height = kThreads / width;
     const int64_t filling = std::max(1, resident * current_gpu().multiprocessors / across);

@@ -62,8 +62,11 @@ const Gpu& probe_gpu(int index) {
   return current_gpu();
 }
 
-double time_on_gpu(int index, int repeats, const std::function<void(void*)>& launch) {
-  OnGpu on_gpu(index);
+double time_on_gpu(const void* memory, int repeats, const std::function<void(void*)>& launch) {
+  // A framework's own number for a device need not be CUDA's.
+  cudaPointerAttributes place = {};
+  if (memory) check_cuda(cudaPointerGetAttributes(&place, memory));
+  OnGpu on_gpu(place.device);
   const cudaStream_t stream = cudaStreamPerThread;
   check_cuda(cudaDeviceSynchronize());  // the operands come from other streams
   launch(stream);

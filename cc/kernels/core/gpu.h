@@ -21,9 +21,9 @@ const Gpu& current_gpu();
 // here.
 const Gpu& probe_gpu(int index);
 
-// The mean milliseconds of `repeats` calls of launch(stream) on GPU `index`, after one to warm up.
-// With no repeats it launches once and waits.
-double time_on_gpu(int index, int repeats, const std::function<void(void*)>& launch);
+// The mean milliseconds of `repeats` calls of launch(stream) on the GPU that holds `memory`, after
+// one to warm up. With no repeats it launches once and waits.
+double time_on_gpu(const void* memory, int repeats, const std::function<void(void*)>& launch);
 
 }  // namespace kf
 #pragma GCC visibility pop

@@ -313,7 +313,7 @@ Partials<float> sum_outer(const Call& call, Device& device, const Outer<T>& oute
   Partials<float> partials = {device.take<float>(most * outer.size()), most, outer.size()};
   if (device.planning()) return partials;
   const bool wide =
-      call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > (kShifted ? 256 : 64);
+      call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > (kShifted ? 128 : 64);
   const bool hopper = use_hopper(call);
   if constexpr (sizeof(T) == 2) {
     if (hopper) {

@@ -10,8 +10,9 @@ from keras_fused import native
 from keras_fused.native import Tensor
 from keras_fused.ops.chain.convolutions import Convolver
 from keras_fused.ops.chain.gradient import Backflow, Gradient
-from keras_fused.ops.chain.norm import frozen_table, norm_gradients
-from keras_fused.ops.chain.units import LINEAR, NO_PADDING, Activation, Pool, Unit, Weights
+from keras_fused.ops.chain.norm import frozen_table, moments_in, norm_gradients
+from keras_fused.ops.chain.replicas import Share, synchronize
+from keras_fused.ops.chain.units import LINEAR, NO_PADDING, Activation, Moments, Pool, Unit, Weights
 
 
 class Unwound(NamedTuple):
@@ -40,6 +41,7 @@ class Term(NamedTuple):
     weights: Weights
     y: Tensor
     table: Tensor
+    share: Share | None = None
 
 
 def _window(pool: Pool) -> dict[str, int]:
@@ -64,17 +66,23 @@ class DirectRecord:
     pool: Pool | None = None
     winners: Tensor = None
     taps: Tensor = None
+    dropped: bool = False
 
     @property
     def like(self) -> Tensor:
         return self.terms[0].y if self.output is None else self.output
+
+    def drop_output(self) -> None:
+        """Leaves it to the pass that takes the sums to write the output again."""
+        self.output, self.dropped = None, True
 
     def normalize(self) -> Tensor:
         """Computes the unit's output, before any pool."""
         return native.call("Normalize", **_operands(self.terms), **self.activation.attributes())
 
     def unwind(self, gradient: Gradient) -> Unwound:
-        if gradient.halved or (gradient.is_product and not self.activation.is_rectifier):
+        needs_own_pass = self.dropped or not self.activation.is_rectifier
+        if gradient.halved or (gradient.is_product and needs_own_pass):
             gradient = Gradient.of(gradient.gated())
         # A plain gradient is cheaper to gate again than to write.
         plain = len(self.terms) == 1 and not self.pool and gradient.addend is None
@@ -109,6 +117,8 @@ class DirectRecord:
         if term.table is None:
             return grad
         operands = {"x": term.y, "norm": term.table}
+        if term.share:
+            grad_gamma, grad_beta = term.share.of_totals(grad_gamma, grad_beta)
         if term.weights.takes_moments:
             operands |= {"grad_gamma": grad_gamma, "grad_beta": grad_beta}
         if self.pool:
@@ -136,18 +146,21 @@ def forward(
     convolvers: Sequence[Convolver],
     inputs: Sequence[Tensor],
     weights: Sequence[Weights],
-) -> tuple[Tensor, list[Tensor], Record]:
-    """Returns a unit's output, each branch's table, and the record."""
-    terms = []
+) -> tuple[Tensor, list[Moments | None], Record]:
+    """Returns a unit's output, each branch's moments, and the record."""
+    terms, moments = [], []
     for branch, convolver, x, w in zip(unit.branches, convolvers, inputs, weights, strict=True):
+        share = None
         if w.takes_moments:
             y, table = convolver.measure(x, w, branch.epsilon)
+            if branch.synchronized:
+                table, share = synchronize(table, y, w, branch.epsilon)
         else:
             y, table = convolver.forward(x), frozen_table(w, branch.epsilon)
-        terms.append(Term(convolver, w, y, table))
-    tables = [term.table for term in terms]
+        terms.append(Term(convolver, w, y, table, share))
+        moments.append(moments_in(table, w, share and share.rows))
     if unit.raw:
-        return terms[0].y, tables, RawRecord(convolvers[0], weights[0], terms[0].y)
+        return terms[0].y, moments, RawRecord(convolvers[0], weights[0], terms[0].y)
     record = DirectRecord(terms, unit.activation, pool=unit.pool)
     if unit.pool:
         attributes = _window(unit.pool) | unit.activation.rectifier_attributes()
@@ -155,4 +168,4 @@ def forward(
         record.output, record.winners, record.taps = pooled
     else:
         record.output = record.normalize()
-    return record.output, tables, record
+    return record.output, moments, record

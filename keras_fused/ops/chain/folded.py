@@ -14,8 +14,9 @@ from keras_fused.native.search import NOMINAL_BATCH
 from keras_fused.ops.chain.convolutions import Convolver, MatrixConvolver, norm_arguments
 from keras_fused.ops.chain.direct import Record, Unwound
 from keras_fused.ops.chain.gradient import Backflow, Gradient
-from keras_fused.ops.chain.norm import frozen_table, norm_gradients
-from keras_fused.ops.chain.units import LINEAR, Activation, Unit, Weights
+from keras_fused.ops.chain.norm import frozen_table, moments_in, norm_gradients
+from keras_fused.ops.chain.replicas import Share, synchronize
+from keras_fused.ops.chain.units import LINEAR, Activation, Branch, Moments, Unit, Weights
 
 # The per-channel algebra grows with the square of the input's width, and what folding saves grows
 # with the rows. Below this many rows for each input channel, the direct route is faster.
@@ -62,19 +63,24 @@ class _Fold(NamedTuple):
     table: Tensor
     mean: Tensor = None
     covariance: Tensor = None
+    share: Share | None = None
+
+    @property
+    def moments(self) -> Moments | None:
+        return moments_in(self.table, self.weights, self.share and self.share.rows)
 
     def backward(self, grad: Tensor) -> tuple[Backflow, Weights]:
         outer, grad_beta = self.convolver.call("WeightGrad", x=self.x, grad=grad)
-        found = native.call(
-            "FoldGrad",
-            x=self.x,
-            outer=outer,
-            grad_beta=grad_beta,
-            weight=self.convolver.matrix,
-            norm=self.table,
-            mean=self.mean,
-            covariance=self.covariance,
-        )
+        operands = {"x": self.x, "outer": outer, "weight": self.convolver.matrix}
+        operands |= {"norm": self.table, "grad_beta": grad_beta}
+        if self.share:
+            grad_gamma = native.call("FoldGrad", **operands).grad_gamma
+            gamma, beta = self.share.of_totals(grad_gamma, grad_beta)
+            # The products centre x on this replica's mean, and the constant makes up for that.
+            operands |= {"shared_gamma": gamma, "grad_beta": beta + gamma * self.share.drift}
+        found = native.call("FoldGrad", **operands, mean=self.mean, covariance=self.covariance)
+        if not self.share:
+            grad_gamma = found.grad_gamma
         source = {"grad": grad, "weight": found.scaled}
         if self.weights.takes_moments:
             source |= {"center": found.grad_mean, "second": self.x}
@@ -83,7 +89,7 @@ class _Fold(NamedTuple):
             lambda _: self.convolver.product(**source),
             lambda _: self.convolver.as_kernel(found.grad_weight),
         )
-        return backflow, norm_gradients(self.table, self.weights, found.grad_gamma, grad_beta)
+        return backflow, norm_gradients(self.table, self.weights, grad_gamma, grad_beta)
 
 
 class _FoldedRecord(NamedTuple):
@@ -98,15 +104,18 @@ class _FoldedRecord(NamedTuple):
         return Unwound([each[0] for each in found], [each[1] for each in found], self.like)
 
 
-def _fold(convolver: Convolver, x: Tensor, weights: Weights, epsilon: float) -> _Fold | None:
+def _fold(convolver: Convolver, x: Tensor, weights: Weights, branch: Branch) -> _Fold | None:
     if not isinstance(convolver, MatrixConvolver):
         return None
     x = convolver.pixels(x)
     if not weights.takes_moments:
-        return _Fold(convolver, weights, x, frozen_table(weights, epsilon))
-    arguments = norm_arguments(weights, epsilon)
+        return _Fold(convolver, weights, x, frozen_table(weights, branch.epsilon))
+    arguments = norm_arguments(weights, branch.epsilon)
     found = convolver.call("FoldStatistics", x=x, weight=convolver.matrix, **arguments)
-    return _Fold(convolver, weights, x, *found)
+    table, share = found.norm, None
+    if branch.synchronized:
+        table, share = synchronize(table, x, weights, branch.epsilon)
+    return _Fold(convolver, weights, x, table, found.mean, found.covariance, share)
 
 
 def forward(
@@ -114,10 +123,9 @@ def forward(
     convolvers: Sequence[Convolver],
     inputs: Sequence[Tensor],
     weights: Sequence[Weights],
-) -> tuple[Tensor, list[Tensor], Record]:
-    """Returns a unit's output, each branch's table, and the record."""
-    epsilons = [branch.epsilon for branch in unit.branches]
-    folds = list(map(_fold, convolvers, inputs, weights, epsilons))
+) -> tuple[Tensor, list[Moments | None], Record]:
+    """Returns a unit's output, each branch's moments, and the record."""
+    folds = list(map(_fold, convolvers, inputs, weights, unit.branches))
     main, shortcut = folds[0], folds[-1]
     assert main
     operands = {"x": main.x, "weight": main.convolver.matrix, "norm": main.table}
@@ -132,5 +140,5 @@ def forward(
     gates = unit.activation != LINEAR
     attributes = unit.activation.rectifier_attributes()
     out, mask = main.convolver.call("Project", **operands, **attributes, want_mask=gates)
-    tables = [fold.table if fold else None for fold in folds]
-    return out, tables, _FoldedRecord(folds, unit.activation, mask if gates else None, out)
+    moments = [fold.moments if fold else None for fold in folds]
+    return out, moments, _FoldedRecord(folds, unit.activation, mask if gates else None, out)

@@ -32,7 +32,7 @@ def frozen_table(weights: Weights, epsilon: float) -> Tensor:
     return NormRows(mean, scale, weights.beta, mean, inv_std, weights.variance).table()
 
 
-def moments_in(table: Tensor, weights: Weights) -> Moments | None:
+def moments_in(table: Tensor, weights: Weights, count: Tensor) -> Moments | None:
     """Returns the batch's moments, if the branch took them.
 
     The kernels leave out the convolution's bias, which moves the mean and nothing else.
@@ -40,7 +40,8 @@ def moments_in(table: Tensor, weights: Weights) -> Moments | None:
     if not weights.takes_moments:
         return None
     rows = NormRows(*ops.unstack(table))
-    return Moments(rows.mean if weights.bias is None else rows.mean + weights.bias, rows.variance)
+    mean = rows.mean if weights.bias is None else rows.mean + weights.bias
+    return Moments(mean, rows.variance, count)
 
 
 def norm_gradients(

@@ -7,6 +7,7 @@ from keras import ops
 
 from keras_fused.native import Tensor
 from keras_fused.ops.arguments import widen
+from keras_fused.ops.chain.replicas import count_rows, pooled
 from keras_fused.ops.chain.units import (
     NO_PADDING,
     Activation,
@@ -42,15 +43,17 @@ def _branch(branch: Branch, x: Tensor, w: Weights, raw: bool) -> tuple[Tensor, M
     if w.bias is not None:
         y = y + w.bias
     taken = moments(y) if w.takes_moments else None
+    if taken and branch.synchronized:
+        taken = pooled(taken, y)
     if w.gamma is None or raw:
         return y, taken
-    mean, variance = taken or (ops.stop_gradient(w.mean), ops.stop_gradient(w.variance))
+    mean, variance, _ = taken or Moments(ops.stop_gradient(w.mean), ops.stop_gradient(w.variance))
     return (y - mean) * (ops.rsqrt(variance + branch.epsilon) * w.gamma) + w.beta, taken
 
 
 def channel_mean(x: Tensor) -> Tensor:
     """Returns each channel's mean, which is zero if there are no rows."""
-    rows = ops.prod([ops.cast(size, x.dtype) for size in ops.shape(x)[:-1]])
+    rows = count_rows(x, x.dtype)
     return ops.sum(x, tuple(range(len(x.shape) - 1))) / ops.cast(ops.maximum(rows, 1), x.dtype)
 
 

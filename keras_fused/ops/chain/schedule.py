@@ -12,7 +12,6 @@ from keras_fused.ops.chain import direct, folded
 from keras_fused.ops.chain.convolutions import FrameworkConvolver, choose_convolver
 from keras_fused.ops.chain.direct import DirectRecord, Record, Unwound
 from keras_fused.ops.chain.gradient import Backflow, Gradient
-from keras_fused.ops.chain.norm import moments_in
 from keras_fused.ops.chain.units import Moments, Unit, Weights
 
 
@@ -32,16 +31,18 @@ def run(
         own = [next(remaining) for _ in xs]
         convolutions = [branch.convolution for branch in unit.branches]
         convolvers = list(map(choose_convolver, convolutions, [w.kernel for w in own], xs))
-        # The pass that takes the previous unit's sums can write its output again for the cost of
-        # one store, so that need not be kept until then.
-        previous = records[-1] if records and len(values) - 1 not in shortcut_sources else None
-        if isinstance(previous, DirectRecord) and isinstance(convolvers[0], FrameworkConvolver):
-            previous.output = None
         route = folded if folded.serves(unit, convolvers, xs, own) else direct
-        output, tables, record = route.forward(unit, convolvers, xs, own)
+        previous = records[-1] if records and len(values) - 1 not in shortcut_sources else None
+        if isinstance(previous, DirectRecord) and route is direct:
+            opens_chain = len(records) == 1 and units[0].main.convolution is None
+            # Before the framework's convolution, rebuilding an output costs one store. Before a
+            # product it costs a pass more, which pays only for the wide inputs of a DenseNet.
+            if opens_chain or isinstance(convolvers[0], FrameworkConvolver):
+                previous.drop_output()
+        output, taken, record = route.forward(unit, convolvers, xs, own)
         values.append(output)
         records.append(record)
-        moments += map(moments_in, tables, own)
+        moments += taken
     return values[-1], functools.partial(_backward, units, inputs, weights, records), moments
 
 

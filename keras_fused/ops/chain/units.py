@@ -105,10 +105,11 @@ class Weights(NamedTuple):
 
 
 class Moments(NamedTuple):
-    """The mean and the biased variance of each channel."""
+    """The mean and the biased variance of each channel. Synchronized ones count their `rows`."""
 
     mean: Tensor
     variance: Tensor
+    rows: Tensor = None
 
 
 class Branch(NamedTuple):
@@ -116,6 +117,7 @@ class Branch(NamedTuple):
 
     convolution: Convolution | None = None
     epsilon: float = 0.0
+    synchronized: bool = False
 
 
 class Unit(NamedTuple):

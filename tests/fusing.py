@@ -1,0 +1,106 @@
+"""Runs one model before and after `fuse`, from the same state."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from helpers import f64, graph_ops, kernels_in, normal, with_gradients
+from keras import layers
+from twin import randomize
+
+import keras_fused as kf
+
+
+def conv_norm(x, filters=8, size=1, strides=1, **kwargs):
+    x = layers.Conv2D(filters, size, strides, "same", **{"use_bias": False} | kwargs)(x)
+    return layers.BatchNormalization(momentum=0.5)(x)
+
+
+def model_of(network, shape=(6, 6, 8)):
+    x = keras.Input(shape)
+    model = keras.Model(x, network(x))
+    randomize(model)
+    return model
+
+
+def batch_for(model, rows=4):
+    def tensor(x):
+        shape = [5 if size is None else size for size in x.shape[1:]]
+        return normal((rows, *shape), x.dtype, seed=sum(x.name.encode()))
+
+    return keras.tree.map_structure(
+        tensor, model.input if hasattr(model, "input") else model.inputs[0]
+    )
+
+
+def results(model, x, training, jit=None):
+    """Returns the outputs, all gradients and the new state, and puts the old state back."""
+    start = [variable.numpy() for variable in model.variables]
+
+    def joined(*flat):
+        outputs = model(keras.tree.pack_sequence_as(x, flat), training=training)
+        return tf.concat([tf.reshape(y, [-1]) for y in keras.tree.flatten(outputs)], 0)
+
+    def run(*flat):
+        return with_gradients(joined, flat, variables=[w.value for w in model.trainable_weights])
+
+    found = (run if jit is None else tf.function(run, jit_compile=jit))(*keras.tree.flatten(x))
+    state = [variable.numpy() for variable in model.non_trainable_variables]
+    for variable, value in zip(model.variables, start, strict=True):
+        variable.assign(value)
+    return [f64(each) for each in (*found, *state) if each is not None]
+
+
+def assert_same(ours, stock, tolerance=1e-9):
+    """A gradient that batch norm cancels is held to the size of the largest tensor."""
+    size = max(np.abs(each).max() for each in stock)
+    for index, (a, b) in enumerate(zip(ours, stock, strict=True)):
+        bound = tolerance * np.abs(b).max() + 1e-3 * tolerance * size
+        np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=f"result {index}")
+
+
+def kernels_of(model, x, training=True):
+    return kernels_in(graph_ops(tf.function(lambda x: model(x, training=training)), x))
+
+
+def check_fused(model, x=None, inside=(), modes=(True, False), tolerance=1e-9):
+    """Fuses a float64 model, checks that it computes the same, and returns the report."""
+    x = batch_for(model) if x is None else x
+    stock = [results(model, x, training) for training in modes]
+    assert kf.fuse(model, inside) is model
+    for training, expected in zip(modes, stock, strict=True):
+        assert_same(results(model, x, training), expected, tolerance)
+    assert kernels_of(model, x)
+    return report_without_xla(model)
+
+
+def report_without_xla(model, inside=()):
+    if not model.compiled:
+        model.compile(jit_compile=False)
+    return kf.fusion_report(model, inside)
+
+
+def patterns(report):
+    return [entry.note for entry in report.fused]
+
+
+def reasons(report):
+    return [entry.note for entry in report.left]
+
+
+class Residual(layers.Layer):
+    """A subclassed block, as tutorials write it."""
+
+    def __init__(self, filters=8, strides=1, **kwargs):
+        super().__init__(**kwargs)
+        self.convs = [layers.Conv2D(filters, 3, s, "same", use_bias=False) for s in (strides, 1)]
+        self.norms = [layers.BatchNormalization() for _ in self.convs]
+        self.project = layers.Conv2D(filters, 1, strides) if strides > 1 else None
+        self.adds = True
+
+    def build(self, input_shape):
+        self.call(keras.Input(batch_shape=input_shape))
+
+    def call(self, x, training=None):
+        y = keras.ops.relu(self.norms[0](self.convs[0](x), training=training))
+        y = self.norms[1](self.convs[1](y), training=training)
+        return keras.ops.relu(y + (self.project(x) if self.project else x) if self.adds else y)

@@ -1,0 +1,157 @@
+"""A valid call of every form of every kernel, and a way to run it without TensorFlow."""
+
+import math
+import struct
+
+import numpy as np
+
+DTYPES = ("float16", "bfloat16", "float32", "float64")
+_VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
+_OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8"}
+_GUARD = 0xA5
+
+
+def real(value):
+    return struct.unpack("q", struct.pack("d", value))[0]
+
+
+def lanes(dtype):
+    return 16 // np.dtype(storage(dtype)).itemsize
+
+
+def storage(dtype):
+    return "uint16" if dtype == "bfloat16" else dtype
+
+
+def dtype_of(operand, dtype):
+    wide = "float64" if dtype == "float64" else "float32"
+    return dtype if operand in _VALUES else _OTHERS.get(operand, wide)
+
+
+RELU = {"ceiling": real(math.inf)}
+EPSILON = {"epsilon": real(1e-3)}
+SLOPES = {"lower": real(0.1), "upper": real(0.4)}
+
+
+def plain_calls(size, width):
+    """Yields `(kernel, arguments)`: a shape for each input, and an int for each attribute."""
+    x, vector, norm = (*size, width), (width,), (6, width)
+    packed, sums = (*size, 2 * width), {"grad_beta": vector, "grad_gamma": vector}
+    shortcut = {"x2": x, "norm2": norm}
+    yield "SwiGLU", {"x": x, "y": x}
+    yield "SwiGLU", {"x": packed, "axis": 3}
+    yield "SwiGLUGrad", {"grad": x, "x": x, "y": x, "want_x": 1, "want_y": 1}
+    yield "SwiGLUGrad", {"grad": x, "x": packed, "axis": 3}
+    yield "RReLU", {"x": x, "seed": (2,), "return_noise": 1, **SLOPES}
+    yield "RReLU", {"x": x, **SLOPES}
+    yield "RReLUGrad", {"grad": x, "x": x, "seed": (2,), **SLOPES}
+    yield "RReLUGrad", {"grad": x, "x": x, "noise": x}
+    yield "Clip", {"x": x, "low": (), "high": ()}
+    yield "ClipGrad", {"grad": x, "x": x, "low": ()}
+    for kernel in ("ShuffleChannel", "ShuffleChannelGrad"):
+        yield kernel, {"x": (size[0], 6, size[1] * width), "groups": 3, "axis": 1}
+        yield kernel, {"x": packed, "groups": 2, "axis": 3}
+        yield kernel, {"x": (*size, 3 * width), "groups": 3, "axis": 3}
+    yield "Statistics", {"x": x, "gamma": vector, "beta": vector, **EPSILON}
+    yield "Normalize", {"x": x, "norm": norm, "activation": 1}
+    yield "Normalize", {"x": x, "norm": norm, **shortcut, **RELU}
+    gated = {"grad": x, "x": x, "norm": norm}
+    yield "NormalizeSums", {**gated, "activation": 2, "want_activated": 1}
+    yield "NormalizeSums", {**gated, "addend": x, **shortcut, **RELU, "want_gated": 1}
+    yield "NormalizeGrad", {**gated, **sums, **RELU}
+    for span, stride in [(3, 2), (2, 1)]:
+        window = {"size_h": span, "size_w": span, "stride_h": stride, "stride_w": stride, "same": 1}
+        pooled = (size[0], -(-size[1] // stride), -(-size[2] // stride), width)
+        yield "NormalizePool", {"x": x, "norm": norm, **window, **RELU}
+        taps = {"gated": pooled, "taps": pooled}
+        yield "NormalizePoolGrad", {**taps, "x": x, "norm": norm, **sums, **window}
+
+
+def matrix_calls(size, depth, width, dtype):
+    """Yields the calls of the matrix kernels, whose widths are multiples of `lanes(dtype)`."""
+    narrow, wide, weight = (*size, depth), (*size, width), (depth, width)
+    vector, norm = (width,), (6, width)
+    measured = {"x": narrow, "weight": weight, "gamma": vector, "beta": vector, **EPSILON}
+    product = {"grad": narrow, "weight": (width, depth)}
+    folded = {
+        **product,
+        "center": (depth,),
+        "second": wide,
+        "weight2": (width, width),
+        "center2": vector,
+    }
+    mask = (-(-math.prod(size) // 8) * -(-width // (4 * lanes(dtype))) * 32,)
+    halved = (size[0], -(-size[1] // 2), -(-size[2] // 2), width)
+    yield "Statistics", measured
+    yield "FoldStatistics", measured
+    projected = {"x": narrow, "weight": weight, "norm": norm, "x2": wide, **RELU}
+    yield "Project", {**projected, "want_mask": 1}
+    yield "Project", {**projected, "weight2": (width, width), "norm2": norm}
+    yield "Gate", {"grad": wide, "addend": wide, "mask": mask, **RELU}
+    yield "Gate", {**folded, "addend": halved, "mask": mask, "halved": 1, **RELU}
+    summed = {"x": wide, "norm": norm, "want_gated": 1, **RELU}
+    yield "NormalizeSums", {**folded, **summed}
+    yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
+    yield "WeightGrad", {"x": narrow, "grad": wide}
+    unfolded = {"x": narrow, "outer": weight, "grad_beta": vector, "weight": weight, "norm": norm}
+    yield "FoldGrad", unfolded
+    yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
+
+
+def shapes_in(arguments):
+    return {name: value for name, value in arguments.items() if isinstance(value, tuple)}
+
+
+def operand(name, shape, dtype):
+    """Returns the same numbers for the same shape, as they are stored."""
+    dtype = dtype_of(name, dtype)
+    values = np.random.default_rng(0).normal(size=shape)
+    if "float" not in dtype:
+        return np.asarray(np.abs(values * 2), dtype)
+    if dtype == "bfloat16":
+        return np.asarray(np.asarray(values, "float32").view("uint32") >> 16, "uint16")
+    return np.asarray(values, dtype)
+
+
+def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np):
+    """Runs a call through the pybind11 module on NumPy or CuPy arrays, and returns its outputs.
+
+    Each tensor starts `offset` elements off a vector boundary, between `guard` bytes on each side,
+    which must be a multiple of 16 and stay as they were.
+    """
+    guards = []
+
+    def allocate(shape, dtype, offset=offset):
+        size = np.dtype(storage(dtype)).itemsize
+        start, length = guard + offset * size, math.prod(shape) * size
+        memory = xp.empty(start + length + guard, "uint8")
+        if guard:
+            guards.extend([memory[:start], memory[start + length :]])
+            memory[:] = _GUARD
+        return memory[start : start + length].view(storage(dtype)).reshape(shape)
+
+    def capsules(arrays):
+        return {name: array.__dlpack__() for name, array in arrays.items()}
+
+    given = {name: operand(name, shape, dtype) for name, shape in shapes_in(arguments).items()}
+    inputs = {name: allocate(x.shape, dtype_of(name, dtype)) for name, x in given.items()}
+    for name, x in given.items():
+        inputs[name][...] = xp.asarray(x)
+    attributes = {name: arguments.get(name, 0) for name in module.kernels()[kernel].attributes}
+    call = module.Call(kernel, capsules(inputs), attributes)
+    needed = call.outputs()
+    workspace = allocate(*needed.pop("workspace"), offset=0)
+    outputs = {name: allocate(*each) for name, each in needed.items()}
+    call.run(capsules(outputs | {"workspace": workspace}))
+    assert all((each == _GUARD).all() for each in guards), f"{kernel} wrote outside a tensor"
+    to_host = getattr(xp, "asnumpy", np.asarray)
+    for name, x in given.items():
+        assert to_host(inputs[name]).tobytes() == x.tobytes(), f"{kernel} changed `{name}`"
+    outputs.pop("mask", None)  # whose padding is never written
+    return {name: widened(to_host(array)) for name, array in outputs.items()}
+
+
+def widened(stored):
+    if stored.dtype == "uint16":
+        stored = (stored.astype("uint32") << 16).view("float32")
+    return stored.astype("float64")

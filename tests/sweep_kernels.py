@@ -1,0 +1,53 @@
+"""Runs every kernel in every dtype and tiling, for a sanitizer to watch. See scripts/sanitize."""
+
+import argparse
+import importlib
+import itertools
+import sys
+
+import numpy as np
+from kernel_calls import DTYPES, lanes, matrix_calls, plain_calls, run_directly
+
+
+def sweep(dtype, tilings, many_rows):
+    """Yields `(kernel, arguments, offset)` for empty, ragged and whole tiles."""
+    for size, width, offset in [
+        ((0, 3, 3), 8, 0),
+        ((2, 3, 5), 7, 1),
+        ((1, 5, 3), 10, 0),
+        ((3, 9, 7), 48, 0),
+    ]:
+        yield from ((*call, offset) for call in plain_calls(size, width))
+    if dtype == "float64":
+        return
+    shapes = [((0, 3, 3), 8, 8), ((1, 1, 3), lanes(dtype), lanes(dtype)), ((3, 9, 7), 72, 136)]
+    if many_rows:  # so that each block takes several tiles
+        shapes.append(((9, 64, 65), 16, 24))
+    for shape, tiling in itertools.product(shapes, tilings):
+        yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", help="the folder of the pybind11 module")
+    parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--dtypes", nargs="+", default=DTYPES)
+    options = parser.parse_args()
+    sys.path.insert(0, options.folder)
+    module, xp, tilings = importlib.import_module("_kernels"), np, [{}]
+    if options.gpu:
+        xp = importlib.import_module("cupy")
+        xp.cuda.set_allocator(None)  # a pool would hide each tensor's bounds
+        generations = range(1 + (module.probe_gpu(0).code_architecture == 90))
+        tilings = [{"hopper": hopper, "tile": tile} for hopper in generations for tile in (64, 128)]
+    called = []
+    for dtype in options.dtypes:
+        for kernel, arguments, offset in sweep(dtype, tilings, options.gpu):
+            outputs = run_directly(module, kernel, arguments, dtype, offset, xp=xp)
+            assert not any(np.isnan(x).any() for x in outputs.values()), (kernel, arguments, dtype)
+            called.append(kernel)
+    print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")
+
+
+if __name__ == "__main__":
+    main()
