@@ -84,10 +84,8 @@ def find_blocks(graph: Graph, training: set[Node]) -> list[Block]:
                 blocks[node.output] = block
         elif spellings.is_pairwise(node, "Add"):
             _join(graph, node, blocks, training)
-    for block in blocks.values():
-        if block.main.norm or block.main.is_pointwise:
-            _finish(graph, block)
-    return sorted(blocks.values(), key=lambda block: block.anchor.position)
+    found = (_finished(graph, block) for block in blocks.values())
+    return sorted(filter(None, found), key=lambda block: block.anchor.position)
 
 
 def _feeds_norm(graph: Graph, conv: Node | None) -> bool:
@@ -112,8 +110,6 @@ def _start(graph: Graph, last: Node) -> Block | None:
     if not spellings.pads_for(pad, conv) or len(dtypes(pad, conv)) > 1:
         pad = None
     arm = Arm((pad or conv or last).input, pad, conv, norm)
-    if not norm and last.op.use_bias and not arm.is_pointwise:
-        return None  # the bias would cost a pass of its own
     # A shared batch norm must keep its turn, for its moving statistics to move in the same order.
     return Block(arm, last, ends_chain=bool(norm) and graph.uses[id(last.op)] > 1)
 
@@ -149,7 +145,21 @@ def _join(graph: Graph, add: Node, blocks: dict[KerasTensor, Block], training: s
     blocks[add.output] = Block(main, add, shortcut, [add])
 
 
-def _finish(graph: Graph, block: Block) -> None:
+def _finished(graph: Graph, block: Block) -> Block | None:
+    """Returns the block with all that it gains from taking in, or `None` if it gains nothing."""
+    main, whole = block.main, dataclasses.replace(block, tail=list(block.tail))
+    _take_tail(graph, whole)
+    if main.norm or (main.is_pointwise and not whole.pool):
+        return whole
+    feeds_norm = any(is_a(node, "BatchNormalization") for node in graph.readers[whole.output])
+    if whole.pool and feeds_norm and is_a(main.conv, "Conv2D"):
+        return whole  # the stem of a pre-activation network
+    assert main.conv
+    # A bias or an activation would cost any other convolution a pass of its own.
+    return None if main.conv.op.use_bias and not main.is_pointwise else block
+
+
+def _take_tail(graph: Graph, block: Block) -> None:
     """Takes in the activation and the max-pool after a block."""
     node = graph.after(block.output)
     if node and (activation := spellings.activation(node)) and block.accepts(node):
@@ -159,7 +169,7 @@ def _finish(graph: Graph, block: Block) -> None:
     pad = None
     if node and spellings.pads_for(node, graph.after(node.output)):
         pad, node = node, graph.after(node.output)
-    if not node or not is_a(node, "MaxPooling2D") or not block.main.norm or block.shortcut:
+    if not node or not is_a(node, "MaxPooling2D") or block.shortcut:
         return
     pool = spellings.pool(node, pad)
     fits = channel_axis(node) == block.main.axis and block.accepts(pad, node)

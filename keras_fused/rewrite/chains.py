@@ -15,7 +15,7 @@ from keras_fused.rewrite.blocks import Arm, Block, find_blocks
 from keras_fused.rewrite.graph import Graph, Node
 from keras_fused.rewrite.group import Conditions, Group
 
-_ACTIVATION_LAYERS = (layers.Activation, layers.ELU, layers.PReLU, layers.ReLU)
+_ACTIVATIONS = (layers.Activation, layers.ELU, layers.PReLU, layers.ReLU)
 
 
 def find_chains(graph: Graph, conditions: Conditions) -> Iterator[Group]:
@@ -29,16 +29,22 @@ def find_chains(graph: Graph, conditions: Conditions) -> Iterator[Group]:
     while pending:
         for chain in _closed_pieces(graph, pending.pop()):
             # A convolution is worth taking only for the batch norm before or after it.
-            first = next((i for i, b in enumerate(chain) if b.main.norm and not is_idle(b)), None)
-            if first is None:
-                continue
-            kept = chain[first:]
-            while is_idle(kept[-1]):
-                kept.pop()
-            if len(kept) == len(chain):
+            starts = (i for i, b in enumerate(chain) if (b.main.norm or b.pool) and not is_idle(b))
+            kept = chain[next(starts, len(chain)) :]
+            while kept and is_idle(kept[-1]):
+                kept += _convolution_of(kept.pop())
+            if kept == chain:
                 yield _group(chain)
-            else:
+            elif kept:
                 pending.append(kept)
+
+
+def _convolution_of(block: Block) -> list[Block]:
+    """Ending a chain in a bare convolution lets it drop the tensor that the convolution reads."""
+    main = block.main
+    if not main.norm or not main.conv or main.conv.op.use_bias:
+        return []
+    return [Block(Arm(main.source, main.pad, main.conv), main.conv)]
 
 
 def _expected_training(graph: Graph, training: bool) -> set[Node]:
@@ -86,8 +92,10 @@ def _beats_xla(graph: Graph, block: Block, training: set[Node]) -> bool:
         return True
     if (main.norm or main.conv) not in training or (main.norm and not main.norm.op.trainable):
         return False  # XLA too applies frozen statistics in one pass
-    reader = graph.after(block.output)
-    return not (reader and isinstance(reader.op, _ACTIVATION_LAYERS) and block.activation == LINEAR)
+    # XLA would apply the batch norm within a gate or an activation that the kernels lack.
+    readers = [node for node in graph.readers[block.output] if node]
+    activated = block.activation == LINEAR and any(isinstance(n.op, _ACTIVATIONS) for n in readers)
+    return not activated and not any(spellings.is_a(node, "Multiply") for node in readers)
 
 
 def _multiplies(arm: Arm) -> bool:

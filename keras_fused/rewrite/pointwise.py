@@ -1,8 +1,12 @@
-"""Finds channel shuffles and SwiGLU."""
+"""Finds channel shuffles, SwiGLU, and max-pools that only skip pixels."""
 
+import functools
 from collections.abc import Iterator
 
 from keras_fused import ops
+from keras_fused.native import Tensor
+from keras_fused.ops.arguments import Pair
+from keras_fused.ops.chain.gradient import subsample
 from keras_fused.ops.chain.units import Activation
 from keras_fused.rewrite import spellings
 from keras_fused.rewrite.graph import Graph, Node
@@ -18,6 +22,24 @@ def find_pointwise(graph: Graph, taken: set[Node]) -> Iterator[Group]:
         if group and taken.isdisjoint(group.nodes) and len(spellings.dtypes(*group.nodes)) <= 1:
             taken.update(group.nodes)
             yield group
+
+
+def find_subsamples(graph: Graph, taken: set[Node]) -> Iterator[Group]:
+    """Yields a group for each max-pool of size 1 that a chain reads, as a ResNetV2's shortcut is.
+
+    As a slice, its gradient needs no search for the maximum.
+    """
+    for node in graph.nodes:
+        if node in taken or not is_a(node, "MaxPooling2D") or spellings.channel_axis(node) != 3:
+            continue
+        pool = spellings.pool(node, None)
+        if pool.size == (1, 1) and graph.after(node.output) in taken:
+            compute = functools.partial(_slice, pool.strides)
+            yield Group("max-pool as a slice", [node], node, [node.input], node.output, compute)
+
+
+def _slice(strides: Pair, values: list[Tensor], _: set[Node]) -> Tensor:
+    return subsample(values[0], strides)
 
 
 def _axis_order(node: Node) -> list[int] | None:

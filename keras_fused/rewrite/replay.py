@@ -13,15 +13,17 @@ from keras_fused.rewrite import spellings
 from keras_fused.rewrite.chains import find_chains
 from keras_fused.rewrite.graph import Graph, Node, substitute
 from keras_fused.rewrite.group import Conditions, Group
-from keras_fused.rewrite.pointwise import find_pointwise
+from keras_fused.rewrite.pointwise import find_pointwise, find_subsamples
 
 
 def find_groups(graph: Graph, conditions: Conditions) -> list[Group]:
     """Returns the groups for the layers as they are set now, in the order that they run."""
     groups = list(find_chains(graph, conditions))
+    taken = {node for group in groups for node in group.nodes}
+    groups += find_subsamples(graph, taken)
     # XLA runs these at memory speed too, and can merge them with their neighbours.
     if not conditions.against_xla:
-        groups += find_pointwise(graph, {node for group in groups for node in group.nodes})
+        groups += find_pointwise(graph, taken)
     return sorted(groups, key=lambda group: group.anchor.position)
 
 

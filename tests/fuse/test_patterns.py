@@ -111,7 +111,8 @@ def test_channels_first():
         (ops.relu, padded(layers.MaxPooling2D, 3, 2), True),
         (ops.relu, layer(layers.MaxPooling2D, 3, 2, "same"), True),
         (lambda x: x, layer(layers.MaxPooling2D), True),
-        (lambda x: x, padded(layers.MaxPooling2D, 3, 2), False),  # the zeros can win
+        (lambda x: x, padded(layers.MaxPooling2D, 3, 2), True),  # the zeros can win
+        (lambda x: x, padded(layers.MaxPooling2D, 2), False),  # a window of zeros alone
         (ops.silu, layer(layers.MaxPooling2D), False),
     ],
 )
@@ -175,6 +176,19 @@ def test_pre_activation_blocks(use_bias):
     assert patterns(report) == ["6 convolutions, 5 batch norms, 2 sums, 5 activations"]
 
 
+@pytest.mark.parametrize("shape", [(9, 8, 3), (None, None, 3)])
+def test_the_stem_and_the_shortcut_of_a_pre_activation_network(shape, jit):
+    def network(x):
+        x = padded(layers.MaxPooling2D, 3, 2)(padded(layers.Conv2D, 8, 3)(x))
+        y = layers.Conv2D(8, 1, 2)(ops.relu(norm(x)))
+        return y + layers.MaxPooling2D(1, 2)(x)
+
+    model = model_of(network, shape)
+    stock = results(model, batch_for(model), True)
+    assert patterns(check_fused(model))[:2] == ["convolution, max-pool", "max-pool as a slice"]
+    assert_same(results(model, batch_for(model), True, jit), stock)
+
+
 SHUFFLES = {
     "layers": lambda x: layers.Reshape((6, 6, 8))(
         layers.Permute((1, 2, 4, 3))(layers.Reshape((6, 6, 2, 4))(x))
@@ -217,6 +231,7 @@ def test_swiglu(network, nodes):
 @pytest.mark.parametrize(
     "network",
     [
+        lambda x: layers.MaxPooling2D()(ops.relu(layers.Conv2D(8, 3)(x))),
         lambda x: ops.silu(x) * x[..., :1],
         lambda x: [(s := ops.silu(x)) * x, s],
         lambda x: ops.reshape(ops.swapaxes(ops.reshape(x, (-1, 6, 6, 2, 4)), 2, 3), (-1, 6, 6, 8)),
@@ -296,3 +311,15 @@ def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
     assert ["XLA runs it" in reason for reason in reasons(report)] == [True] * 3
     model.compile(jit_compile=False)
     assert len(kf.fusion_report(model).fused) == 3
+
+
+def test_xla_keeps_the_batch_norm_before_a_gate(monkeypatch):
+    def network(x):
+        x = ops.silu(norm(layers.DepthwiseConv2D(3, use_bias=False)(ops.silu(conv_norm(x)))))
+        return x * ops.mean(x, (1, 2), keepdims=True)
+
+    model = model_of(network)
+    stock = results(model, batch_for(model), True)
+    monkeypatch.setattr(native, "has_gpu", lambda: True)
+    assert patterns(kf.fusion_report(model)) == ["2 convolutions, batch norm, activation"]
+    assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)

@@ -1,6 +1,7 @@
 """The direct route: each convolution's output is written, measured, and then normalised."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -51,6 +52,17 @@ def _window(pool: Pool) -> dict[str, int]:
     return {**dict(zip(names, values, strict=True)), "same": pool.padding == "same"}
 
 
+def _floor(pool: Pool, y: Tensor, pooled: Tensor) -> Tensor:
+    """Returns 0 for each window that holds padding, which the kernel skips, and otherwise -inf."""
+    assert not isinstance(pool.padding, str)
+    padded = []
+    for i in (0, 1):
+        starts = ops.arange(ops.shape(pooled)[1 + i]) * pool.strides[i] - pool.padding[i][0]
+        padded.append((starts < 0) | (starts + pool.size[i] > ops.shape(y)[1 + i]))
+    floor = ops.where(padded[0][:, None, None] | padded[1][:, None], 0.0, -math.inf)
+    return ops.cast(floor, y.dtype)
+
+
 def _operands(terms: Sequence[Term]) -> dict[str, Tensor]:
     shortcut = {"x2": terms[1].y, "norm2": terms[1].table} if len(terms) > 1 else {}
     return {"x": terms[0].y, "norm": terms[0].table, **shortcut}
@@ -66,6 +78,7 @@ class DirectRecord:
     pool: Pool | None = None
     winners: Tensor = None
     taps: Tensor = None
+    floor: Tensor = None
     dropped: bool = False
 
     @property
@@ -81,6 +94,9 @@ class DirectRecord:
         return native.call("Normalize", **_operands(self.terms), **self.activation.attributes())
 
     def unwind(self, gradient: Gradient) -> Unwound:
+        if self.floor is not None:
+            grad = gradient.gated()
+            gradient = Gradient.of(ops.where(self.output <= self.floor, ops.zeros_like(grad), grad))
         needs_own_pass = self.dropped or not self.activation.is_rectifier
         if gradient.halved or (gradient.is_product and needs_own_pass):
             gradient = Gradient.of(gradient.gated())
@@ -166,6 +182,9 @@ def forward(
         attributes = _window(unit.pool) | unit.activation.rectifier_attributes()
         pooled = native.call("NormalizePool", **_operands(terms), **attributes)
         record.output, record.winners, record.taps = pooled
+        if unit.activation.slope and unit.pool.padding not in ("same", NO_PADDING):
+            record.floor = _floor(unit.pool, terms[0].y, pooled.out)
+            record.output = ops.where(pooled.out <= record.floor, record.floor, pooled.out)
     else:
         record.output = record.normalize()
     return record.output, moments, record

@@ -34,10 +34,10 @@ def run(
         route = folded if folded.serves(unit, convolvers, xs, own) else direct
         previous = records[-1] if records and len(values) - 1 not in shortcut_sources else None
         if isinstance(previous, DirectRecord) and route is direct:
-            opens_chain = len(records) == 1 and units[0].main.convolution is None
+            dense = len(records) == 1 and not units[0].main.convolution and not shortcut_sources
             # Before the framework's convolution, rebuilding an output costs one store. Before a
             # product it costs a pass more, which pays only for the wide inputs of a DenseNet.
-            if opens_chain or isinstance(convolvers[0], FrameworkConvolver):
+            if dense or isinstance(convolvers[0], FrameworkConvolver):
                 previous.drop_output()
         output, taken, record = route.forward(unit, convolvers, xs, own)
         values.append(output)

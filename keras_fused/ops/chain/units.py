@@ -141,12 +141,12 @@ class Unit(NamedTuple):
 
     @property
     def fuses_pool(self) -> bool:
-        """Whether the kernel's pool is right. It skips padding, and picks before it activates."""
+        """Whether the kernel's pool is right. It picks before it activates."""
         pool, activation = self.pool, self.activation
         if not pool or self.shortcut or not activation.is_rectifier or activation.slope < 0:
             return False
         if max(*pool.size, *pool.strides) > 16:
             return False
-        if isinstance(pool.padding, str) or pool.padding == NO_PADDING:
-            return True
-        return activation.slope == 0 and all(max(pool.padding[i]) < pool.size[i] for i in (0, 1))
+        return isinstance(pool.padding, str) or all(
+            max(pool.padding[i]) < pool.size[i] for i in (0, 1)
+        )
