@@ -151,3 +151,19 @@ def test_bad_shapes():
         kf.FusedBatchNormReLU().build((2, None))
     with pytest.raises(ValueError, match=r"\(2, 3, 4\)"):
         kf.FusedBNReLUConv(4).build((2, 3, 4))
+
+
+@pytest.mark.parametrize("width", [7, 17, 48, 1025, 2051])
+def test_passes_that_work_in_place(width):
+    """In a graph on a CPU, a tensor that nothing else reads gives its memory to the output."""
+    layer, x = kf.FusedBatchNormReLU(dtype="float64"), normal((37, width), "float64")
+    layer.build(x.shape)
+    layer.norm.gamma.assign(normal([width], "float64"))
+
+    def run(x):
+        return layer(x * 2), with_gradients(lambda x: 3 * layer(x * 2, training=True), [x])
+
+    layer.norm.momentum = 1
+    with kf.kernels("reference"):
+        expected = run(x)
+    assert_close(tf.function(run)(x), expected)

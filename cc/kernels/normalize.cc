@@ -57,7 +57,7 @@ struct Normalize {
   static Kernel declare() {
     return {"Normalize",
             {{"x"}, {"norm", Role::kWide}, optional("x2"), optional("norm2", Role::kWide)},
-            {{"out"}},
+            {in_place("out", "x")},
             {"activation", "slope", "ceiling"}};
   }
 
@@ -127,7 +127,7 @@ struct NormalizeGrad {
              {"norm", Role::kWide},
              optional("grad_beta", Role::kWide),
              optional("grad_gamma", Role::kWide)},
-            {{"grad_x"}},
+            {in_place("grad_x", "grad")},
             {"activation", "slope", "ceiling"}};
   }
 

@@ -69,7 +69,13 @@ class DirectOp : public tf::OpKernel {
       require(context->expected_output_dtype(i) == data_type(call.outputs[i].dtype), "`",
               call.kernel.outputs[i].name, "` must be ", name_of(call.outputs[i].dtype));
       check(tf::TensorShape::BuildTensorShape(call.outputs[i].shape, &shape));
-      check(context->allocate_output(i, shape, &output));
+      const Operand& operand = call.kernel.outputs[i];
+      if (platform_ == Platform::kCpu && operand.overwrites) {
+        check(context->forward_input_or_allocate_output({operand.overwrites}, operand.name, shape,
+                                                        &output));
+      } else {
+        check(context->allocate_output(i, shape, &output));
+      }
       if (call.outputs[i].present) call.outputs[i].data = output->data();
     }
 

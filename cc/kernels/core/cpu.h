@@ -89,8 +89,11 @@ class Device : public Workspace {
     for_ranges(rows, grain, [&](int64_t first, int64_t last) {
       double* totals = partials.data + first / grain * Stage::kSums * channels;
       std::fill_n(totals, Stage::kSums * channels, 0.0);
-      for (int64_t row = first; row < last; row += kBlockRows) {
-        run_block<T, V>(stage, row, std::min(last, row + kBlockRows), channels, totals);
+      // Equal spans, so that the last two vectors, which may overlap, are in the same one.
+      const int64_t vectors = ceil_div(channels, V), spans = ceil_div(vectors, kSpan);
+      for (int64_t i = 0; i < spans; ++i) {
+        const int begin = vectors * i / spans, end = vectors * (i + 1) / spans;
+        run_span<T, V>(stage, first, last, begin * V, end - begin, channels, totals);
       }
     });
     return partials;
@@ -112,23 +115,35 @@ class Device : public Workspace {
  private:
   static constexpr int kWidth = 16;
   static constexpr int64_t kParts = 128;
-  // Few enough rows to stay in cache, and to sum in float32 without loss.
-  static constexpr int kBlockRows = 16;
+  static constexpr int kBlockRows = 16;  // few enough to sum in float32 without loss
+  static constexpr int kSpan = 64;       // vectors whose constants and sums stay in cache
 
+  // Walks some vectors of each row in memory's order, which the prefetcher follows.
   template <class T, int V, class Stage>
-  static void run_block(const Stage stage, int64_t first, int64_t last, int channels,
-                        double* totals) {
-    for (int fresh = 0; fresh < channels; fresh += V) {
-      // The last vector overlaps the one before it rather than run past the row.
-      const int channel = std::min(fresh, channels - V);
-      const auto constants = stage.template prepare<V>(channel);
-      Lanes<Wide<T>, V> sums[Stage::kSums + 1] = {};
-      for (int64_t row = first; row < last; ++row) {
-        const auto operands = stage.template read<V>(row, channel);
-        stage.template apply<V>(row, channel, constants, operands, sums);
+  static void run_span(const Stage stage, int64_t first, int64_t last, int start, int vectors,
+                       int channels, double* totals) {
+    // The last vector overlaps the one before it rather than run past the row.
+    auto channel_of = [=](int vector) { return std::min(start + vector * V, channels - V); };
+    decltype(stage.template prepare<V>(0)) constants[kSpan];
+    Lanes<Wide<T>, V> sums[kSpan][Stage::kSums + 1];
+    for (int v = 0; v < vectors; ++v) constants[v] = stage.template prepare<V>(channel_of(v));
+    for (int64_t block = first; block < last; block += kBlockRows) {
+      for (int v = 0; v < vectors; ++v) std::fill_n(sums[v], Stage::kSums, Lanes<Wide<T>, V>{});
+      for (int64_t row = block; row < std::min(last, block + kBlockRows); ++row) {
+        // Read early, in case the stage works in place.
+        const auto tail = stage.template read<V>(row, channel_of(vectors - 1));
+        for (int v = 0; v < vectors - 1; ++v) {
+          const auto operands = stage.template read<V>(row, channel_of(v));
+          stage.template apply<V>(row, channel_of(v), constants[v], operands, sums[v]);
+        }
+        const int v = vectors - 1;
+        stage.template apply<V>(row, channel_of(v), constants[v], tail, sums[v]);
       }
       for (int s = 0; s < Stage::kSums; ++s) {
-        for (int i = fresh - channel; i < V; ++i) totals[s * channels + channel + i] += sums[s][i];
+        for (int v = 0; v < vectors; ++v) {
+          double* total = totals + int64_t{s} * channels + channel_of(v);
+          for (int i = start + v * V - channel_of(v); i < V; ++i) total[i] += sums[v][s][i];
+        }
       }
     }
   }

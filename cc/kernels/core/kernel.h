@@ -55,8 +55,13 @@ struct Operand {
   const char* name;
   Role role = Role::kValue;
   bool optional = false;
+  // For an output: an input whose memory it may take on a CPU, where fresh memory is slow.
+  const char* overwrites = nullptr;
 };
 inline Operand optional(const char* name, Role role = Role::kValue) { return {name, role, true}; }
+inline Operand in_place(const char* name, const char* input) {
+  return {name, Role::kValue, false, input};
+}
 
 enum class Platform { kCpu, kCuda };
 

@@ -10,7 +10,6 @@ from keras_fused import native
 from keras_fused.native import Tensor
 from keras_fused.ops.arguments import Pair, Shape, dtype_of
 from keras_fused.ops.chain import reference
-from keras_fused.ops.chain.gradient import subsample
 from keras_fused.ops.chain.units import NO_PADDING, Convolution
 
 
@@ -22,8 +21,8 @@ def convolve(x: Tensor, kernel: Tensor, convolution: Convolution) -> Tensor:
     if plain and 0 not in shape and all(x.shape[1:3]):
         pads = _pads(x, kernel, convolution)
         if not native.has_gpu():
-            if (height, width) == (1, 1) and pads == NO_PADDING:
-                return _as_product(subsample(x, convolution.strides), kernel)
+            if (height, width) == convolution.strides == (1, 1) and pads == NO_PADDING:
+                return _as_product(x, kernel)
         elif convolution.strides == (2, 2) and _is_stem(x, kernel):
             return _over_blocks(x, kernel, pads, shape)
         else:
