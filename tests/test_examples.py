@@ -1,4 +1,4 @@
-"""The examples in the docstrings, the README and the notebooks."""
+"""The examples in the docstrings, the README, the manual and the notebooks."""
 
 import doctest
 import importlib
@@ -21,9 +21,17 @@ def test_docstrings():
     assert sum(result.failed for result in results) == 0
 
 
-def test_readme():
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_page(page):
     scope = {}
-    for example in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL):
+    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(example, scope)
     assert scope["model"].built
 
