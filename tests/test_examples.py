@@ -8,7 +8,7 @@ import re
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT
+from helpers import ROOT, python
 
 import keras_fused as kf
 
@@ -30,10 +30,8 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page):
-    scope = {}
-    for example in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
-        exec(example, scope)
-    assert scope["model"].built
+    examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
+    assert python("-c", "\n".join([*examples, "print(model.built)"])).stdout.split()[-1] == "True"
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)

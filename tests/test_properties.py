@@ -1,6 +1,7 @@
 """Random inputs, settings and graphs. The draws are seeded, so every run makes the same ones."""
 
 import warnings
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,8 @@ from twin import compare_with_stock, make_block
 
 import keras_fused as kf
 from keras_fused import native
+from keras_fused.rewrite import replay
+from keras_fused.rewrite.group import Conditions
 
 
 def examples(count):
@@ -169,11 +172,14 @@ NODES = {
     "padded": lambda x, _: layers.Conv2D(4, 3)(layers.ZeroPadding2D()(x)),
     "norm": lambda x, _: layers.BatchNormalization(momentum=0.5)(x),
     "frozen norm": lambda x, _: layers.BatchNormalization(trainable=False)(x),
+    "inference norm": lambda x, _: layers.BatchNormalization()(x, training=False),
     "relu": lambda x, _: layers.ReLU()(x),
     "silu": lambda x, _: ops.silu(x),
     "tanh": lambda x, _: ops.tanh(x),
     "dropout": lambda x, _: layers.Dropout(0.25)(x),
     "pool": lambda x, _: layers.MaxPooling2D(2, 1, "same")(x),
+    "padded pool": lambda x, _: layers.MaxPooling2D(3, 1)(layers.ZeroPadding2D()(x)),
+    "pool of one": lambda x, _: layers.MaxPooling2D(1)(x),
     "add": lambda x, y: layers.Add()([x, y]),
     "+": lambda x, y: y + x,
     "*": lambda x, y: x * y,
@@ -193,8 +199,9 @@ PHRASES = [[name] for name in NODES] + [
     ),
     st.lists(st.integers(0, 20), max_size=2),
     st.booleans(),
+    st.booleans(),
 )
-def test_random_graphs_through_fuse_and_unfuse(phrases, taps, training):
+def test_random_graphs_through_fuse_and_unfuse(phrases, taps, training, against_xla):
     def network(x):
         ends, values = [x], [x]
         for names, first, second in phrases:
@@ -209,5 +216,6 @@ def test_random_graphs_through_fuse_and_unfuse(phrases, taps, training):
     stock = results(model, x, training)
     with warnings.catch_warnings(action="ignore"):
         kf.fuse(model)
-    assert_same(results(model, x, training), stock, 1e-7)
+    with mock.patch.object(replay, "Conditions", lambda mode, _: Conditions(mode, against_xla)):
+        assert_same(results(model, x, training), stock, 1e-7)
     assert not kernels_of(kf.unfuse(model), x)

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -39,6 +40,12 @@ def _peak_gib(step: Callable[[], Any], resident: int) -> float | None:
     return (memory["peak"] - memory["current"] + resident) / 2**30
 
 
+@functools.cache
+def _strategy() -> Any:
+    """Returns one for all cases, since the collective ops of two would share their keys."""
+    return tf.distribute.MirroredStrategy()
+
+
 def _twins(name: str, arguments: argparse.Namespace) -> dict[str, keras.Model]:
     """Builds a network from each kit, or a `keras.applications` model twice and fuses one."""
     shape = (arguments.size, arguments.size, 3)
@@ -61,7 +68,7 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     keras.config.set_dtype_policy(arguments.policy)
     keras.utils.set_random_seed(0)
     mirrored = arguments.mirrored
-    with tf.distribute.MirroredStrategy().scope() if mirrored else contextlib.nullcontext():
+    with _strategy().scope() if mirrored else contextlib.nullcontext():
         models = _twins(name, arguments)
         shape = (arguments.batch, *models["stock"].input_shape[1:])
         x = keras.random.normal(shape, dtype=models["stock"].compute_dtype, seed=1)
