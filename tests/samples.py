@@ -22,7 +22,7 @@ def every_layer():
                 repeats=2,
             ),
             kf.FusedBNReLUConv(8, padding=1, activation=layers.PReLU()),
-            kf.FusedBatchNormReLU(synchronized=True, activation="silu", gamma_constraint="non_neg"),
+            kf.FusedBatchNormReLU(activation="silu", gamma_constraint="non_neg"),
             layers.GlobalAveragePooling2D(),
             layers.Dense(16, kf.activations.rrelu),
             kf.SwiGLU(),
