@@ -62,21 +62,17 @@ def kernels_of(model, x, training=True):
     return kernels_in(graph_ops(tf.function(lambda x: model(x, training=training)), x))
 
 
-def check_fused(model, x=None, inside=(), modes=(True, False), tolerance=1e-9):
+def check_fused(model, x=None, inside=(), tolerance=1e-9):
     """Fuses a float64 model, checks that it computes the same, and returns the report."""
     x = batch_for(model) if x is None else x
-    stock = [results(model, x, training) for training in modes]
+    stock = [results(model, x, training) for training in (True, False)]
     assert kf.fuse(model, inside) is model
-    for training, expected in zip(modes, stock, strict=True):
+    for training, expected in zip((True, False), stock, strict=True):
         assert_same(results(model, x, training), expected, tolerance)
     assert kernels_of(model, x)
-    return report_without_xla(model)
-
-
-def report_without_xla(model, inside=()):
     if not model.compiled:
         model.compile(jit_compile=False)
-    return kf.fusion_report(model, inside)
+    return kf.fusion_report(model)
 
 
 def patterns(report):

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tensorflow as tf
+from kernel_calls import dtype_of, shapes_in
 
 ROOT = Path(__file__).parents[1]
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
@@ -18,6 +19,12 @@ UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21,
 
 def normal(shape, dtype="float32", seed=0):
     return tf.constant(np.random.default_rng(seed).normal(size=shape).astype(dtype))
+
+
+def ones_for(arguments):
+    """Returns the tensors of a float32 call from `kernel_calls`."""
+    shapes = shapes_in(arguments)
+    return {name: tf.ones(shape, dtype_of(name, "float32")) for name, shape in shapes.items()}
 
 
 def f64(x):

@@ -98,6 +98,9 @@ def matrix_calls(size, depth, width, dtype):
     yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
 
 
+SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]
+
+
 def shapes_in(arguments):
     return {name: value for name, value in arguments.items() if isinstance(value, tuple)}
 

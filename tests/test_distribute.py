@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+from functools import partial
 from unittest import mock
 
 import h5py
@@ -72,12 +73,13 @@ def test_a_fused_model_trains_as_the_stock_one(synchronized, strategy):
     assert_close(*weights, 1e-6)
 
 
+def train_once(layer, x, upstream):
+    variables = [weight.value for weight in layer.trainable_weights]
+    return with_gradients(lambda x: layer(x, training=True), [x], upstream, variables)
+
+
 def on_replicas(strategy, layer, x, upstream, split):
     """Splits the batch after `split` rows, and returns what `on_one` does."""
-
-    def own(x, upstream):
-        variables = [weight.value for weight in layer.trainable_weights]
-        return with_gradients(lambda x: layer(x, training=True), [x], upstream, variables)
 
     def shares(tensor):
         parts = [tensor[:split], tensor[split:]]
@@ -85,7 +87,7 @@ def on_replicas(strategy, layer, x, upstream, split):
             lambda context: parts[context.replica_id_in_sync_group]
         )
 
-    step = tf.function(lambda x, upstream: strategy.run(own, (x, upstream)))
+    step = tf.function(lambda x, upstream: strategy.run(partial(train_once, layer), (x, upstream)))
     first, second = strategy.experimental_local_results(step(shares(x), shares(upstream)))
     rows = [np.concatenate([a, b]) for a, b in zip(first[:2], second[:2], strict=True)]
     sums = [f64(a) + f64(b) for a, b in zip(first[2:], second[2:], strict=True)]
@@ -93,8 +95,7 @@ def on_replicas(strategy, layer, x, upstream, split):
 
 
 def on_one(layer, x, upstream):
-    variables = [weight.value for weight in layer.trainable_weights]
-    found = with_gradients(lambda x: layer(x, training=True), [x], upstream, variables)
+    found = train_once(layer, x, upstream)
     return [*found, *(weight.numpy() for weight in layer.non_trainable_weights)]
 
 

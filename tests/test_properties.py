@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, kernels_of, model_of, results
-from helpers import assert_accurate, assert_close, normal, with_gradients
+from helpers import assert_accurate, assert_close, normal, ones_for, with_gradients
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from keras import layers, ops
-from kernel_calls import DTYPES, dtype_of, lanes, matrix_calls, plain_calls, run_directly, shapes_in
+from kernel_calls import DTYPES, SMALL_CALLS, lanes, matrix_calls, plain_calls, run_directly
 from twin import compare_with_stock, make_block
 
 import keras_fused as kf
@@ -119,12 +119,9 @@ def test_matrix_kernels_keep_to_their_buffers(size, depth, width, dtype):
         assert not any(np.isnan(each).any() for each in outputs.values())
 
 
-CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]
-
-
 @st.composite
 def broken_calls(draw):
-    kernel, arguments = draw(one_of(*CALLS))
+    kernel, arguments = draw(one_of(*SMALL_CALLS))
     arguments, description = dict(arguments), native.load().module.kernels()[kernel]
     optional = [each.name for each in description.inputs if each.optional]
     for name in draw(st.lists(one_of(*sorted({*arguments, *optional})), min_size=1, max_size=2)):
@@ -141,8 +138,7 @@ def broken_calls(draw):
 def test_operands_that_disagree_give_an_error(jit, call):
     """Some draws are valid calls. The rest are refused by name, and none ends the process."""
     kernel, arguments = call
-    shapes = shapes_in(arguments)
-    tensors = {name: tf.ones(shape, dtype_of(name, "float32")) for name, shape in shapes.items()}
+    tensors = ones_for(arguments)
     # Unknown ranks put the checks off until the kernel runs, or XLA compiles it.
     specs = {name: tf.TensorSpec(None, x.dtype) for name, x in tensors.items()}
     run = tf.function(

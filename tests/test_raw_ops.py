@@ -2,20 +2,18 @@
 
 import pytest
 import tensorflow as tf
-from kernel_calls import dtype_of, matrix_calls, plain_calls, shapes_in
+from helpers import ones_for
+from kernel_calls import SMALL_CALLS, shapes_in
 
 import keras_fused as kf
 from keras_fused import native
 
 # The form of each kernel that has the most operands.
-_FORMS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]
-CALLS = dict(sorted(_FORMS, key=lambda form: len(shapes_in(form[1]))))
+CALLS = dict(sorted(SMALL_CALLS, key=lambda form: len(shapes_in(form[1]))))
 
 
 def call(kernel, arguments):
-    shapes = shapes_in(arguments)
-    tensors = {name: tf.ones(shape, dtype_of(name, "float32")) for name, shape in shapes.items()}
-    return native.call(kernel, **arguments | tensors)
+    return native.call(kernel, **arguments | ones_for(arguments))
 
 
 def test_every_kernel_is_listed():

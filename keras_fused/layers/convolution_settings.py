@@ -1,6 +1,5 @@
 """A convolution layer's settings, checked, and the stock layer that holds them."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -138,12 +137,3 @@ def pool_of(max_pool: Any) -> Pool:
     padding = padding_of("max_pool", max_pool[2]) if len(max_pool) == 3 else "same"
     size, strides = (arguments.pair("max_pool", value) for value in max_pool[:2])
     return Pool(size, strides, NO_PADDING if padding == "valid" else padding)
-
-
-def move_size(shape: Sequence[int | None], source: int, destination: int) -> Shape:
-    """Returns the shape that moving an axis gives."""
-    sizes = list(shape)
-    arguments.axis_index(source, shape)
-    moved = sizes.pop(source)
-    sizes.insert(destination % len(shape), moved)
-    return tuple(sizes)

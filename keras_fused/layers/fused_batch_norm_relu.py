@@ -61,8 +61,9 @@ class FusedBatchNormReLU(NormLayer):
         if (mask := keras.tree.flatten(mask)[0]) is not None:
             # The kernels' statistics take every row.
             return self.activation(sum(residual, self.norm(x, training=training, mask=mask)))
-        step = Step(Path(norm=self.norm), self.activation, Path() if residual else None)
-        return run_steps([step], [*residual, x], self.axis, bool(training))
+        main = Path(norm=self.norm, training=bool(training))
+        step = Step(main, self.activation, Path() if residual else None)
+        return run_steps([step], [*residual, x], self.axis)
 
     def compute_output_shape(self, input_shape: Any) -> arguments.Shape:
         shape = common_shape(input_shape)

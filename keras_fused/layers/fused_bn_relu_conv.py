@@ -4,12 +4,12 @@ from typing import Any
 
 import keras
 
-from keras_fused.layers.convolution_settings import ConvolutionSettings, move_size
+from keras_fused.layers.convolution_settings import ConvolutionSettings
 from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
 from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
 from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Shape
+from keras_fused.ops.arguments import Shape, move_size
 
 
 @keras.saving.register_keras_serializable("keras_fused")
@@ -74,10 +74,10 @@ class FusedBNReLUConv(NormLayer):
         x = self._cast(inputs)
         steps = [Step(Path(self.conv, padding=self._settings.zeros))]
         if mask is None:
-            steps.insert(0, Step(Path(norm=self.norm), self.activation))
+            steps.insert(0, Step(Path(norm=self.norm, training=bool(training)), self.activation))
         else:  # the kernels' statistics take every row
             x = self.activation(self.norm(x, training=training, mask=mask))
-        return run_steps(steps, [x], self._axis, bool(training), self.exhaustive_search)
+        return run_steps(steps, [x], self._axis, self.exhaustive_search)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = self._settings.output_shape(move_size(input_shape, self._axis, -1))

@@ -7,7 +7,6 @@ import keras
 
 from keras_fused.layers.convolution_settings import (
     ConvolutionSettings,
-    move_size,
     per_convolution,
     pool_of,
 )
@@ -15,7 +14,7 @@ from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
 from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
 from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Shape
+from keras_fused.ops.arguments import Shape, move_size
 from keras_fused.ops.chain.units import Pool
 
 
@@ -162,20 +161,18 @@ class FusedConvBNReLUBlock(NormLayer):
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         length = len(self._plan.chain)
+        projection = Path(self.projection_conv, self.projection_norm, training=bool(training))
         steps = []
-        for index, layers in enumerate(zip(self.convs, self.norms, strict=True)):
-            step = Step(
-                Path(*layers, self._plan.chain[index % length].zeros), self.activations[index]
-            )
+        for index, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
+            main = Path(conv, norm, self._plan.chain[index % length].zeros, bool(training))
+            step = Step(main, self.activations[index])
             if self.shortcut and (index + 1) % length == 0:
-                path = (
-                    Path(self.projection_conv, self.projection_norm) if index < length else Path()
-                )
-                step = step._replace(shortcut=path, source=index + 1 - length)
+                shortcut = projection if index < length else Path()
+                step = step._replace(shortcut=shortcut, source=index + 1 - length)
             steps.append(step)
         steps[-1] = steps[-1]._replace(pool=self._plan.pool)
         x = self._cast(inputs)
-        return run_steps(steps, [x], self._axis, bool(training), self.exhaustive_search)
+        return run_steps(steps, [x], self._axis, self.exhaustive_search)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = move_size(input_shape, self._axis, -1)

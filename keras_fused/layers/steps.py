@@ -59,14 +59,14 @@ def known_activation(activation: Any) -> Activation | None:
 class Path(NamedTuple):
     """A convolution layer and the batch-norm layer after it. Either may be missing.
 
-    `padding` stands for a `ZeroPadding2D` before a `"valid"` convolution. A `frozen` batch norm
-    uses its moving statistics even in training.
+    `padding` stands for a `ZeroPadding2D` before a `"valid"` convolution. `training` is what the
+    batch norm would be called with.
     """
 
     conv: Any = None
     norm: Any = None
     padding: Padding = NO_PADDING
-    frozen: bool = False
+    training: bool = False
 
     def convolution(self, exhaustive_search: bool = False) -> Convolution | None:
         if self.conv is None:
@@ -79,7 +79,7 @@ class Path(NamedTuple):
             exhaustive_search,
         )
 
-    def weights(self, dtype: str, training: bool, raw: bool) -> Weights:
+    def weights(self, dtype: str, raw: bool) -> Weights:
         """Unless it is `raw`, a convolution alone gets a frozen batch norm that adds its bias."""
         conv, norm = self.conv, self.norm
         found = {} if conv is None else {"kernel": conv.kernel, "bias": conv.bias}
@@ -87,7 +87,7 @@ class Path(NamedTuple):
             shape = norm.moving_mean.shape
             found["gamma"] = norm.gamma if norm.scale else ops.ones(shape, dtype)
             found["beta"] = norm.beta if norm.center else ops.zeros(shape, dtype)
-            if self.frozen or not (training and norm.trainable):
+            if not (self.training and norm.trainable):
                 found |= {"mean": norm.moving_mean, "variance": norm.moving_variance}
         elif conv is not None and not raw:
             zeros, ones = (fill(conv.kernel.shape[-1:], dtype) for fill in (ops.zeros, ops.ones))
@@ -126,27 +126,24 @@ def run_steps(
     steps: Sequence[Step],
     inputs: Sequence[Tensor],
     axis: int,
-    training: bool,
     exhaustive_search: bool = False,
 ) -> Tensor:
     """Computes the steps on inputs with channels along `axis`, and updates moving statistics."""
     values = [arguments.move_axis(x, axis, -1) for x in inputs]
     if all(step.fused_activation for step in steps):
-        return arguments.move_axis(_run(steps, values, training, exhaustive_search), -1, axis)
+        return arguments.move_axis(_run(steps, values, exhaustive_search), -1, axis)
     for step in steps:
         activation = step.fused_activation
         alone = step._replace(activation=activation or LINEAR, source=0, pool=None)
         operands = [values[step.source], values[-1]] if step.shortcut else [values[-1]]
-        out = _run([alone], operands, training, exhaustive_search)
+        out = _run([alone], operands, exhaustive_search)
         if callable(step.activation) and not activation:
             out = arguments.move_axis(step.activation(arguments.move_axis(out, -1, axis)), axis, -1)
         values.append(pool_apart(out, step.pool) if step.pool else out)
     return arguments.move_axis(values[-1], -1, axis)
 
 
-def _run(
-    steps: Sequence[Step], inputs: Sequence[Tensor], training: bool, exhaustive_search: bool
-) -> Tensor:
+def _run(steps: Sequence[Step], inputs: Sequence[Tensor], exhaustive_search: bool) -> Tensor:
     def branch(path: Path) -> Branch:
         convolution, norm = path.convolution(exhaustive_search), path.norm
         if norm is None:
@@ -155,7 +152,7 @@ def _run(
 
     paths = [path for step in steps for path in step.paths]
     dtype = arguments.wide_dtype(inputs[0])
-    weights = [path.weights(dtype, training, step.raw) for step in steps for path in step.paths]
+    weights = [path.weights(dtype, step.raw) for step in steps for path in step.paths]
     units = [
         Unit(
             branch(step.main),

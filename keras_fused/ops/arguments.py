@@ -145,11 +145,17 @@ def channel_axis(data_format: str | None) -> int:
     return -1 if standard_data_format(data_format) == "channels_last" else 1
 
 
+def move_size(shape: Sequence[int | None], source: int, destination: int) -> Shape:
+    """Returns the shape that moving an axis gives."""
+    sizes = list(shape)
+    axis_index(source, shape)
+    moved = sizes.pop(source)
+    sizes.insert(destination % len(shape), moved)
+    return tuple(sizes)
+
+
 def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
     """Moves an axis, or does nothing where it is in place or `x` is `None`."""
     if x is None or (source - destination) % len(x.shape) == 0:
         return x
-    order = list(range(len(x.shape)))
-    moved = order.pop(source)
-    order.insert(destination % len(x.shape), moved)
-    return keras.ops.transpose(x, order)
+    return keras.ops.transpose(x, move_size(range(len(x.shape)), source, destination))

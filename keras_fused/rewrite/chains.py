@@ -127,7 +127,7 @@ def _compute(
 ) -> Tensor:
     def path(arm: Arm) -> Path:
         conv, norm = (node and node.op for node in (arm.conv, arm.norm))
-        return Path(conv, norm, spellings.zeros(arm.pad), frozen=arm.norm not in training)
+        return Path(conv, norm, spellings.zeros(arm.pad), arm.norm in training)
 
     dropouts = (arm.dropout for block in chain for arm in block.arms if arm.dropout)
     if any(node in training and node.op.rate for node in dropouts):
@@ -145,7 +145,7 @@ def _compute(
             step = step._replace(shortcut=path(block.shortcut), source=source)
         numbers[block.output] = len(inputs) + len(steps)
         steps.append(step)
-    return run_steps(steps, values, chain[0].main.axis, training=True)
+    return run_steps(steps, values, chain[0].main.axis)
 
 
 def _halves(separable: Path) -> tuple[Path, Path]:

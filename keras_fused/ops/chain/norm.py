@@ -18,6 +18,12 @@ class NormRows(NamedTuple):
     inv_std: Tensor
     variance: Tensor
 
+    @classmethod
+    def of(cls, weights: Weights, mean: Tensor, variance: Tensor, epsilon: float) -> "NormRows":
+        """Returns the rows that normalise by these statistics."""
+        inv_std = ops.rsqrt(variance + epsilon)
+        return cls(mean, weights.gamma * inv_std, weights.beta, mean, inv_std, variance)
+
     def table(self) -> Tensor:
         return ops.stack(list(self))
 
@@ -27,9 +33,7 @@ def frozen_table(weights: Weights, epsilon: float) -> Tensor:
     if weights.gamma is None:
         return None
     mean = weights.mean if weights.bias is None else weights.mean - weights.bias
-    inv_std = ops.rsqrt(weights.variance + epsilon)
-    scale = weights.gamma * inv_std
-    return NormRows(mean, scale, weights.beta, mean, inv_std, weights.variance).table()
+    return NormRows.of(weights, mean, weights.variance, epsilon).table()
 
 
 def moments_in(table: Tensor, weights: Weights, count: Tensor) -> Moments | None:

@@ -51,7 +51,6 @@ def synchronize(table: Tensor, x: Tensor, weights: Weights, epsilon: float) -> t
     """Turns the table for this replica's rows, those of `x`, into the one for all."""
     own = NormRows(*ops.unstack(table))
     mean, variance, rows = pooled(Moments(own.mean, own.variance), x)
-    inv_std = ops.rsqrt(variance + epsilon)
-    table = NormRows(mean, weights.gamma * inv_std, weights.beta, mean, inv_std, variance).table()
+    shared = NormRows.of(weights, mean, variance, epsilon)
     fraction = ops.cast(count_rows(x, "float64") / ops.maximum(rows, 1), mean.dtype)
-    return table, Share(rows, fraction, (own.mean - mean) * inv_std)
+    return shared.table(), Share(rows, fraction, (own.mean - mean) * shared.inv_std)
