@@ -25,13 +25,20 @@ endif()
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_INSTALL_RPATH $ORIGIN)
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
-if(NOT CMAKE_CXX_COMPILER_LAUNCHER)
-  unset(CMAKE_CXX_COMPILER_LAUNCHER CACHE)
+find_program(CCACHE ccache)
+if(CCACHE)
+  set(CMAKE_CXX_COMPILER_LAUNCHER env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} ${CCACHE})
 endif()
 
 include(cmake/tensorflow.cmake)
+include(cmake/jax.cmake)
 include(cmake/cuda.cmake)
+
+# Error messages name source files, and must not carry this machine's folders into a wheel.
+cmake_path(GET TF_LIB PARENT_PATH packages)
+foreach(folder ${PROJECT_SOURCE_DIR} ${PROJECT_BINARY_DIR} ${packages})
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-ffile-prefix-map=${folder}=.>)
+endforeach()
 add_subdirectory(cc)
 
 configure_file(cmake/build.json.in build.json)

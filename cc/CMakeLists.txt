@@ -37,8 +37,8 @@ target_link_libraries(keras_fused_tensorflow PRIVATE keras_fused_kernels tensorf
 execute_process(COMMAND ${Python_EXECUTABLE} -m pybind11 --cmakedir
                 OUTPUT_VARIABLE pybind11_DIR OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(pybind11 CONFIG REQUIRED)
-pybind11_add_module(_kernels NO_EXTRAS python/module.cc)
-target_include_directories(_kernels SYSTEM PRIVATE ${TF_INCLUDE}/external/dlpack/include)
+pybind11_add_module(_kernels NO_EXTRAS python/module.cc xla/handlers.cc)
+target_include_directories(_kernels SYSTEM PRIVATE ${FFI_INCLUDE} ${TF_INCLUDE}/external/dlpack/include)
 target_link_libraries(_kernels PRIVATE keras_fused_kernels)
 
 install(TARGETS keras_fused_kernels keras_fused_tensorflow _kernels LIBRARY DESTINATION ${KF_DESTINATION})

@@ -9,6 +9,7 @@ from keras_fused.layers import (
     RReLU,
     ShuffleChannel,
     SwiGLU,
+    SwiGLUFeedForward,
 )
 from keras_fused.native import KernelsUnavailableError, kernels
 from keras_fused.rewrite import FusionReport, fuse, fusion_report, unfuse
@@ -23,6 +24,7 @@ __all__ = [
     "RReLU",
     "ShuffleChannel",
     "SwiGLU",
+    "SwiGLUFeedForward",
     "activations",
     "fuse",
     "fusion_report",

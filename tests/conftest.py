@@ -1,19 +1,30 @@
 import os
 
-os.environ["KERAS_FUSED_KERNELS"] = "native"
+os.environ.setdefault("KERAS_BACKEND", "tensorflow")
+os.environ["KERAS_FUSED_KERNELS"] = (
+    "reference" if os.environ["KERAS_BACKEND"] == "torch" else "native"
+)
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Each shape is used once, so timing cuDNN's algorithms for it would take longer than the tests.
 os.environ.setdefault("TF_CUDNN_USE_AUTOTUNE", "0")
 os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_gpu_autotune_level=0"
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
+os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import keras
 import pytest
-import tensorflow as tf
 
 import keras_fused as kf
 from keras_fused.native import matrix
 from keras_fused.ops.chain import folded
+
+BACKEND = keras.backend.backend()
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+else:
+    collect_ignore_glob = ["test_*.py", "fuse"]  # which leaves the folder `backends`
 
 
 def pytest_addoption(parser):
@@ -22,6 +33,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Gives the tests of `tf.distribute` two devices."""
+    if BACKEND != "tensorflow":
+        return
     (cpu,), gpus = map(tf.config.list_physical_devices, ("CPU", "GPU"))
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
     if config.getoption("--split-gpu"):
@@ -35,7 +48,8 @@ def _clean_state(monkeypatch, tmp_path):
     keras.utils.set_random_seed(0)
     keras.config.set_dtype_policy("float32")
     keras.config.set_floatx("float32")
-    tf.config.experimental.enable_tensor_float_32_execution(False)
+    if BACKEND == "tensorflow":
+        tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
 @pytest.fixture
@@ -47,6 +61,8 @@ def float64():
 
 @pytest.fixture(params=["native", "reference"])
 def mode(request):
+    if (BACKEND, request.param) == ("torch", "native"):
+        pytest.skip("PyTorch has only the reference")
     with kf.kernels(request.param):
         yield request.param
 
@@ -64,6 +80,8 @@ def jit(request):
 @pytest.fixture(params=["sm80", "auto"])
 def generation(request, monkeypatch):
     """Turns on the matrix kernels of each generation. Without a GPU, their CPU twins stand in."""
+    if BACKEND == "torch":
+        pytest.skip("PyTorch has only the reference")
     if request.param == "auto" and matrix.architecture() != 90:
         pytest.skip("needs a Hopper GPU")
     if not kf.native.load().gpus:
@@ -71,7 +89,8 @@ def generation(request, monkeypatch):
     if matrix.architecture() < 80:
         pytest.skip("needs sm_80")
     monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
-    tf.config.experimental.enable_tensor_float_32_execution(True)
+    if BACKEND == "tensorflow":
+        tf.config.experimental.enable_tensor_float_32_execution(True)
 
 
 @pytest.fixture(params=["direct", "folded"])

@@ -5,7 +5,7 @@ import numpy as np
 import tensorflow as tf
 from helpers import f64, graph_ops, kernels_in, normal, with_gradients
 from keras import layers
-from twin import randomize
+from samples import randomize
 
 import keras_fused as kf
 

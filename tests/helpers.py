@@ -1,16 +1,11 @@
 """Inputs, gradients and the accuracy rule."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 import tensorflow as tf
 from kernel_calls import dtype_of, shapes_in
+from processes import ROOT
 
-ROOT = Path(__file__).parents[1]
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 
@@ -21,10 +16,10 @@ def normal(shape, dtype="float32", seed=0):
     return tf.constant(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 
 
-def ones_for(arguments):
-    """Returns the tensors of a float32 call from `kernel_calls`."""
+def ones_for(arguments, dtype="float32"):
+    """Returns the tensors of a call from `kernel_calls`."""
     shapes = shapes_in(arguments)
-    return {name: tf.ones(shape, dtype_of(name, "float32")) for name, shape in shapes.items()}
+    return {name: tf.ones(shape, dtype_of(name, dtype)) for name, shape in shapes.items()}
 
 
 def f64(x):
@@ -78,16 +73,3 @@ def graph_ops(function, *inputs):
 
 def kernels_in(nodes):
     return {node.op.removeprefix("KerasFused>") for node in nodes if "KerasFused" in node.op}
-
-
-def python(*arguments, check=True, **environment):
-    """Runs a new interpreter, and returns its status and output."""
-    done = subprocess.run(
-        [sys.executable, "-P", *map(str, arguments)],
-        env=os.environ | environment,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
-    assert not check or done.returncode == 0, done.stdout
-    return done

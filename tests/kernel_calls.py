@@ -7,6 +7,7 @@ import numpy as np
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
+_VALUES |= {"matrix", "bias", "packed"}
 _OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8"}
 _GUARD = 0xA5
 
@@ -31,6 +32,12 @@ def dtype_of(operand, dtype):
 RELU = {"ceiling": real(math.inf)}
 EPSILON = {"epsilon": real(1e-3)}
 SLOPES = {"lower": real(0.1), "upper": real(0.4)}
+
+
+def slid(shape, span, stride):
+    """Returns the attributes of a window with "same" padding, and its output's shape."""
+    window = {"size_h": span, "size_w": span, "stride_h": stride, "stride_w": stride, "same": 1}
+    return window, (shape[0], -(-shape[1] // stride), -(-shape[2] // stride), shape[3])
 
 
 def plain_calls(size, width):
@@ -59,9 +66,21 @@ def plain_calls(size, width):
     yield "NormalizeSums", {**gated, "activation": 2, "want_activated": 1}
     yield "NormalizeSums", {**gated, "addend": x, **shortcut, **RELU, "want_gated": 1}
     yield "NormalizeGrad", {**gated, **sums, **RELU}
+    yield "ConcatShuffle", {"x": x, "y": x}
+    yield "ConcatShuffleGrad", {"grad": packed}
+    yield "FeedForwardGateGrad", {"grad": x, "packed": packed}
+    for activation, (span, stride) in enumerate([(3, 1), (5, 2), (3, 2), (5, 1)]):
+        window, out = slid(x, span, stride)
+        source = {"x": x, "weight": (span, span, width, 1), **window, **RELU}
+        if activation < 3:
+            source |= {"x_norm": norm, "activation": activation}
+            yield "Depthwise", {**source, "gamma": vector, "beta": vector, **EPSILON}
+            yield "DepthwiseGrad", {"grad": out, "y": out, "norm": norm, **sums, **source}
+        else:
+            yield "Depthwise", source
+            yield "DepthwiseGrad", {"grad": out, **source}
     for span, stride in [(3, 2), (2, 1)]:
-        window = {"size_h": span, "size_w": span, "stride_h": stride, "stride_w": stride, "same": 1}
-        pooled = (size[0], -(-size[1] // stride), -(-size[2] // stride), width)
+        window, pooled = slid(x, span, stride)
         yield "NormalizePool", {"x": x, "norm": norm, **window, **RELU}
         taps = {"gated": pooled, "taps": pooled}
         yield "NormalizePoolGrad", {**taps, "x": x, "norm": norm, **sums, **window}
@@ -93,9 +112,22 @@ def matrix_calls(size, depth, width, dtype):
     yield "NormalizeSums", {**folded, **summed}
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
     yield "WeightGrad", {"x": narrow, "grad": wide}
+    if lanes(dtype) == 8:
+        yield "Statistics", {**measured, "x_norm": (6, depth), **RELU}
+        yield (
+            "WeightGrad",
+            {"x": narrow, "grad": wide, "x_norm": (6, depth), "slope": real(1), **RELU},
+        )
     unfolded = {"x": narrow, "outer": weight, "grad_beta": vector, "weight": weight, "norm": norm}
     yield "FoldGrad", unfolded
     yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
+
+
+def dense_calls(size, depth, width):
+    """Yields the calls that take 16 bits alone, and of all GPUs only Hopper."""
+    x, packed = (*size, depth), (*size, 2 * width)
+    yield "FeedForwardGate", {"x": x, "matrix": (depth, 2 * width), "bias": (2 * width,)}
+    yield "FeedForwardGateGrad", {"grad": x, "matrix": (width, depth), "packed": packed}
 
 
 SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]

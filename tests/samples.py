@@ -1,9 +1,21 @@
-"""A model that holds every layer and activation."""
+"""Models that hold every layer and every pattern, and weights that are not neutral."""
 
 import keras
-from keras import layers
+import numpy as np
+from keras import layers, ops
 
 import keras_fused as kf
+from keras_fused.bench.kits import stock_shuffle, stock_swiglu
+
+
+def randomize(layer):
+    """Moves every weight but the kernels off its neutral value."""
+    rng = np.random.default_rng(1)
+    for weight in layer.weights:
+        if weight.name in ("gamma", "moving_variance"):
+            weight.assign(rng.uniform(0.5, 1.5, weight.shape))
+        elif weight.name != "kernel":
+            weight.assign(rng.normal(0, 0.3, weight.shape))
 
 
 def every_layer():
@@ -33,3 +45,19 @@ def every_layer():
             layers.Activation(kf.activations.swiglu),
         ]
     )
+
+
+def mobile_network():
+    """Stock layers in each pattern that `fuse` finds."""
+
+    def norm(x):
+        return layers.BatchNormalization(momentum=0.5)(x)
+
+    x = keras.Input((12, 12, 3))
+    y = layers.MaxPooling2D()(ops.relu(norm(layers.Conv2D(18, 3, padding="same")(x))))
+    z = ops.relu6(norm(layers.Conv2D(40, 1)(y)))
+    z = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(z)))
+    z = stock_shuffle(layers.concatenate([y, y + norm(layers.Conv2D(18, 1)(z))]), 2)
+    model = keras.Model(x, layers.Dense(4)(stock_swiglu(layers.Dense(16)(z))))
+    randomize(model)
+    return model

@@ -6,7 +6,7 @@ import itertools
 import sys
 
 import numpy as np
-from kernel_calls import DTYPES, lanes, matrix_calls, plain_calls, run_directly
+from kernel_calls import DTYPES, dense_calls, lanes, matrix_calls, plain_calls, run_directly
 
 
 def sweep(dtype, tilings, many_rows):
@@ -16,6 +16,7 @@ def sweep(dtype, tilings, many_rows):
         ((2, 3, 5), 7, 1),
         ((1, 5, 3), 10, 0),
         ((3, 9, 7), 48, 0),
+        ((1, 17, 16), 18, 0),
     ]:
         yield from ((*call, offset) for call in plain_calls(size, width))
     if dtype == "float64":
@@ -25,6 +26,8 @@ def sweep(dtype, tilings, many_rows):
         shapes.append(((9, 64, 65), 16, 24))
     for shape, tiling in itertools.product(shapes, tilings):
         yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
+    if lanes(dtype) == 8 and tilings[-1].get("hopper", 1):
+        yield from ((*call, 0) for shape in shapes for call in dense_calls(*shape))
 
 
 def main():

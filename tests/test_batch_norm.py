@@ -6,7 +6,8 @@ import pytest
 import tensorflow as tf
 from helpers import assert_accurate, assert_close, f64, normal, with_gradients
 from keras import layers
-from twin import POLICIES, randomize
+from samples import randomize
+from twin import POLICIES
 
 import keras_fused as kf
 

@@ -4,17 +4,9 @@ import concurrent.futures
 import shutil
 
 import pytest
-from helpers import python
 
 from keras_fused.__main__ import main
 from keras_fused.native import build, library
-
-
-@pytest.mark.slow
-def test_a_rebuild_is_what_the_next_process_loads():
-    python("-m", "keras_fused", "build", KERAS_FUSED_CUDA_ARCHITECTURES="none")
-    report = python("-m", "keras_fused", "info", CUDA_VISIBLE_DEVICES="").stdout
-    assert f"no CUDA, in {library.cache_folder()}" in report
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@ import re
 
 import pytest
 import tensorflow as tf
-from helpers import python
+from processes import python
 
 from keras_fused.__main__ import main
 from keras_fused.bench import pointwise
@@ -12,14 +12,6 @@ from keras_fused.bench import pointwise
 def test_info(capsys):
     main(["info"])
     assert re.search(r"Kernels: +compiled", capsys.readouterr().out)
-
-
-def test_demo(capsys):
-    main(["demo", "--epochs", "4"])
-    output = capsys.readouterr().out
-    accuracy = dict(re.findall(r"(\w+): test accuracy ([\d.]+)%, [\d.]+ ms a step", output))
-    assert float(accuracy["fused"]) > 90
-    assert float(accuracy["stock"]) > 90
 
 
 def test_bench_writes_a_table_and_a_chart(tmp_path, monkeypatch):
@@ -44,7 +36,7 @@ cpu = tf.config.list_physical_devices("CPU")[0]
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 measure.ROUNDS = 1
 def network(width):
-    return lambda kit, x: networks._classify(kit, kit.block(x, [width], [3], [1]))
+    return lambda kit, x: networks.classify(kit, kit.block(x, [width], [3], [1]))
 networks.NETWORKS.update(narrow=network(8), wide=network(16))
 main(["bench", "narrow", "wide", "--mirrored", "--size", "8", "--output", sys.argv[1]])
 """

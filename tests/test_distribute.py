@@ -15,17 +15,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from fusing import model_of
-from helpers import (
-    ROOT,
-    assert_accurate,
-    assert_close,
-    f64,
-    normal,
-    with_gradients,
-)
+from helpers import assert_accurate, assert_close, f64, normal, with_gradients
 from keras import layers, ops
-from samples import every_layer
-from twin import make_block, randomize, watch_units
+from processes import ROOT
+from samples import every_layer, randomize
+from twin import make_block, watch_units
 
 import keras_fused as kf
 from keras_fused import native
@@ -110,6 +104,9 @@ LAYERS = {
         [4, 16], [3, 1], 2, use_bias=True, shortcut=True, repeats=2, **SYNCHRONIZED
     ),
     "stem": lambda: kf.FusedConvBNReLUBlock(8, max_pool=(3, 2), **SYNCHRONIZED),
+    "mobile": lambda: kf.FusedConvBNReLUBlock(
+        [16, 16, 8], [1, 3, 1], depthwise=[False, True, False], shortcut=True, **SYNCHRONIZED
+    ),
     "norm": lambda: kf.FusedBatchNormReLU(activation="silu", **SYNCHRONIZED),
     "pre-activation": lambda: kf.FusedBNReLUConv(4, **SYNCHRONIZED),
     "fused": lambda: kf.fuse(model_of(lambda x: stock_network(x, True))),

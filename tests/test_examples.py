@@ -8,13 +8,14 @@ import re
 import keras
 import numpy as np
 import pytest
-from helpers import ROOT, python
+from processes import ROOT, python
 
 import keras_fused as kf
 
 
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(kf.__path__, "keras_fused.")]
+    names = [name for name in names if not re.search(r"\.(jax|torch)", name)]
     scope = {"kf": kf, "keras": keras, "np": np}
     results = [doctest.testmod(importlib.import_module(name), extraglobs=scope) for name in names]
     assert sum(result.attempted for result in results) > 10
@@ -42,3 +43,11 @@ def test_notebook(path):
     notebook = nbclient.execute(nbformat.read(path, 4), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def test_the_manual_builds(tmp_path):
+    python("-m", "mkdocs", "build", "--strict", "-f", ROOT / "mkdocs.yml", "-d", tmp_path)
+    assert "<svg" in (tmp_path / "performance/index.html").read_text()
+    reference = (tmp_path / "api/index.html").read_text()
+    public = {*kf.__all__, *kf.ops.__all__} - {"layers", "ops"}
+    assert not [name for name in public if f'.{name}"' not in reference]

@@ -6,7 +6,8 @@ import keras
 import numpy as np
 import pytest
 from fusing import Residual, conv_norm, model_of
-from helpers import assert_close, normal, python
+from helpers import assert_close, normal
+from processes import python
 from samples import every_layer
 
 import keras_fused as kf

@@ -11,7 +11,9 @@ from keras_fused.ops.chain.units import Convolution
 
 
 @pytest.mark.parametrize("for_gpu", [False, True])
-@pytest.mark.parametrize(("size", "channels"), [(1, 5), (2, 5), (3, 5), (6, 1), (7, 3)])
+@pytest.mark.parametrize(
+    ("size", "channels"), [(1, 5), (2, 5), (3, 5), (3, 3), (4, 2), (6, 1), (7, 3)]
+)
 def test_equals_the_plain_convolution(size, channels, for_gpu, monkeypatch):
     monkeypatch.setattr(native, "has_gpu", lambda: for_gpu)
     monkeypatch.setattr(native, "matrix_kernels_serve", lambda dtype: for_gpu)

@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import f64, needs_gpu, python
-from kernel_calls import dtype_of, matrix_calls, operand, plain_calls, shapes_in
+from helpers import f64, needs_gpu
+from kernel_calls import dense_calls, dtype_of, matrix_calls, operand, plain_calls, shapes_in
+from processes import python
 
 from keras_fused import native
 from keras_fused.native import matrix
@@ -65,9 +66,15 @@ SUMS = {
     "grad_gamma2",
     "grad_weight",
     "grad_bias",
+    "x_grad_beta",
+    "x_grad_gamma",
     "outer",
     "shared_gamma",
 }
+
+
+def has_rows(name, shape):
+    return name == "mask" or (len(shape) > 2 and "weight" not in name)
 
 
 def calls_of_every_kernel():
@@ -75,8 +82,11 @@ def calls_of_every_kernel():
     products = list(matrix_calls(SIZE, WIDTH, WIDTH, "bfloat16"))
     if matrix.uses_hopper():
         products += [(k, arguments | {"hopper": 1}) for k, arguments in products if k != "FoldGrad"]
+        products += dense_calls(SIZE, WIDTH, WIDTH)
     for kernel, arguments in [*plain_calls(SIZE, WIDTH), *products]:
-        largest = max(np.prod(shape) for shape in shapes_in(arguments).values() if len(shape) > 2)
+        largest = max(
+            np.prod(shape) for name, shape in shapes_in(arguments).items() if has_rows(name, shape)
+        )
         yield kernel, arguments, int(2**31 // largest).bit_length()
 
 
@@ -92,7 +102,7 @@ def test_more_than_two_billion_elements():
             small[name] = x = tf.constant(stored.view(dtype))
             if name in SUMS:
                 x *= 2.0**doublings
-            elif name == "mask" or len(shape) > 2:
+            elif has_rows(name, shape):
                 if (shape, dtype) not in repeated:
                     for _ in range(doublings):
                         x = tf.concat([x, x], 0)
@@ -102,7 +112,7 @@ def test_more_than_two_billion_elements():
         names = [each.name for each in native.load().module.kernels()[kernel].outputs]
         pairs = zip(names, tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
         for name, ours, own in pairs:
-            if len(own.shape) > 2 or name == "mask":
+            if has_rows(name, own.shape):
                 check_last_rows(
                     f64(ours[ours.shape[0] - own.shape[0] :]), f64(own), arguments, kernel
                 )

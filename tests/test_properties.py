@@ -89,6 +89,29 @@ def test_blocks_equal_the_reference(options, size, width, data_format, training)
         assert_close(ours, results(block, x, training), 1e-8)
 
 
+@examples(60)
+@given(
+    st.tuples(st.integers(0, 2), st.integers(1, 19), st.integers(1, 19), st.integers(1, 35)),
+    st.booleans(),
+    st.data(),
+)
+def test_depthwise_chains_equal_the_reference(shape, training, data):
+    def pair(*choices):
+        return data.draw(st.lists(one_of(*choices), min_size=2, max_size=2))
+
+    options = {
+        "kernel_size": pair(3, 5),
+        "strides": pair(1, 2),
+        "padding": pair("same", 2, ((2, 2), (2, 3)), ((4, 0), (0, 4))),
+        "activation": pair("relu", "relu6", "leaky_relu", "silu", "hard_silu", None),
+    }
+    block = make_block("float64", shape, [shape[3]] * 2, depthwise=True, **options, epsilon=0.1)
+    x = normal(shape, "float64")
+    ours = results(block, x, training)
+    with kf.kernels("reference"):
+        assert_close(ours, results(block, x, training), 1e-8)
+
+
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
 @examples(3)
 @given(st.lists(st.integers(1, 20), min_size=3, max_size=3), sizes(), st.booleans())

@@ -3,17 +3,21 @@
 import pytest
 import tensorflow as tf
 from helpers import ones_for
-from kernel_calls import SMALL_CALLS, shapes_in
+from kernel_calls import SMALL_CALLS, dense_calls, shapes_in
 
 import keras_fused as kf
 from keras_fused import native
 
 # The form of each kernel that has the most operands.
-CALLS = dict(sorted(SMALL_CALLS, key=lambda form: len(shapes_in(form[1]))))
+FORMS = [*SMALL_CALLS, *dense_calls((2, 4, 4), 8, 8)]
+CALLS = dict(sorted(FORMS, key=lambda form: len(shapes_in(form[1]))))
 
 
 def call(kernel, arguments):
-    return native.call(kernel, **arguments | ones_for(arguments))
+    if "matrix" not in arguments:
+        return native.call(kernel, **arguments | ones_for(arguments))
+    with tf.device("CPU"):
+        return native.call(kernel, **arguments | ones_for(arguments, "bfloat16"))
 
 
 def test_every_kernel_is_listed():
@@ -41,6 +45,11 @@ def test_shapes_that_disagree(kernel):
         ("NormalizePool", {"stride_h": 0}),
         ("NormalizePool", {"same": 0, "top": 3}),
         ("NormalizePool", {"same": 0, "size_w": 5}),
+        ("Depthwise", {"stride_h": 3}),
+        ("Depthwise", {"beta": None}),
+        ("DepthwiseGrad", {"size_h": 4, "size_w": 4}),
+        ("DepthwiseGrad", {"y": None}),
+        ("FeedForwardGate", {"matrix": (8, 8), "bias": None}),
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
     ],

@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal, python
+from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal
 from keras import layers
+from processes import python
 from samples import every_layer
 
 from keras_fused.bench import demo, kits, networks

@@ -8,9 +8,13 @@ import numpy as np
 import tensorflow as tf
 from helpers import UNIT, assert_accurate, f64, with_gradients
 from keras import layers
+from samples import randomize
 
 import keras_fused as kf
-from keras_fused.ops.chain import direct, folded
+from keras_fused.ops.arguments import widen
+from keras_fused.ops.chain import direct, folded, reference
+from keras_fused.ops.chain.convolutions import Pending
+from keras_fused.ops.chain.norm import NormRows
 
 POLICIES = {"float16": "mixed_float16", "bfloat16": "mixed_bfloat16", "tf32": "float32"}
 
@@ -81,6 +85,8 @@ class StockBlock:
                         x = self.norm("1x1", x, training)
                     y = y + x
                 activation, given = keras.activations.get(name), next(outputs, None)
+                if given is not None:
+                    given = given[..., : y.shape[-1]]  # without a widened chain's zero channels
                 if given is None or given.shape != y.shape or str(name) not in KINKED:
                     y = activation(y)
                 else:
@@ -106,7 +112,12 @@ def watch_units():
     def spy(name, forward):
         def run(*args):
             result = forward(*args)
-            seen.append((name, result[0]))
+            output = result[0]
+            if isinstance(output, Pending):
+                rows = NormRows(*tf.unstack(output.table))
+                z = (widen(output.x) - rows.center) * rows.scale + rows.offset
+                output = reference.activate(z, output.activation)
+            seen.append((name, output))
             return result
 
         return run
@@ -116,16 +127,6 @@ def watch_units():
         mock.patch.object(folded, "forward", spy("folded", folded.forward)),
     ):
         yield seen
-
-
-def randomize(layer):
-    """Moves every weight but the kernels off its neutral value."""
-    rng = np.random.default_rng(1)
-    for weight in layer.weights:
-        if weight.name in ("gamma", "moving_variance"):
-            weight.assign(rng.uniform(0.5, 1.5, weight.shape))
-        elif weight.name != "kernel":
-            weight.assign(rng.normal(0, 0.3, weight.shape))
 
 
 def make_block(precision, shape, *args, **kwargs):

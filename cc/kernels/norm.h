@@ -139,13 +139,36 @@ struct Activation {
     return g;
   }
 
+  // Activates z in place and returns its slopes, in the fewest instructions.
+  template <int V>
+  KF_INLINE Lanes<A, V> evaluate(Lanes<A, V>& z) const {
+    Lanes<A, V> slopes;
+    if (kind == kSilu) {
+      KF_LANES (i, V) {
+        const A gate = sigmoid(z[i]);
+        z[i] *= gate;
+        slopes[i] = std::fma(z[i], 1 - gate, gate);
+      }
+    } else if (kind == kHardSilu) {
+      KF_LANES (i, V) {
+        slopes[i] = z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : z[i] * A(1. / 3) + A(0.5);
+        z[i] *= clamp<A>((z[i] + 3) * A(1. / 6), 0, 1);
+      }
+    } else {
+      KF_LANES (i, V) slopes[i] = rectifier.passes(z[i]) ? 1 : rectifier.slope;
+      if (rectifier.slope != 0) return z = rectifier.forward(z), slopes;
+      KF_LANES (i, V) z[i] = clamp<A>(z[i], 0, rectifier.ceiling);
+    }
+    return slopes;
+  }
+
   int kind;
   Rectifier<A> rectifier;
 };
 
-// Batch norm's input gradient from the gradient g of its output, as scale * g + slope * (x -
-// center)
-// + constant. Frozen statistics have no sums, and only the first term.
+// Batch norm's input gradient from the gradient g of its output, as
+// scale * g + slope * (x - center) + constant. Frozen statistics have no sums, and only the first
+// term.
 template <class A>
 struct NormGradient {
   NormGradient(const Call& call, const Shape& shape)
@@ -155,13 +178,16 @@ struct NormGradient {
         channels(shape.back()),
         share(1.0 / shape.rows()) {}
 
-  static void infer(Call& call) {
-    const Shape& shape = call.shape_with_channels("x");
+  static void expect(const Call& call, int64_t channels) {
     require(call.has("grad_beta") == call.has("grad_gamma"), "Give both sums or neither");
-    expect_norm(call, "norm", shape.back());
-    call.expect("grad_beta", {shape.back()});
-    call.expect("grad_gamma", {shape.back()});
-    call.produce("grad_x", shape);
+    expect_norm(call, "norm", channels);
+    call.expect("grad_beta", {channels});
+    call.expect("grad_gamma", {channels});
+  }
+
+  static void infer(Call& call) {
+    expect(call, call.shape_with_channels("x").back());
+    call.produce("grad_x", call.shape("x"));
   }
 
   template <int V>
@@ -185,9 +211,10 @@ struct NormGradient {
     return t;
   }
 
-  template <int V>
+  // Without sums the correction is zero. kBranchless adds it all the same.
+  template <bool kBranchless = false, int V>
   KF_INLINE Lanes<A, V> operator()(const Terms<V>& t, const Lanes<A, V>& x, Lanes<A, V> g) const {
-    if (grad_beta) {
+    if (kBranchless || grad_beta) {
       KF_LANES (i, V) {
         const A correction = std::fma(x[i] - t.affine.center[i], t.slope[i], t.constant[i]);
         g[i] = std::fma(g[i], t.affine.scale[i], correction);

@@ -3,51 +3,10 @@
 // The forward pass also keeps each window's winning input and its position. Batch norm's sums are
 // then taken over the pooled tensor, and the backward pass here needs no search.
 #include "kernels/norm.h"
+#include "kernels/window.h"
 
 namespace kf {
 namespace {
-
-const std::vector<const char*> kWindowAttributes = {
-    "size_h", "size_w", "stride_h", "stride_w", "same", "top", "bottom", "left", "right"};
-
-struct Axis {
-  Axis(const Call& call, int index) {
-    const int64_t length = call.shape("x")[1 + index];
-    auto attribute = [&](int at) {
-      const int64_t value = call.integer(kWindowAttributes[at]);
-      require(value >= (at < 4) && value < 256, "`", kWindowAttributes[at], "` cannot be ", value);
-      return static_cast<int>(value);
-    };
-    size = attribute(index), stride = attribute(2 + index), before = attribute(5 + 2 * index);
-    const int after = attribute(6 + 2 * index);
-    require(before < size && after < size && length < (1 << 30), "A window of ", size,
-            " cannot have padding ", before, " and ", after, " on length ", length);
-    input = length;
-    if (length == kUnknown) {
-      output = kUnknown;
-    } else if (call.integer("same")) {
-      output = ceil_div(input, stride);
-      before = std::max(0, (output - 1) * stride + size - input) / 2;
-    } else {
-      require(input > 0 && input + before + after >= size, "A window of ", size,
-              " does not fit length ", input);
-      output = (input + before + after - size) / stride + 1;
-    }
-  }
-
-  // How many strides cover the input and the padding before it.
-  KF_ANYWHERE int cells() const { return (before + input + stride - 1) / stride; }
-
-  int size, stride, before, input, output;
-};
-
-Shape pooled_shape(const Call& call) {
-  const Shape& shape = call.shape_with_channels("x");
-  require(shape.rank() == 4, "`x` must have rank 4. Received: shape ", shape);
-  const Axis h(call, 0), w(call, 1);
-  require(h.size * w.size <= 256, "A window holds at most 256 pixels. Received: ", h.size * w.size);
-  return {shape[0], h.output, w.output, shape[3]};
-}
 
 // kUsual fixes the window at 3x3 with stride 2, so that the loops unroll and their loads overlap.
 template <bool kUsual>
@@ -68,7 +27,6 @@ struct Pixel {
   int y, x;
 };
 
-KF_INLINE bool inside(int i, int length) { return unsigned(i) < unsigned(length); }
 KF_INLINE int nearest(int i, int length) { return clamp(i, 0, length - 1); }
 
 template <class T, bool kUsual>
@@ -223,16 +181,14 @@ void run_stage(const Call& call, Device& device) {
 
 struct NormalizePool {
   static Kernel declare() {
-    auto attributes = kWindowAttributes;
-    attributes.insert(attributes.end(), {"slope", "ceiling"});
     return {"NormalizePool",
             {{"x"}, {"norm", Role::kWide}},
             {{"out"}, {"winners"}, {"taps", Role::kByte}},
-            attributes};
+            with_window({"slope", "ceiling"})};
   }
 
   static void infer(Call& call) {
-    const Shape pooled = pooled_shape(call);
+    const Shape pooled = windowed_shape(call);
     expect_norm(call, "norm", pooled.back());
     for (const char* output : {"out", "winners", "taps"}) call.produce(output, pooled);
   }
@@ -258,8 +214,8 @@ struct NormalizePoolGrad {
   }
 
   static void infer(Call& call) {
-    call.expect("gated", pooled_shape(call));
-    call.expect("taps", pooled_shape(call));
+    call.expect("gated", windowed_shape(call));
+    call.expect("taps", windowed_shape(call));
     NormGradient<float>::infer(call);
   }
 

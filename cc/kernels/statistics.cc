@@ -1,82 +1,27 @@
 // Batch norm's table for x, or for the 1x1 convolution x @ weight, which is then an output too.
+// With `x_norm`, the convolution takes x through it and a rectifier first.
 #include "kernels/matrix/product.h"
+#include "kernels/measure.h"
 
 namespace kf {
 namespace {
 
-// Sums x - shift and its square. The shift is the mean of a few rows, so the variance survives a
-// mean that dwarfs the spread.
-template <class T>
-struct Measure {
-  using A = Wide<T>;
-  static constexpr int kSums = 2, kRows = 8, kSamples = 8;
-  static constexpr bool kRescales = false;
-
-  template <int V>
-  KF_INLINE Lanes<A, V> prepare(int channel) const {
-    Lanes<A, V> shift = load<V>(samples + channel), drift = {};
-    if (spacing == 0) return shift;
-    KF_UNROLL
-    for (int n = 1; n < kSamples; ++n) {
-      const auto sample = load<V>(samples + n * spacing + channel);
-      KF_LANES (i, V) drift[i] += sample[i] - shift[i];
-    }
-    KF_LANES (i, V) shift[i] += drift[i] / kSamples;
-    return shift;
-  }
-
-  KF_INLINE void hint(int64_t, int) const {}
-
-  template <int V>
-  KF_INLINE bool read(int64_t, int) const {
-    return true;
-  }
-
-  template <int V>
-  KF_INLINE void apply(int64_t row, int channel, const Lanes<A, V>& shift, bool, Lanes<A, V> value,
-                       Lanes<A, V>* sums) const {
-    if (out) {
-      // The statistics are those of the values as stored.
-      const auto rounded = pack<T>(value);
-      put(out + row * channels + channel, rounded);
-      value = unpack(rounded);
-    }
-    KF_LANES (i, V) {
-      const A deviation = value[i] - shift[i];
-      sums[0][i] += deviation;
-      sums[1][i] = std::fma(deviation, deviation, sums[1][i]);
-    }
-  }
-
-  const T* samples;
-  int64_t spacing;
-  T* out;
-  int channels;
-};
-
-template <class T>
-struct FinishStatistics {
-  KF_INLINE void operator()(int channel, const Lanes<double, 2>& totals) const {
-    if (rows == 0) return write(channel, 0, 0);
-    const double drift = totals[0] / rows, shift = measure.template prepare<1>(channel)[0];
-    write(channel, shift + drift, totals[1] / rows - drift * drift);
-  }
-
-  Measure<T> measure;
-  NormWriter<Wide<T>> write;
-  int64_t rows;
-};
-
 struct Statistics {
   static Kernel declare() {
     return {"Statistics",
-            {{"x"}, optional("weight", Role::kWide), {"gamma", Role::kWide}, {"beta", Role::kWide}},
+            {{"x"},
+             optional("weight", Role::kWide),
+             {"gamma", Role::kWide},
+             {"beta", Role::kWide},
+             optional("x_norm", Role::kWide)},
             {{"out"}, {"norm", Role::kWide}},
-            with_tiling({"epsilon"})};
+            with_tiling({"epsilon", "slope", "ceiling"})};
   }
 
   static void infer(Call& call) {
     if (call.has("weight")) call.produce("out", product_shape(call, "x", "weight", false));
+    require(call.has("weight") || !call.has("x_norm"), "`x_norm` needs `weight`");
+    Prologue<float>::infer(call);
     NormWriter<float>::infer(call, call.shape_with_channels(call.has("out") ? "out" : "x").back());
   }
 
@@ -96,9 +41,30 @@ struct Statistics {
       const Factors<T> factors = {
           factor<T>(call, "x", "weight"), {}, rows, channels, false, sample};
       const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
-      device.finish<2>(multiply(call, device, pack_weights(call, device, factors), measure),
+      device.finish<2>(convolve(call, device, factors, measure),
                        FinishStatistics<T>{measure, write, rows});
     }
+  }
+
+  template <class T>
+  static auto convolve(const Call& call, Device& device, const Factors<T>& factors,
+                       const Measure<T>& measure) {
+    if constexpr (sizeof(T) == 2) {
+      if (call.has("x_norm")) {
+        // Packing takes its sample from the middle row, which must be activated too.
+        const WithPrologue<Measure<T>, T> epilogue = {measure, Prologue<T>(call)};
+        Factors<T> middle = factors;
+        middle.rows = std::min<int64_t>(factors.rows, 1);
+        const int64_t start = device.planning() ? 0 : factors.rows / 2 * factors.first.width;
+        expect_aligned(call);
+        middle.first.input =
+            epilogue.prologue.written(device, factors.first.input + start, middle.rows);
+        Product<T> product = pack_weights(call, device, middle);
+        product.factors = factors;
+        return multiply(call, device, product, epilogue);
+      }
+    }
+    return multiply(call, device, pack_weights(call, device, factors), measure);
   }
 };
 

@@ -1,4 +1,5 @@
-// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad.
+// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. With
+// `x_norm`, x is taken through it and a rectifier first.
 #include "kernels/matrix/outer.h"
 
 namespace kf {
@@ -7,14 +8,15 @@ namespace {
 struct WeightGrad {
   static Kernel declare() {
     return {"WeightGrad",
-            {{"x"}, {"grad"}},
+            {{"x"}, {"grad"}, optional("x_norm", Role::kWide)},
             {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
-            with_tiling({})};
+            with_tiling({"slope", "ceiling"})};
   }
 
   static void infer(Call& call) {
     const int64_t width = expect_matrix(call, "x"), columns = expect_matrix(call, "grad");
     call.expect("grad", call.shape("x").with_width(columns));
+    Prologue<float>::infer(call);
     call.produce("grad_weight", {width, columns});
     call.produce("grad_bias", {columns});
   }
@@ -35,6 +37,12 @@ struct WeightGrad {
     auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
       (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
     };
+    if constexpr (sizeof(T) == 2) {
+      if (call.has("x_norm")) {
+        const WithPrologue<Outer<T>, T> activated = {outer, Prologue<T>(call)};
+        return device.finish<1>(sum_outer<false>(call, device, activated), write);
+      }
+    }
     device.finish<1>(sum_outer<false>(call, device, outer), write);
   }
 };

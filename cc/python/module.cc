@@ -1,17 +1,19 @@
-// keras_fused's pybind11 module: the kernels' descriptions, and direct calls on DLPack tensors.
-// It does not load TensorFlow.
+// keras_fused's pybind11 module: the kernels' descriptions, their FFI handlers for JAX, and
+// direct calls on DLPack tensors. It does not load TensorFlow.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "dlpack/dlpack.h"
 #include "kernels/core/gpu.h"
 #include "kernels/core/kernel.h"
+#include "xla/handlers.h"
 
 namespace kf {
 namespace {
 
 namespace py = pybind11;
 using Capsules = std::map<std::string, py::capsule>;
+using Descriptions = std::map<std::string, std::pair<std::vector<int64_t>, std::string>>;
 using Attributes = std::map<std::string, int64_t>;
 
 const DLTensor& unwrap(const py::capsule& capsule) {
@@ -43,6 +45,43 @@ Tensor tensor_of(const py::capsule& capsule, const DLDevice& device) {
   return {true, dtype->second, shape, static_cast<char*>(tensor.data) + tensor.byte_offset};
 }
 
+void infer(Call& call, const Attributes& attributes) {
+  for (size_t i = 0; i < call.attributes.size(); ++i) {
+    call.attributes[i] = attributes.at(call.kernel.attributes[i]);
+  }
+  call.infer();
+}
+
+py::dict needs(const Call& call, size_t workspace_bytes) {
+  py::dict needed;
+  for (size_t i = 0; i < call.outputs.size(); ++i) {
+    const Tensor& output = call.outputs[i];
+    if (!output.present) continue;
+    const std::vector<int64_t>& shape = output.shape;
+    needed[call.kernel.outputs[i].name] = py::make_tuple(shape, name_of(output.dtype));
+  }
+  needed["workspace"] = py::make_tuple(std::vector{workspace_bytes}, "uint8");
+  return needed;
+}
+
+// The workspace serves either platform, since JAX picks one only after it has traced.
+py::dict plan(const std::string& name, const Descriptions& inputs, const Attributes& attributes) {
+  Call call(kernels().at(name));
+  for (size_t i = 0; i < call.inputs.size(); ++i) {
+    const auto found = inputs.find(call.kernel.inputs[i].name);
+    if (found == inputs.end()) continue;
+    const auto& [sizes, dtype] = found->second;
+    int code = 0;
+    while (DType(code) < DType::kUInt8 && dtype != name_of(DType(code))) ++code;
+    require(dtype == name_of(DType(code)), "No kernel takes a tensor of dtype ", dtype);
+    call.inputs[i] = {true, DType(code), Shape(sizes.begin(), sizes.end())};
+  }
+  infer(call, attributes);
+  const size_t on_gpu =
+      call.kernel.runs_on(Platform::kCuda) ? call.workspace_bytes(Platform::kCuda) : 0;
+  return needs(call, std::max(on_gpu, call.workspace_bytes(Platform::kCpu)));
+}
+
 // One call on given inputs. It keeps them alive, and tells what outputs and workspace it needs.
 class DirectCall {
  public:
@@ -55,24 +94,11 @@ class DirectCall {
       const auto found = inputs.find(call_.kernel.inputs[i].name);
       if (found != inputs.end()) call_.inputs[i] = tensor_of(found->second, device_);
     }
-    for (size_t i = 0; i < call_.attributes.size(); ++i) {
-      call_.attributes[i] = attributes.at(call_.kernel.attributes[i]);
-    }
-    call_.infer();
+    infer(call_, attributes);
     workspace_bytes_ = call_.workspace_bytes(platform_);
   }
 
-  py::dict outputs() const {
-    py::dict needed;
-    for (size_t i = 0; i < call_.outputs.size(); ++i) {
-      const Tensor& output = call_.outputs[i];
-      if (!output.present) continue;
-      const std::vector<int64_t>& shape = output.shape;
-      needed[call_.kernel.outputs[i].name] = py::make_tuple(shape, name_of(output.dtype));
-    }
-    needed["workspace"] = py::make_tuple(std::vector{workspace_bytes_}, "uint8");
-    return needed;
-  }
+  py::dict outputs() const { return needs(call_, workspace_bytes_); }
 
   double run(const Capsules& outputs, [[maybe_unused]] int repeats) {
     for (size_t i = 0; i < call_.outputs.size(); ++i) {
@@ -115,6 +141,12 @@ PYBIND11_MODULE(_kernels, module) {
       .def_readonly("outputs", &Kernel::outputs)
       .def_readonly("attributes", &Kernel::attributes);
   module.def("kernels", kernels);
+  module.def("plan", plan, "The shape and dtype of each result, from those of the inputs.");
+  module.def("ffi_handler", [](bool cuda) {
+    return py::capsule(
+        reinterpret_cast<void*>(ffi_handler(cuda ? Platform::kCuda : Platform::kCpu)));
+  });
+  module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 
   py::class_<DirectCall>(module, "Call", py::module_local())
       .def(py::init<const std::string&, const Capsules&, const Attributes&>())

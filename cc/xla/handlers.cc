@@ -18,6 +18,9 @@ Tensor tensor_of(const ffi::AnyBuffer& buffer) {
       {ffi::F16, DType::kFloat16}, {ffi::BF16, DType::kBFloat16}, {ffi::F32, DType::kFloat32},
       {ffi::F64, DType::kFloat64}, {ffi::S64, DType::kInt64},     {ffi::U8, DType::kUInt8}};
   const auto dimensions = buffer.dimensions();
+  if (buffer.element_type() == ffi::U32 && dimensions.size() == 2 && dimensions[1] == 2) {
+    return {true, DType::kInt64, {dimensions[0]}, buffer.untyped_data()};
+  }
   return {true, kDTypes.at(buffer.element_type()), Shape(dimensions.begin(), dimensions.end()),
           buffer.untyped_data()};
 }

@@ -2,7 +2,7 @@
 //
 // The arguments are the inputs that are present. The results are the outputs that are present, then
 // the workspace. Beside the kernel's own attributes, `kernel` is its name and `present` has a bit
-// for each input that is given.
+// for each input that is given. JAX, which may lack 64 bits, passes n int64 as (n, 2) uint32.
 #pragma once
 
 #include "kernels/core/kernel.h"

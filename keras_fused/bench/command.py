@@ -35,9 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("batch", "a model's batch size", type=positive)
     option("size", "a model's image height and width", type=positive)
     option("mib", "the size of an op's input", type=positive)
+    parser.add_argument(
+        "--fuse", action="store_true", help="time a network of stock layers before and after fuse"
+    )
     parser.add_argument("--predict", action="store_true", help="time a model's inference")
     parser.add_argument(
-        "--frozen", action="store_true", help="freeze the batch norms of a keras.applications model"
+        "--frozen", action="store_true", help="freeze the batch norms of a model that is fused"
     )
     parser.add_argument(
         "--mirrored",
@@ -58,7 +61,7 @@ def run(arguments: argparse.Namespace) -> None:
     """Runs the cases with the compiled kernels, and saves the results after each."""
     from tqdm import tqdm
 
-    from keras_fused.bench import models, pointwise, profile
+    from keras_fused.bench import models, pointwise
 
     known = [*_OPS, *NETWORKS]
     applications = [name for name in dir(keras.applications) if name[0].isupper()]
@@ -67,8 +70,21 @@ def run(arguments: argparse.Namespace) -> None:
             f"The cases are {', '.join(known)} and the models of keras.applications. "
             f"Received: {', '.join(unknown)}"
         )
-    if arguments.frozen and (others := [c for c in arguments.cases or known if c in known]):
-        raise ValueError(f"--frozen needs a model of keras.applications. Received: {others[0]}")
+    if (
+        arguments.frozen
+        and not arguments.fuse
+        and (others := [c for c in arguments.cases or known if c in known])
+    ):
+        raise ValueError(
+            f"--frozen needs --fuse or a model of keras.applications. Received: {others[0]}"
+        )
+    on_tensorflow = keras.backend.backend() == "tensorflow"
+    if (arguments.mirrored or arguments.kernels) and not on_tensorflow:
+        raise ValueError(
+            f"--mirrored and --kernels need TensorFlow. Received: {keras.backend.backend()}"
+        )
+    if arguments.jit is None and not on_tensorflow:
+        arguments.jit = True
     if arguments.mirrored:
         arguments.jit = False
     table, chart = Path(f"{arguments.output}.csv"), Path(f"{arguments.output}.png")
@@ -82,6 +98,8 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.kernels:
         if not gpus:
             raise ValueError("--kernels needs a GPU")
+        from keras_fused.bench import profile
+
         with native.kernels("native"):
             for case in (case for case in arguments.cases or known if case in NETWORKS):
                 print(*profile.table(case, arguments), sep="\n")
@@ -93,7 +111,9 @@ def run(arguments: argparse.Namespace) -> None:
             progress.set_description(case)
             try:
                 results.append((pointwise if case in _OPS else models).compare(case, arguments))
-            except native.backend().OutOfMemoryError:
+            except Exception as error:
+                if not native.backend().out_of_memory(error):
+                    raise
                 raise RuntimeError(f"{case} ran out of memory. Lower --batch or --mib.") from None
             progress.write(report.describe(results[-1]))
             report.write_table(results, device, table)

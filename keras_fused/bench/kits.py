@@ -82,6 +82,10 @@ class StockKit:
     def swiglu(self, x: Tensor) -> Tensor:
         return stock_swiglu(x)
 
+    def feed_forward(self, x: Tensor, width: int) -> Tensor:
+        gate, up = (self.apply(layers.Dense(width, use_bias=False), x) for _ in range(2))
+        return self.apply(layers.Dense(x.shape[-1], use_bias=False), ops.silu(gate) * up)
+
     def rrelu(self, x: Tensor) -> Tensor:
         return StockRReLU()(x)
 
@@ -99,6 +103,9 @@ class FusedKit(StockKit):
     def swiglu(self, x: Tensor) -> Tensor:
         return kf.SwiGLU()(x)
 
+    def feed_forward(self, x: Tensor, width: int) -> Tensor:
+        return self.apply(kf.SwiGLUFeedForward(width), x)
+
     def rrelu(self, x: Tensor) -> Tensor:
         return kf.RReLU()(x)
 
@@ -113,5 +120,5 @@ def twins(
         models[side] = keras.Model(x, network(kit, x), name=side)
     weights = ([w for layer in kit.made for w in layer.weights] for kit in kits.values())
     for source, target in zip(*weights, strict=True):
-        target.assign(source)
+        target.assign(source.numpy())  # a copy, since JAX consumes the arrays that it trains
     return models

@@ -1,8 +1,10 @@
 """Checking and timing two sides of a comparison."""
 
+import importlib
 import statistics
 import time
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import keras
@@ -26,6 +28,11 @@ class Result(NamedTuple):
     @property
     def speedup(self) -> float:
         return self.stock_ms / self.fused_ms
+
+
+def driver() -> ModuleType:
+    """Returns the module that runs steps on the backend in use."""
+    return importlib.import_module(f"keras_fused.bench.{keras.backend.backend()}")
 
 
 def positive(text: str) -> int:

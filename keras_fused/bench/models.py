@@ -2,13 +2,10 @@
 
 import argparse
 import contextlib
-import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
 import keras
-import tensorflow as tf
 
 import keras_fused as kf
 from keras_fused.bench import kits, measure, networks
@@ -20,42 +17,18 @@ def _step(
 ) -> Callable[[], Any]:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), loss, jit_compile=arguments.jit)
-    if arguments.predict:
-        model.make_predict_function()
-        return lambda: model.predict_function([(x,)])
-    model.optimizer.build(model.trainable_variables)
-    model.make_train_function()
-    batches = itertools.repeat((x, y))
-    return lambda: model.train_function(batches)["loss"]
-
-
-def _peak_gib(step: Callable[[], Any], resident: int) -> float | None:
-    """Returns the most GPU memory that a step adds, plus `resident` bytes of its own."""
-    if not tf.config.get_visible_devices("GPU"):
-        return None
-    measure.seconds(step)
-    tf.config.experimental.reset_memory_stats("GPU:0")
-    measure.seconds(step)
-    memory = tf.config.experimental.get_memory_info("GPU:0")
-    return (memory["peak"] - memory["current"] + resident) / 2**30
-
-
-@functools.cache
-def _strategy() -> Any:
-    """Returns one for all cases, since the collective ops of two would share their keys."""
-    return tf.distribute.MirroredStrategy()
+    return measure.driver().step(model, x, None if arguments.predict else y)
 
 
 def _twins(name: str, arguments: argparse.Namespace) -> dict[str, keras.Model]:
-    """Builds a network from each kit, or a `keras.applications` model twice and fuses one."""
-    shape = (arguments.size, arguments.size, 3)
-    if name in networks.NETWORKS:
+    """Builds a network from each kit, or a stock model twice and fuses one."""
+    shape = networks.input_shape(name, arguments.size)
+    if name in networks.NETWORKS and not arguments.fuse:
         return kits.twins(networks.NETWORKS[name], shape)
-    options = {"weights": None, "input_shape": shape, "classifier_activation": None}
     models = {}
     for side in ("stock", "fused"):
         keras.utils.set_random_seed(0)
-        models[side] = getattr(keras.applications, name)(**options)
+        models[side] = _stock(name, shape)
         for layer in models[side].layers:
             if arguments.frozen and isinstance(layer, keras.layers.BatchNormalization):
                 layer.trainable = False
@@ -63,12 +36,20 @@ def _twins(name: str, arguments: argparse.Namespace) -> dict[str, keras.Model]:
     return models
 
 
+def _stock(name: str, shape: tuple[int, ...]) -> keras.Model:
+    if name in networks.NETWORKS:
+        x = keras.Input(shape)
+        return keras.Model(x, networks.NETWORKS[name](kits.StockKit(), x))
+    options = {"weights": None, "input_shape": shape, "classifier_activation": None}
+    return getattr(keras.applications, name)(**options)
+
+
 def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     """Checks and times one network."""
     keras.config.set_dtype_policy(arguments.policy)
     keras.utils.set_random_seed(0)
     mirrored = arguments.mirrored
-    with _strategy().scope() if mirrored else contextlib.nullcontext():
+    with measure.driver().strategy().scope() if mirrored else contextlib.nullcontext():
         models = _twins(name, arguments)
         shape = (arguments.batch, *models["stock"].input_shape[1:])
         x = keras.random.normal(shape, dtype=models["stock"].compute_dtype, seed=1)
@@ -77,12 +58,11 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     # From equal weights, the first step gives equal losses or predictions.
     measure.check(name, steps["fused"](), steps["stock"](), 0.05)
     held = [x, *models["stock"].variables, *models["stock"].optimizer.variables]
-    resident = sum(int(tf.size(each)) * tf.as_dtype(each.dtype).size for each in held)
-    gib = {side: _peak_gib(step, resident) for side, step in steps.items()}
+    gib = {side: measure.driver().peak_gib(step, held) for side, step in steps.items()}
     ms = measure.milliseconds(steps)
     setting = (
         f"{arguments.policy}, {'predict' if arguments.predict else 'train'}, "
-        f"{arguments.batch} x {arguments.size}², XLA {'on' if arguments.jit else 'off'}"
+        f"{'x'.join(map(str, shape[:-1]))}, XLA {'on' if arguments.jit else 'off'}"
     )
-    setting += ", frozen" * arguments.frozen + ", mirrored" * mirrored
+    setting += ", fuse" * arguments.fuse + ", frozen" * arguments.frozen + ", mirrored" * mirrored
     return measure.Result(name, setting, ms["stock"], ms["fused"], gib["stock"], gib["fused"])

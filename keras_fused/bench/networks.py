@@ -23,7 +23,7 @@ def resnet50(kit: StockKit, x: Tensor) -> Tensor:
         x = kit.block(
             x, [width, width, 4 * width], [1, 3, 1], strides, shortcut=True, repeats=repeats
         )
-    return _classify(kit, x)
+    return classify(kit, x)
 
 
 def shufflenet(kit: StockKit, x: Tensor) -> Tensor:
@@ -44,11 +44,24 @@ def shufflenet(kit: StockKit, x: Tensor) -> Tensor:
             kept, changed = ops.split(kit.shuffle(ops.concatenate(halves, -1), 2), 2, -1)
             halves = [kept, separable(pointwise(changed, width), width, 1)]
         x = kit.shuffle(ops.concatenate(halves, -1), 2)
-    return _classify(kit, pointwise(x, 1024))
+    return classify(kit, pointwise(x, 1024))
 
 
-def _classify(kit: StockKit, x: Tensor) -> Tensor:
+def swiglu_mlp(kit: StockKit, x: Tensor) -> Tensor:
+    """The feed-forward halves of eight transformer blocks."""
+    for _ in range(8):
+        x = x + kit.feed_forward(x, 2816)
+    return kit.apply(layers.Dense(1000), ops.mean(x, 1))
+
+
+def input_shape(name: str, size: int) -> tuple[int, ...]:
+    """Returns the shape of one sample: 128 tokens, or an image of this size."""
+    return (128, 1024) if name == "swiglu_mlp" else (size, size, 3)
+
+
+def classify(kit: StockKit, x: Tensor) -> Tensor:
+    """Ends an image network."""
     return kit.apply(layers.Dense(1000), layers.GlobalAveragePooling2D()(x))
 
 
-NETWORKS = {"resnet50": resnet50, "shufflenet": shufflenet}
+NETWORKS = {"resnet50": resnet50, "shufflenet": shufflenet, "swiglu_mlp": swiglu_mlp}

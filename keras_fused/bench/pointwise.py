@@ -9,12 +9,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
+import numpy as np
 from keras import ops
 
 import keras_fused as kf
 from keras_fused.bench import kits, measure
 from keras_fused.native import Tensor, backend
+from keras_fused.ops.arguments import cast
 
 _SIDE, _CHANNELS = 16, 512
 # One call works on this many tensors, so that launching it costs little, and none stays in cache.
@@ -47,22 +48,23 @@ def _both_passes(
     op: Callable[[Tensor, Any], Tensor], xs: list[Tensor], grads: list[Tensor], jit: bool
 ) -> Callable[[], Any]:
     seed = keras.random.SeedGenerator(0)
-    state = seed.state.value
+    compiled = measure.driver().compiled
 
     def run(x: Tensor, words: Tensor) -> Tensor:
         with keras.StatelessScope([(seed.state, words)]):
             return op(x, seed)
 
     # The backward pass draws the same noise again, which costs stock less than storing it.
-    forward = tf.function(lambda xs, s: [run(x, s + i) for i, x in enumerate(xs)], jit_compile=jit)
+    def forward(xs: list[Tensor], s: Tensor) -> list[Tensor]:
+        return [run(x, s + i) for i, x in enumerate(xs)]
 
-    @tf.function(jit_compile=jit)
     def backward(xs: list[Tensor], grads: list[Tensor], s: Tensor) -> list[Tensor]:
         pairs = enumerate(zip(xs, grads, strict=True))
         return [backend().vjp(lambda x, i=i: run(x, s + i), [x], g)[0] for i, (x, g) in pairs]
 
-    words = tf.convert_to_tensor(state)
-    return lambda: (forward(xs, words), backward(xs, grads, words))
+    words = cast(seed.state)
+    passes = [compiled(forward, jit), compiled(backward, jit)]
+    return lambda: (passes[0](xs, words), passes[1](xs, grads, words))
 
 
 def _check_rrelu(x: Tensor, grad: Tensor, out: Tensor, grad_x: Tensor) -> None:
@@ -75,7 +77,7 @@ def _check_rrelu(x: Tensor, grad: Tensor, out: Tensor, grad_x: Tensor) -> None:
 def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     """Checks and times one op on inputs of `arguments.mib` MiB."""
     op, dtype = OPS[name], keras.DTypePolicy(arguments.policy).compute_dtype
-    batch = (arguments.mib << 20) // (_SIDE * _SIDE * _CHANNELS * tf.as_dtype(dtype).size)
+    batch = (arguments.mib << 20) // (_SIDE * _SIDE * _CHANNELS * np.dtype(dtype).itemsize)
     xs = [
         keras.random.normal((batch, _SIDE, _SIDE, _CHANNELS), dtype=dtype) for _ in range(_COPIES)
     ]
@@ -90,7 +92,7 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     else:
         measure.check(name, (outs, grad_xs), steps["stock"](), 0.02)
     del outs, grad_xs
-    copy = tf.function(lambda xs: [tf.negative(x) for x in xs], jit_compile=True)
+    copy = measure.driver().compiled(lambda xs: [-x for x in xs], True)
     ms = measure.milliseconds(steps | {"copy": lambda: copy(xs)})
     share = op.tensors_moved / ms["fused"] / (2 / ms["copy"])
     setting = f"{dtype}, {arguments.mib} MiB, XLA {'on' if arguments.jit else 'off'}"

@@ -17,7 +17,7 @@ from keras_fused.native import matrix, search
 def _calls(name: str, arguments: argparse.Namespace) -> collections.Counter[str]:
     """Traces a step, and counts each distinct kernel call in it."""
     keras.config.set_dtype_policy(arguments.policy)
-    shape = (arguments.size, arguments.size, 3)
+    shape = networks.input_shape(name, arguments.size)
     model = kits.twins(networks.NETWORKS[name], shape)["fused"]
 
     def step(x: Any) -> Any:

@@ -7,6 +7,7 @@ from keras_fused.layers.fused_conv_bn_relu_block import FusedConvBNReLUBlock
 from keras_fused.layers.rrelu import RReLU
 from keras_fused.layers.shuffle_channel import ShuffleChannel
 from keras_fused.layers.swiglu import SwiGLU
+from keras_fused.layers.swiglu_feed_forward import SwiGLUFeedForward
 
 __all__ = [
     "Clip",
@@ -16,4 +17,5 @@ __all__ = [
     "RReLU",
     "ShuffleChannel",
     "SwiGLU",
+    "SwiGLUFeedForward",
 ]

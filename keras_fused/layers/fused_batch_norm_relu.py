@@ -5,7 +5,8 @@ from typing import Any
 import keras
 
 from keras_fused.layers.inputs import common_mask, common_shape
-from keras_fused.layers.norm_layer import NORM_OPTIONS, ActivationSetting, NormLayer
+from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.layers.options import NORM_OPTIONS
 from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
 from keras_fused.ops import arguments

@@ -6,29 +6,11 @@ from typing import Any, ClassVar
 import keras
 
 from keras_fused.layers.convolution_settings import ConvolutionSettings
+from keras_fused.layers.options import KERNEL_OPTIONS, NORM_OPTIONS, inherited, take_options
 from keras_fused.layers.steps import known_activation
 from keras_fused.native import Tensor
 from keras_fused.ops import arguments
 from keras_fused.ops.arguments import Shape
-
-NORM_OPTIONS = (
-    "beta_initializer",
-    "gamma_initializer",
-    "moving_mean_initializer",
-    "moving_variance_initializer",
-    "beta_regularizer",
-    "gamma_regularizer",
-    "beta_constraint",
-    "gamma_constraint",
-)
-CONV_OPTIONS = (
-    "kernel_initializer",
-    "bias_initializer",
-    "kernel_regularizer",
-    "bias_regularizer",
-    "kernel_constraint",
-    "bias_constraint",
-)
 
 
 class NormLayer(keras.layers.Layer):
@@ -37,7 +19,7 @@ class NormLayer(keras.layers.Layer):
     It turns off Keras's casting of variables, because the kernels take float32 weights as they are.
     """
 
-    option_names: ClassVar[tuple[str, ...]] = NORM_OPTIONS + CONV_OPTIONS
+    option_names: ClassVar[tuple[str, ...]] = NORM_OPTIONS + KERNEL_OPTIONS
 
     def __init__(
         self,
@@ -48,40 +30,40 @@ class NormLayer(keras.layers.Layer):
         synchronized: bool,
         **kwargs: Any,
     ) -> None:
-        given = {name: kwargs.pop(name) for name in self.option_names if name in kwargs}
+        options = take_options(kwargs, self.option_names)
         super().__init__(**kwargs | {"autocast": False})
         self.momentum = arguments.number("momentum", momentum, 0, 1)
         self.epsilon = arguments.number("epsilon", epsilon, 0)
         self.center, self.scale = arguments.flag("center", center), arguments.flag("scale", scale)
         self.synchronized = arguments.flag("synchronized", synchronized)
-        # Kept as configs, because an initializer object gives equal shapes equal values.
-        self._options = tuple((k, _config_of(k, v)) for k, v in given.items() if v is not None)
+        self._options = options
 
     def _options_for(self, names: Sequence[str]) -> dict[str, Any]:
         return {name: config for name, config in self._options if name in names}
-
-    def _inherited(self, name: str) -> dict[str, Any]:
-        return {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
 
     def _build_norm(self, shape: Shape, name: str, axis: int = -1) -> Any:
         if shape[axis] is None:
             raise ValueError(f"The number of channels must be known. Received: shape {shape}")
         settings = (axis, self.momentum, self.epsilon, self.center, self.scale)
-        options = self._options_for(NORM_OPTIONS) | self._inherited(name)
-        norm = keras.layers.BatchNormalization(*settings, synchronized=self.synchronized, **options)
+        options = self._options_for(NORM_OPTIONS) | inherited(self, name)
+        # Keras takes the flag on TensorFlow alone. On JAX, statistics span the shards without it.
+        synchronized = self.synchronized and keras.backend.backend() == "tensorflow"
+        norm = keras.layers.BatchNormalization(*settings, synchronized=synchronized, **options)
         norm.build(tuple(size if i == axis % len(shape) else None for i, size in enumerate(shape)))
         return norm
 
     def _build_conv(self, settings: ConvolutionSettings, shape: Shape, name: str) -> Any:
         settings.output_shape(shape)
-        return settings.build_layer(shape, self._options_for(CONV_OPTIONS), **self._inherited(name))
+        return settings.build_layer(
+            shape, self._options_for(KERNEL_OPTIONS), **inherited(self, name)
+        )
 
     def _build_activation(self, activation: Any, shape: Shape) -> Any:
         """Returns a copy of a layer that the kernels lack, so that each use has its own weights."""
         if not isinstance(activation, keras.layers.Layer) or known_activation(activation):
             return activation
         name = f"{activation.name}_{len(self.weights)}"
-        copy = type(activation).from_config(activation.get_config() | self._inherited(name))
+        copy = type(activation).from_config(activation.get_config() | inherited(self, name))
         copy(keras.KerasTensor(shape, self.compute_dtype))
         return copy
 
@@ -98,11 +80,6 @@ class NormLayer(keras.layers.Layer):
             "synchronized": self.synchronized,
             **dict(self._options),
         }
-
-
-def _config_of(name: str, value: Any) -> Any:
-    module = getattr(keras, f"{name.rpartition('_')[2]}s")
-    return module.serialize(module.get(value))
 
 
 class ActivationSetting:

@@ -1,6 +1,7 @@
 """The way to the Keras backend's adapter, which is imported on first use."""
 
 import functools
+import importlib
 import struct
 from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
@@ -15,17 +16,29 @@ Tensor = Any
 GradientRule = Callable[[SimpleNamespace, SimpleNamespace, set[str]], dict[str, Tensor]]
 GRADIENT_RULES: dict[str, GradientRule] = {}
 
+# Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
+Schedule = Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]]
+
+KERNEL_BACKENDS = ("tensorflow", "jax")
+
+
+class KernelsUnavailableError(RuntimeError):
+    """The compiled kernels cannot run in this process. The message gives the cause and the cure."""
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause, self.cure = cause, cure
+
+    def __str__(self) -> str:
+        return f"keras-fused cannot use its compiled kernels: {self.cause}. To fix it, {self.cure}."
+
 
 @functools.cache
 def backend() -> ModuleType:
     """Returns the adapter for the Keras backend in use."""
-    if keras.backend.backend() != "tensorflow":
-        raise NotImplementedError(
-            f"This needs the TensorFlow backend. Received: {keras.backend.backend()}"
-        )
-    from keras_fused.native import tensorflow
-
-    return tensorflow
+    if (name := keras.backend.backend()) not in (*KERNEL_BACKENDS, "torch"):
+        raise NotImplementedError(f"This needs a backend with gradients. Received: {name}")
+    return importlib.import_module(f"keras_fused.native.{name}")
 
 
 def call(kernel: str, **arguments: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Rebuilds the kernels against the installed TensorFlow, into the user's cache."""
+"""Rebuilds the kernels against the installed TensorFlow and JAX, into the user's cache."""
 
 import importlib.util
 import os
@@ -22,9 +22,9 @@ def rebuild() -> Path:
     Raises:
         RuntimeError: If a build tool is missing, or compiling fails.
     """
-    missing = [
-        name for name in ("cmake", "ninja", "pybind11") if not importlib.util.find_spec(name)
-    ]
+    library.require_kernel_backend()
+    tools = ("cmake", "ninja", "pybind11", "tensorflow")
+    missing = [name for name in tools if not importlib.util.find_spec(name)]
     if missing:
         raise RuntimeError(f"Building needs {', '.join(missing)}. Install the `build` extra.")
     link = library.rebuilt_folder()
@@ -47,7 +47,12 @@ def _compile(destination: Path) -> None:
         if subprocess.run([sys.executable, "-m", "cmake", *map(str, arguments)]).returncode:
             raise RuntimeError("The build failed. The compiler's messages are above.")
 
-    with tempfile.TemporaryDirectory() as objects:
+    with tempfile.TemporaryDirectory() as folder:
+        # The layout is that of pip's build, so that ccache can serve one from the other.
+        source, objects = Path(folder), Path(folder, "build", "kernels")
+        shutil.copy(library.source_folder() / "CMakeLists.txt", source)
+        for part in ("cc", "cmake"):
+            shutil.copytree(library.source_folder() / part, source / part)
         settings = {
             "CMAKE_BUILD_TYPE": "Release",
             "CMAKE_MAKE_PROGRAM": Path(ninja.BIN_DIR, "ninja"),
@@ -55,7 +60,7 @@ def _compile(destination: Path) -> None:
             "KF_DESTINATION": destination,
         }
         definitions = [f"-D{name}={value}" for name, value in settings.items()]
-        cmake("-S", library.source_folder(), "-B", objects, "-GNinja", *definitions)
+        cmake("-S", source, "-B", objects, "-GNinja", *definitions)
         cmake("--build", objects, "--parallel", os.cpu_count())
         cmake("--install", objects, "--strip")
     if not (destination / "build.json").exists():

@@ -34,12 +34,18 @@ def report() -> list[tuple[str, str]]:
     cuda = f"nvcc {facts['cuda']} for {facts['architectures']}" if facts["cuda"] else "no CUDA"
     lines += [
         ("Kernels", "compiled, on CUDA and CPU" if loaded.gpus else "compiled, on CPU"),
-        ("Build", f"TensorFlow {facts['tensorflow']}, {cuda}, in {loaded.folder}"),
+        ("Build", f"{_built_for(loaded)}, {cuda}, in {loaded.folder}"),
         *(("GPU", f"{gpu.name}, sm_{gpu.capability}") for gpu in loaded.gpus),
     ]
     if not loaded.gpus:
-        return [*lines, ("GPU", "none that TensorFlow can use")]
+        return [*lines, ("GPU", "none that the backend can use")]
     return [*lines, ("1x1 convolutions", _matrix_path()), *(("Note", n) for n in _notes(loaded))]
+
+
+def _built_for(loaded: library.Library) -> str:
+    if keras.backend.backend() == "jax":
+        return "FFI {}.{}".format(*loaded.module.ffi_version)
+    return f"TensorFlow {loaded.facts['tensorflow']}"
 
 
 def _matrix_path() -> str:
@@ -52,4 +58,4 @@ def _notes(loaded: library.Library) -> list[str]:
     flags = os.environ.get("XLA_FLAGS", "")
     older = any(gpu.capability < 90 for gpu in loaded.gpus)
     copies = "force_conv_nchw" in flags or (older and "force_conv_nhwc" not in flags)
-    return [_LAYOUT_CURE] * copies + [_GRAPPLER_CURE]
+    return [_LAYOUT_CURE] * copies + [_GRAPPLER_CURE] * (keras.backend.backend() == "tensorflow")

@@ -1,4 +1,4 @@
-"""Finds the build that suits this process, and checks it before anything of it meets TensorFlow."""
+"""Finds the build that suits this process, and checks it before the backend sees any of it."""
 
 import dataclasses
 import functools
@@ -14,7 +14,7 @@ from typing import Any
 import keras
 import platformdirs
 
-from keras_fused.native.backend import backend
+from keras_fused.native.backend import KERNEL_BACKENDS, KernelsUnavailableError, backend
 
 # The compiled code is in site-packages even when this file is not: after an editable install, or
 # when the checkout shadows the installed package.
@@ -24,17 +24,6 @@ SHIPPED = (
 )
 REBUILD = "install the `build` extra and a C++ compiler, and run `python -m keras_fused build`"
 REBUILD_FOR_GPU = f"put nvcc on PATH, {REBUILD}"
-
-
-class KernelsUnavailableError(RuntimeError):
-    """The compiled kernels cannot run in this process. The message gives the cause and the cure."""
-
-    def __init__(self, cause: str, cure: str) -> None:
-        super().__init__(cause, cure)
-        self.cause, self.cure = cause, cure
-
-    def __str__(self) -> str:
-        return f"keras-fused cannot use its compiled kernels: {self.cause}. To fix it, {self.cure}."
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,9 +85,15 @@ def _probe(module: Any, facts: dict[str, Any], index: int) -> Any:
         raise KernelsUnavailableError(cause, f"update the driver, or {REBUILD_FOR_GPU}") from None
 
 
+def require_kernel_backend() -> None:
+    """Raises `KernelsUnavailableError` on a backend that has only the reference."""
+    if (name := keras.backend.backend()) not in KERNEL_BACKENDS:
+        cause = f"the {name} backend gets no speed-up"
+        raise KernelsUnavailableError(cause, f"set KERAS_BACKEND to {' or '.join(KERNEL_BACKENDS)}")
+
+
 def _open() -> Library:
-    if (name := keras.backend.backend()) != "tensorflow":
-        raise KernelsUnavailableError(f"the backend is {name}", "set KERAS_BACKEND=tensorflow")
+    require_kernel_backend()
     rebuilt = rebuilt_folder()
     folder = rebuilt.resolve() if rebuilt.exists() else SHIPPED
     facts = _check_facts(folder)
@@ -110,7 +105,7 @@ def _open() -> Library:
         module = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         gpus = [_probe(module, facts, index) for index in backend().gpu_indices()]
-        backend().register(folder, module.kernels())
+        backend().register(folder, module)
     except ImportError as error:
         raise KernelsUnavailableError(f"they do not load ({error})", REBUILD) from None
     return Library(folder, facts, module, gpus)
@@ -130,6 +125,11 @@ _LOCK = threading.Lock()
 def has_gpu() -> bool:
     """Returns whether the kernels run on a GPU, and a schedule should be chosen for one."""
     return bool(load().gpus)
+
+
+def against_xla() -> bool:
+    """Returns whether what is being traced will run on a GPU, compiled by XLA."""
+    return has_gpu() and backend().compiling()
 
 
 def load() -> Library:

@@ -37,6 +37,13 @@ def uses_hopper() -> bool:
     return setting() == "auto" and architecture() == 90
 
 
+def dense_kernels_serve(dtype: str, *widths: int) -> bool:
+    """Returns whether our product with an epilogue beats the framework's and a pass after it."""
+    return (
+        dtype in ("float16", "bfloat16") and uses_hopper() and matrix_kernels_serve(dtype, *widths)
+    )
+
+
 def candidates() -> list[search.Tiling]:
     """Returns every tiling that a search may pick."""
     return [{"hopper": h, "tile": tile} for h in range(uses_hopper() + 1) for tile in (64, 128)]

@@ -39,9 +39,12 @@ def fastest(kernel: str, arguments: dict[str, Any], candidates: list[Tiling]) ->
     if not all(all(shape) for shape, _ in operands.values()):
         return None
     problem = json.dumps([kernel, operands, attributes, candidates])
-    with contextlib.suppress(backend().OutOfMemoryError):
+    try:
         return _remembered(problem, cache_folder() / "search")
-    return None
+    except Exception as error:
+        if not backend().out_of_memory(error):
+            raise
+        return None
 
 
 @functools.cache

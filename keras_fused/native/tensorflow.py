@@ -10,13 +10,15 @@ import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.backend import GRADIENT_RULES, Tensor
+from keras_fused.native.backend import GRADIENT_RULES, Schedule, Tensor
 
 deterministic = is_op_determinism_enabled
 allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
 uniform = tf.random.stateless_uniform
 name_scope = tf.name_scope
-OutOfMemoryError = tf.errors.ResourceExhaustedError
+
+# Added to a seed once for each replica. No two seeds that a user picks lie this far apart.
+_REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
 
 _ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
 
@@ -29,6 +31,29 @@ def abi() -> dict[str, Any]:
 def compiling() -> bool:
     """Returns whether the function that is being traced will be compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
+
+
+def has_float64() -> bool:
+    """Returns whether tensors can have 64 bits."""
+    return True
+
+
+def out_of_memory(error: Exception) -> bool:
+    """Returns whether an error says that the device's memory ran out."""
+    return isinstance(error, tf.errors.ResourceExhaustedError)
+
+
+def seed_operand(words: Any) -> Tensor:
+    """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
+    words = tf.constant(words, "int64") if isinstance(words, list) else tf.cast(words, "int64")
+    if (number := replica()) is None:
+        return words
+    return words + tf.cast(number, "int64") * tf.constant([_REPLICA_STRIDE, 0], "int64")
+
+
+def per_shard(function: Callable[[Any, Any, bool], Any], rows: Any, whole: Any) -> Any:
+    """Returns `function(rows, whole, split=False)`. A strategy has split the rows already."""
+    return function(rows, whole, False)
 
 
 def replica() -> Tensor:
@@ -51,15 +76,15 @@ def gpu_indices() -> list[int]:
     return [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")]
 
 
-def register(folder: Path, kernels: dict[str, Any]) -> None:
+def register(folder: Path, module: Any) -> None:
     """Loads the op library, and registers a gradient for each op."""
     try:
-        module = tf.load_op_library(str(folder / "libkeras_fused_tensorflow.so"))
+        library = tf.load_op_library(str(folder / "libkeras_fused_tensorflow.so"))
     except tf.errors.NotFoundError as error:
         raise ImportError(error.message) from None
-    wrappers = {name.replace("_", "").lower(): name for name in dir(module) if name.islower()}
-    for name, kernel in kernels.items():
-        _ops[name] = kernel, getattr(module, wrappers[f"kerasfused{name.lower()}"])
+    wrappers = {name.replace("_", "").lower(): name for name in dir(library) if name.islower()}
+    for name, kernel in module.kernels().items():
+        _ops[name] = kernel, getattr(library, wrappers[f"kerasfused{name.lower()}"])
         if name in GRADIENT_RULES:
             tf.RegisterGradient(f"KerasFused>{name}")(functools.partial(_gradient, name))
         else:
@@ -118,9 +143,9 @@ def _in_forward_mode(inputs: Sequence[Tensor]) -> bool:
 
 
 def with_gradient_of(
-    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[[], Any]
+    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[..., Any]
 ) -> list[Tensor]:
-    """Returns `compute()`, which equals `reference(*inputs)` and is differentiated as that."""
+    """Returns `compute(*inputs)`, which equals and is differentiated as `reference(*inputs)`."""
     if _in_forward_mode(inputs):
         return reference(*inputs)
 
@@ -130,27 +155,18 @@ def with_gradient_of(
             pairs = zip(upstream, outputs, strict=True)
             return vjp(reference, tensors, [tf.zeros_like(y) if g is None else g for g, y in pairs])
 
-        outputs = list(compute())
+        outputs = list(compute(*tensors))
         return outputs, backward
 
     return run(*inputs)
 
 
 def custom_gradient(
-    forward: Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]],
+    forward: Schedule,
     reference: Callable[..., tuple[Tensor, Any]],
     inputs: Sequence[Tensor],
 ) -> tuple[Tensor, Any]:
-    """Runs a schedule that has its own backward pass. Higher derivatives are the reference's.
-
-    Args:
-        forward: Takes the inputs. Returns the output, the backward pass and side results.
-        reference: Takes the inputs and returns the same output and side results.
-        inputs: The tensors to differentiate by.
-
-    Returns:
-        The output, and the side results, which have no gradient.
-    """
+    """Returns a schedule's output and side results. Higher derivatives are the reference's."""
     if _in_forward_mode(inputs):
         return reference(*inputs)
     side = []
@@ -165,7 +181,7 @@ def custom_gradient(
             return with_gradient_of(
                 lambda g, *primals: vjp(lambda *x: reference(*x)[0], primals, g),
                 [upstream, *tensors],
-                lambda: backward(upstream),
+                lambda g, *_: backward(g),
             )
 
         return output, differentiable_backward

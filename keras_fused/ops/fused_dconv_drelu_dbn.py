@@ -1,6 +1,5 @@
 """The whole backward pass of a convolution, the ReLU before it and the batch norms before that."""
 
-import functools
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -135,7 +134,7 @@ def fused_dconv_drelu_dbn(
         grads = native.backend().with_gradient_of(
             lambda *values: _reference(convolution, dict(zip(operands, values, strict=True))),
             list(operands.values()),
-            functools.partial(_fused, convolution, operands),
+            lambda *values: _fused(convolution, dict(zip(operands, values, strict=True))),
         )
     else:
         grads = _reference(convolution, operands)

@@ -90,7 +90,7 @@ def fused_scale_bias_relu_conv_bn(
     mean, variance, _ = moments
     if native.enabled():
         mean, variance = native.backend().with_gradient_of(
-            lambda y: list(reference.moments(arguments.widen(y))[:2]), [out], lambda: moments[:2]
+            lambda y: list(reference.moments(arguments.widen(y))[:2]), [out], lambda _: moments[:2]
         )
     inv_std = ops.rsqrt(variance + epsilon)
     eq_scale = gamma * inv_std

@@ -11,9 +11,6 @@ from keras_fused.native import Tensor
 from keras_fused.ops import arguments
 from keras_fused.ops.symbolic import symbolic
 
-# Added to the seed once for each replica. No two seeds that a user picks lie this far apart.
-_REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
-
 
 @symbolic
 def rrelu(
@@ -87,18 +84,11 @@ def slope_range(lower: float, upper: float) -> tuple[float, float]:
 
 
 def _next_seed(seed: Any) -> Tensor:
-    words, replica = _draw(seed), native.replica()
-    if replica is None:
-        return words
-    return words + ops.cast(replica, "int64") * ops.convert_to_tensor([_REPLICA_STRIDE, 0], "int64")
-
-
-def _draw(seed: Any) -> Tensor:
     if seed is None:  # Keras offers its global generator only through a draw
-        return ops.cast(keras.random.randint((2,), 0, 2**31 - 1), "int64")
-    if arguments.is_integer(seed):
-        return ops.convert_to_tensor([int(seed) % 2**63, 0], "int64")
-    return ops.cast(seed.next(), "int64")
+        words = keras.random.randint((2,), 0, 2**31 - 1)
+    else:
+        words = [int(seed) % 2**63, 0] if arguments.is_integer(seed) else seed.next()
+    return native.backend().seed_operand(words)
 
 
 def _uniform(shape: Any, lower: float, upper: float, dtype: str, seed: Any) -> Tensor:

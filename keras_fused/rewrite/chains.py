@@ -9,6 +9,7 @@ from keras import KerasTensor, layers
 from keras_fused import native
 from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
+from keras_fused.ops.chain.convolutions import DepthwiseConvolver
 from keras_fused.ops.chain.units import LINEAR
 from keras_fused.rewrite import spellings
 from keras_fused.rewrite.blocks import Arm, Block, find_blocks
@@ -22,10 +23,15 @@ def find_chains(graph: Graph, conditions: Conditions) -> Iterator[Group]:
     """Yields a group for each chain."""
     training = _expected_training(graph, conditions.training)
 
-    def is_idle(block: Block) -> bool:
-        return conditions.against_xla and not _beats_xla(graph, block, training)
+    blocks = find_blocks(graph, training)
+    # A depthwise kernel applies whatever comes before it as it loads.
+    loaded = {b.main.source for b in blocks if b.main.norm and _slides(b.main)}
 
-    pending = _runs(find_blocks(graph, training))
+    def is_idle(block: Block) -> bool:
+        gains = block.output in loaded and graph.after(block.output) is not None
+        return conditions.against_xla and not gains and not _beats_xla(graph, block, training)
+
+    pending = _runs(blocks)
     while pending:
         for chain in _closed_pieces(graph, pending.pop()):
             # A convolution is worth taking only for the batch norm before or after it.
@@ -88,6 +94,8 @@ def _closed_pieces(graph: Graph, run: list[Block]) -> Iterator[list[Block]]:
 def _beats_xla(graph: Graph, block: Block, training: set[Node]) -> bool:
     """Returns whether a block at the end of a chain saves more passes than it keeps XLA from."""
     main = block.main
+    if main.norm and _slides(main):
+        return True
     if block.pool or (main.is_pointwise and block.activation.is_rectifier and _multiplies(main)):
         return True
     if (main.norm or main.conv) not in training or (main.norm and not main.norm.op.trainable):
@@ -96,6 +104,17 @@ def _beats_xla(graph: Graph, block: Block, training: set[Node]) -> bool:
     readers = [node for node in graph.readers[block.output] if node]
     activated = block.activation == LINEAR and any(isinstance(n.op, _ACTIVATIONS) for n in readers)
     return not activated and not any(spellings.is_a(node, "Multiply") for node in readers)
+
+
+def _slides(arm: Arm) -> bool:
+    """Returns whether an arm starts with a convolution that the depthwise kernels serve."""
+    if arm.conv is None:
+        return False
+    path = Path(arm.conv.op, None, spellings.zeros(arm.pad))
+    path = _halves(path)[0] if arm.is_separable else path
+    convolution = path.convolution()
+    assert convolution
+    return DepthwiseConvolver.serves(convolution, path.conv.kernel.shape)
 
 
 def _multiplies(arm: Arm) -> bool:

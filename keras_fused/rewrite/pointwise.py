@@ -1,24 +1,27 @@
-"""Finds channel shuffles, SwiGLU, and max-pools that only skip pixels."""
+"""Finds channel shuffles, and max-pools that only skip pixels."""
 
 import functools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from keras_fused import ops
+from keras_fused.layers import ShuffleChannel
 from keras_fused.native import Tensor
 from keras_fused.ops.arguments import Pair
 from keras_fused.ops.chain.gradient import subsample
-from keras_fused.ops.chain.units import Activation
+from keras_fused.ops.concat_shuffle import concat_shuffle
 from keras_fused.rewrite import spellings
 from keras_fused.rewrite.graph import Graph, Node
 from keras_fused.rewrite.group import Group
 from keras_fused.rewrite.spellings import is_a
 
 
-def find_pointwise(graph: Graph, taken: set[Node]) -> Iterator[Group]:
-    """Yields a group for each shuffle and SwiGLU whose nodes no other group has taken."""
-    taken = set(taken)
+def find_shuffles(graph: Graph) -> Iterator[Group]:
+    """Yields a group for each shuffle, with the concatenation before it if one pass does both."""
+    taken: set[Node] = set()
     for node in graph.nodes:
-        group = _shuffle(graph, node) or _swiglu(graph, node)
+        shuffle = _shuffle(graph, node)
+        group = shuffle and _shuffle_group(graph, shuffle)
         if group and taken.isdisjoint(group.nodes) and len(spellings.dtypes(*group.nodes)) <= 1:
             taken.update(group.nodes)
             yield group
@@ -54,8 +57,16 @@ def _axis_order(node: Node) -> list[int] | None:
     return None
 
 
-def _shuffle(graph: Graph, merge: Node) -> Group | None:
-    """Matches a reshape that splits the channels, a swap of the two axes, and a reshape back."""
+class _Shuffle(NamedTuple):
+    nodes: list[Node]
+    groups: int
+    data_format: str
+
+
+def _shuffle(graph: Graph, merge: Node) -> _Shuffle | None:
+    """Matches our layer, or a reshape that splits the channels, their swap and a reshape back."""
+    if type(merge.op) is ShuffleChannel and merge.op.activity_regularizer is None:
+        return _Shuffle([merge], merge.op.groups, merge.op.data_format)
     swap = graph.before(merge.input) if is_a(merge, "Reshape") else None
     split = swap and graph.before(swap.input)
     if not swap or not split or not is_a(split, "Reshape") or len(split.inputs + merge.inputs) > 2:
@@ -71,42 +82,35 @@ def _shuffle(graph: Graph, merge: Node) -> Group | None:
             continue
         channels = grouped[axis] * grouped[axis + 1]
         if (*grouped[1:axis], channels, *grouped[axis + 2 :]) == shape[1:]:
-            arguments = (grouped[axis], data_format)
-            break
-    else:
+            return _Shuffle([split, swap, merge], grouped[axis], data_format)
+    return None
+
+
+def _shuffle_group(graph: Graph, shuffle: _Shuffle) -> Group | None:
+    nodes, groups, data_format = shuffle
+    x, last = nodes[0].input, nodes[-1]
+    join = graph.before(x)
+    if (
+        join
+        and spellings.is_pairwise(join, "Concatenate")
+        and (groups, data_format) == (2, "channels_last")
+        and join.op.axis in (-1, len(x.shape) - 1)
+    ):
+        return Group(
+            "concatenation, channel shuffle",
+            [join, *nodes],
+            last,
+            join.inputs,
+            last.output,
+            lambda values, _: concat_shuffle(*values),
+        )
+    if len(nodes) == 1:
         return None
-    nodes = [split, swap, merge]
     return Group(
         "channel shuffle",
         nodes,
-        merge,
-        [split.input],
-        merge.output,
-        lambda values, _: ops.shuffle_channel(values[0], *arguments),
-    )
-
-
-def _swiglu(graph: Graph, product: Node) -> Group | None:
-    """Matches `silu(gate) * value`, with the split before it if they are one tensor's halves."""
-    if not spellings.is_pairwise(product, "Multiply"):
-        return None
-    for activated, value in (product.inputs, product.inputs[::-1]):
-        silu = graph.before(activated)
-        if silu and spellings.activation(silu) == Activation("silu"):
-            nodes, inputs, axis = [silu, product], [silu.input, value], -1
-            break
-    else:
-        return None
-    split = graph.before(inputs[0])
-    if split and is_a(split, "Split") and graph.after(inputs[1]):
-        halves = list(map(id, split.outputs)) == list(map(id, inputs))
-        if halves and inputs[0].shape[split.op.axis] is not None:
-            nodes, inputs, axis = [split, *nodes], [split.input], split.op.axis
-    return Group(
-        "SwiGLU",
-        nodes,
-        product,
-        inputs,
-        product.output,
-        lambda values, _: ops.swiglu(values[0], values[1] if values[1:] else None, axis),
+        last,
+        [x],
+        last.output,
+        lambda values, _: ops.shuffle_channel(values[0], groups, data_format),
     )

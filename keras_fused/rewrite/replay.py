@@ -11,9 +11,10 @@ from keras_fused.native import Tensor
 from keras_fused.ops.arguments import dtype_of
 from keras_fused.rewrite import spellings
 from keras_fused.rewrite.chains import find_chains
+from keras_fused.rewrite.gated import find_gated
 from keras_fused.rewrite.graph import Graph, Node, substitute
 from keras_fused.rewrite.group import Conditions, Group
-from keras_fused.rewrite.pointwise import find_pointwise, find_subsamples
+from keras_fused.rewrite.pointwise import find_shuffles, find_subsamples
 
 
 def find_groups(graph: Graph, conditions: Conditions) -> list[Group]:
@@ -21,9 +22,10 @@ def find_groups(graph: Graph, conditions: Conditions) -> list[Group]:
     groups = list(find_chains(graph, conditions))
     taken = {node for group in groups for node in group.nodes}
     groups += find_subsamples(graph, taken)
-    # XLA runs these at memory speed too, and can merge them with their neighbours.
+    groups += find_gated(graph, conditions, taken)
+    # XLA runs a shuffle at memory speed too, and can merge it with its neighbours.
     if not conditions.against_xla:
-        groups += find_pointwise(graph, taken)
+        groups += find_shuffles(graph)
     return sorted(groups, key=lambda group: group.anchor.position)
 
 
@@ -59,8 +61,7 @@ class Replayer:
 
         The groups are found anew on each call, so that they follow any change to the layers.
         """
-        against_xla = native.has_gpu() and native.backend().compiling()
-        groups = find_groups(graph, Conditions(bool(self.training()), against_xla))
+        groups = find_groups(graph, Conditions(bool(self.training()), native.against_xla()))
         owners = {node: group for group in groups for node in group.nodes}
         values = dict(zip(graph.inputs, inputs, strict=True))
         training: set[Node] = set()

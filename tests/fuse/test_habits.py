@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, check_fused, conv_norm, kernels_of, model_of, results
-from helpers import assert_close, graph_ops, kernels_in, normal, python
+from helpers import assert_close, graph_ops, kernels_in, normal
 from keras import layers, ops
+from processes import python
 
 import keras_fused as kf
 

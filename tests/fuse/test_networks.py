@@ -8,8 +8,9 @@ import tensorflow as tf
 from fusing import Residual, batch_for, check_fused, conv_norm, kernels_of, model_of, results
 from helpers import HAS_GPU, UNIT, normal
 from keras import layers, ops
+from samples import randomize
 from sklearn.datasets import load_sample_images
-from twin import POLICIES, randomize, watch_units
+from twin import POLICIES, watch_units
 
 import keras_fused as kf
 

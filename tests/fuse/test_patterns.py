@@ -18,6 +18,7 @@ from keras import layers, ops
 
 import keras_fused as kf
 from keras_fused import native
+from keras_fused.bench.kits import stock_shuffle
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -209,6 +210,22 @@ def test_shuffle(name):
     assert kernels_of(model, batch_for(model)) == {"ShuffleChannel"}
 
 
+@pytest.mark.parametrize(
+    "shuffle", [lambda x: stock_shuffle(x, 2), lambda x: kf.ShuffleChannel(2)(x)]
+)
+@pytest.mark.parametrize("join", [layers.concatenate, lambda parts: ops.concatenate(parts, -1)])
+def test_concatenate_and_shuffle(join, shuffle):
+    model = model_of(lambda x: shuffle(join([x, ops.sin(x)])), (3, 5, 29))
+    assert patterns(check_fused(model)) == ["concatenation, channel shuffle"]
+    assert kernels_of(model, batch_for(model)) == {"ConcatShuffle"}
+
+
+@pytest.mark.parametrize(("cut", "groups"), [(4, 2), (8, 4)])
+def test_other_concatenations_stay(cut, groups):
+    model = model_of(lambda x: stock_shuffle(ops.concatenate([x, x[..., :cut]], -1), groups))
+    assert patterns(check_fused(model)) == ["channel shuffle"]
+
+
 def halves(x, first, axis=-1):
     parts = ops.split(x, 2, axis)
     return ops.silu(parts[first]) * parts[1 - first]
@@ -226,6 +243,28 @@ def halves(x, first, axis=-1):
 def test_swiglu(network, nodes):
     (entry,) = check_fused(model_of(network)).fused
     assert (len(entry.layers), entry.note) == (nodes, "SwiGLU")
+
+
+def dense(x, units=12, **options):
+    return layers.Dense(units, **options)(x)
+
+
+@pytest.mark.parametrize(
+    ("network", "pattern"),
+    [
+        (lambda x: dense(halves(dense(x), 0)), "gated MLP"),
+        (lambda x: dense(dense(x) * ops.silu(dense(x, use_bias=False))), "gated MLP"),
+        (lambda x: dense(layers.multiply([dense(x), dense(x, activation="silu")])), "gated MLP"),
+        (lambda x: dense(halves(dense(x), 1)), "SwiGLU"),
+        (lambda x: dense(halves(dense(x), 0, axis=1)), "SwiGLU"),
+        (lambda x: dense(ops.silu(dense(x)) * dense(x + 1)), "SwiGLU"),
+        (lambda x: dense(halves(dense(x, lora_rank=2), 0)), "SwiGLU"),
+        (lambda x: dense(halves(dense(x), 0), activation="relu"), "SwiGLU"),
+        (lambda x: [y := halves(dense(x), 0), dense(y)], "SwiGLU"),
+    ],
+)
+def test_gated_mlp(network, pattern):
+    assert patterns(check_fused(model_of(network))) == [pattern]
 
 
 @pytest.mark.parametrize(
@@ -313,13 +352,23 @@ def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
     assert len(kf.fusion_report(model).fused) == 3
 
 
-def test_xla_keeps_the_batch_norm_before_a_gate(monkeypatch):
+@pytest.mark.parametrize(
+    ("size", "pattern"),
+    [
+        (3, "2 convolutions, 2 batch norms, 2 activations"),
+        (2, "2 convolutions, batch norm, activation"),
+    ],
+)
+def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
+    """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
+
     def network(x):
-        x = ops.silu(norm(layers.DepthwiseConv2D(3, use_bias=False)(ops.silu(conv_norm(x)))))
+        x = ops.silu(norm(layers.DepthwiseConv2D(size, use_bias=False)(ops.silu(conv_norm(x)))))
         return x * ops.mean(x, (1, 2), keepdims=True)
 
     model = model_of(network)
     stock = results(model, batch_for(model), True)
     monkeypatch.setattr(native, "has_gpu", lambda: True)
-    assert patterns(kf.fusion_report(model)) == ["2 convolutions, batch norm, activation"]
+    monkeypatch.setattr(native, "against_xla", lambda: True)
+    assert patterns(kf.fusion_report(model)) == [pattern]
     assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)

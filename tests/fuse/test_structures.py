@@ -20,7 +20,7 @@ from fusing import (
 )
 from helpers import normal
 from keras import layers, ops
-from twin import randomize
+from samples import randomize
 
 import keras_fused as kf
 

@@ -80,10 +80,10 @@ class Device : public Workspace {
 
   // The split into parts depends on the shape alone, so sums do not change with the thread count.
   template <class T, int V, class Stage>
-  Partials<double> for_channels_by(int64_t rows, int channels, const Stage& stage) {
-    auto partials = take_partials<double>(rows, channels, Stage::kSums);
+  Partials<double> for_channels_by(int64_t rows, int channels, const Stage& stage, int pixels = 1) {
+    auto partials = take_partials<double>(rows * pixels, channels, Stage::kSums);
     const int64_t wanted =
-        std::min({rows * channels / kGrain + 1, int64_t{partials.parts}, kParts});
+        std::min({rows * pixels * channels / kGrain + 1, int64_t{partials.parts}, kParts});
     const int64_t grain = ceil_div(std::max<int64_t>(rows, 1), wanted);
     partials.parts = ceil_div(rows, grain);
     for_ranges(rows, grain, [&](int64_t first, int64_t last) {
@@ -93,7 +93,8 @@ class Device : public Workspace {
       const int64_t vectors = ceil_div(channels, V), spans = ceil_div(vectors, kSpan);
       for (int64_t i = 0; i < spans; ++i) {
         const int begin = vectors * i / spans, end = vectors * (i + 1) / spans;
-        run_span<T, V>(stage, first, last, begin * V, end - begin, channels, totals);
+        run_span<T, V>(stage, first, last, begin * V, end - begin, channels,
+                       ceil_div(kBlockRows, pixels), totals);
       }
     });
     return partials;
@@ -121,23 +122,21 @@ class Device : public Workspace {
   // Walks some vectors of each row in memory's order, which the prefetcher follows.
   template <class T, int V, class Stage>
   static void run_span(const Stage stage, int64_t first, int64_t last, int start, int vectors,
-                       int channels, double* totals) {
+                       int channels, int block_rows, double* totals) {
     // The last vector overlaps the one before it rather than run past the row.
     auto channel_of = [=](int vector) { return std::min(start + vector * V, channels - V); };
     decltype(stage.template prepare<V>(0)) constants[kSpan];
     Lanes<Wide<T>, V> sums[kSpan][Stage::kSums + 1];
     for (int v = 0; v < vectors; ++v) constants[v] = stage.template prepare<V>(channel_of(v));
-    for (int64_t block = first; block < last; block += kBlockRows) {
+    for (int64_t block = first; block < last; block += block_rows) {
       for (int v = 0; v < vectors; ++v) std::fill_n(sums[v], Stage::kSums, Lanes<Wide<T>, V>{});
-      for (int64_t row = block; row < std::min(last, block + kBlockRows); ++row) {
+      for (int64_t row = block; row < std::min(last, block + block_rows); ++row) {
         // Read early, in case the stage works in place.
         const auto tail = stage.template read<V>(row, channel_of(vectors - 1));
-        for (int v = 0; v < vectors - 1; ++v) {
-          const auto operands = stage.template read<V>(row, channel_of(v));
+        for (int v = 0; v < vectors; ++v) {
+          const auto operands = v < vectors - 1 ? stage.template read<V>(row, channel_of(v)) : tail;
           stage.template apply<V>(row, channel_of(v), constants[v], operands, sums[v]);
         }
-        const int v = vectors - 1;
-        stage.template apply<V>(row, channel_of(v), constants[v], tail, sums[v]);
       }
       for (int s = 0; s < Stage::kSums; ++s) {
         for (int v = 0; v < vectors; ++v) {

@@ -76,9 +76,19 @@ __global__ void __launch_bounds__(kThreads)
   body(Width<V>{}, at.quotient, first_column + at.remainder * V);
 }
 
+// A stage that needs more than 128 registers a thread says how many smaller blocks still fit.
+template <class Stage, class = void>
+struct Blocks {
+  static constexpr int kSize = kThreads, kResident = 2;
+};
+template <class Stage>
+struct Blocks<Stage, std::void_t<decltype(Stage::kResident)>> {
+  static constexpr int kSize = kThreads / 2, kResident = Stage::kResident;
+};
+
 // A thread keeps its channels, and so its constants and sums, while it strides down the rows.
 template <class A, int V, class Stage>
-__global__ void __launch_bounds__(kThreads, 2)
+__global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident)
     channels_kernel(int64_t rows, int channels, Stage stage, A* partials) {
   await_previous_kernel();
   const int channel = (blockIdx.x * blockDim.x + threadIdx.x) * V;
@@ -99,7 +109,7 @@ __global__ void __launch_bounds__(kThreads, 2)
     }
   }
   if constexpr (Stage::kSums > 0) {
-    __shared__ A shared[Stage::kSums][kThreads * V];
+    __shared__ A shared[Stage::kSums][Blocks<Stage>::kSize * V];
     const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
     KF_LANES (s, Stage::kSums) {
       KF_LANES (i, V) shared[s][thread * V + i] = sums[s][i];
@@ -191,13 +201,14 @@ class Device : public Workspace {
   }
 
   template <class T, int V, class Stage>
-  Partials<Wide<T>> for_channels_by(int64_t rows, int channels, const Stage& stage) {
-    auto partials = take_partials<Wide<T>>(rows, channels, Stage::kSums);
+  Partials<Wide<T>> for_channels_by(int64_t rows, int channels, const Stage& stage,
+                                    int pixels = 1) {
+    auto partials = take_partials<Wide<T>>(rows * pixels, channels, Stage::kSums);
     if (planning() || channels == 0) return partials;
     const auto kernel = channels_kernel<Wide<T>, V, Stage>;
-    const int resident = blocks_per_multiprocessor(kernel);
+    const int resident = blocks_per_multiprocessor(kernel, Blocks<Stage>::kSize);
     const int across = ceil_div(channels / V, 32), width = ceil_div(channels / V, across);
-    const int height = kThreads / width;
+    const int height = Blocks<Stage>::kSize / width;
     const int64_t filling = std::max(1, resident * current_gpu().multiprocessors / across);
     partials.parts =
         std::min({ceil_div(rows, height * Stage::kRows), filling, int64_t{partials.parts}});
@@ -219,9 +230,9 @@ class Device : public Workspace {
 
  private:
   template <class Function>
-  static int blocks_per_multiprocessor(Function kernel) {
+  static int blocks_per_multiprocessor(Function kernel, int threads) {
     int blocks;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, kThreads, 0));
+    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0));
     return blocks;
   }
 };

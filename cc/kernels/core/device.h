@@ -8,6 +8,8 @@
 //   for_columns(count, body)         body(team, column), where a team shares a column's work
 //   for_channels<T>(rows, channels, aligned, stage)
 //                                    a stage over a channels-last tensor; returns its partial sums
+//   for_channels_by<T, V>(rows, channels, stage, pixels)
+//                                    the same with V given, and a "row" that may be many pixels
 //   finish<S>(partials, body)        body(channel, totals), the parts added in a fixed order
 //
 // A stage works on V neighbouring channels. It has:

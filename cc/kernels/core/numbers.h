@@ -123,6 +123,19 @@ KF_INLINE A clamp(A x, A low, A high) {
 KF_INLINE double exp_of_negative(double x) { return exp(x); }
 KF_INLINE double reciprocal(double x) { return 1 / x; }
 
+template <class A>
+KF_INLINE A sigmoid(A x) {
+#ifdef __CUDACC__
+  if constexpr (std::is_same_v<A, float>) {
+    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * -1.44269504f));
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(1 + x));
+    return x;
+  }
+#endif
+  const A small = exp_of_negative(-std::abs(x));
+  return (x < 0 ? small : 1) * reciprocal(1 + small);
+}
+
 // silu(x) = x * sigmoid(x). A tiny sigmoid is held as two factors, so that its product with a huge
 // number is accurate although the sigmoid alone would underflow.
 template <class A>

@@ -102,7 +102,8 @@ struct Sm80Outer {
     KF_LANES (i, 4) to[i] = operand(to[i], shifts[i % 2]);
   }
 
-  KF_INLINE static void run(const Maps&, const Outer<T>& outer, float* partial) {
+  template <class Problem>
+  KF_INLINE static void run(const Maps&, const Problem& outer, float* partial) {
 #if __CUDA_ARCH__ >= 800
     constexpr int kBlocks = kWidth / 32;
     const OuterTile tile(outer.left_width, kWidth);
@@ -132,6 +133,14 @@ struct Sm80Outer {
     int slot = 0;
     for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += stride) {
       cute::cp_async_wait<kSlots - 2>();
+      if constexpr (kHasPrologue<Problem>) {  // on the pieces that this thread copied
+        constexpr int kPieces = kWidth / kLanes<T>, kRowsAtOnce = kMatrixThreads / kPieces;
+        const int offset = threadIdx.x % kPieces * kLanes<T>, row = threadIdx.x / kPieces;
+        T* own = memory + slot * kSlotSize + kDepth * kLeftPitch + row * kRightPitch + offset;
+        outer.prologue.template rewrite<kDepth / kRowsAtOnce>(
+            own, kRowsAtOnce * kRightPitch * sizeof(T),
+            outer.prologue.prepare(tile.right + offset));
+      }
       __syncthreads();
       fill_slot(slot == 0 ? kSlots - 1 : slot - 1, top + (kSlots - 1) * stride);
       const T* from = memory + slot * kSlotSize;
@@ -198,7 +207,8 @@ struct Sm90Outer {
     }
   }
 
-  KF_INLINE static void run(const Maps& maps, const Outer<T>& outer, float* partial) {
+  template <class Problem>
+  KF_INLINE static void run(const Maps& maps, const Problem& outer, float* partial) {
 #if __CUDA_ARCH__ == 900
     __shared__ uint64_t arrived[kSlots];
     init_barriers<kSlots>(arrived);
@@ -237,6 +247,10 @@ struct Sm90Outer {
       const uint4 bits = shifts[side].unit[0];
       shifts_any |= __syncthreads_or(bits.x | bits.y | bits.z | bits.w);
     }
+    [[maybe_unused]] constexpr int kPieces = kWidth / 8;
+    [[maybe_unused]] Affine<float, 8> affine;
+    if constexpr (kHasPrologue<Problem>)
+      affine = outer.prologue.prepare(tile.right + threadIdx.x % kPieces * 8);
     float acc[2][kWidth / 2] = {};
     Lanes<float, 8> sums = {};
     int slot = 0, phase = 0;
@@ -247,8 +261,16 @@ struct Sm90Outer {
         subtract(from + own, shifts[0], outer.rows - top - lane % 8);
         if (piece / 8 < right_boxes)
           subtract(from + 2 * kBoxBytes + own, shifts[1], outer.rows - top - lane % 8);
-        cutlass::arch::fence_view_async_shared();
-        __syncthreads();
+        publish_to_wgmma();
+      }
+      if constexpr (kHasPrologue<Problem>) {
+        constexpr int kRowsAtOnce = kMatrixThreads / kPieces;
+        const int row = threadIdx.x / kPieces, side = threadIdx.x % kPieces;
+        char* first = from + (2 + side / 8) * kBoxBytes + row * 128 + (side % 8 ^ row % 8) * 16;
+        if (side / 8 < right_boxes) {
+          outer.prologue.template rewrite<kDepth / kRowsAtOnce>(first, kRowsAtOnce * 128, affine);
+        }
+        publish_to_wgmma();
       }
       start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from,
                                                             diagonal ? from : from + 2 * kBoxBytes);
@@ -284,29 +306,31 @@ struct Sm90Outer {
   }
 };
 
-template <class T, class Method>
+template <class Problem, class Method>
 __global__ void __launch_bounds__(kMatrixThreads, kOuterResident)
-    outer_kernel(const __grid_constant__ typename Method::Maps maps, Outer<T> outer,
+    outer_kernel(const __grid_constant__ typename Method::Maps maps, Problem outer,
                  float* partials) {
   await_previous_kernel();
   Method::run(maps, outer, partials + blockIdx.y * outer.size());
 }
 
-template <class Method, class T>
-void launch_outer(Device& device, const Outer<T>& outer, Partials<float>& partials) {
+template <class Method, class Problem>
+void launch_outer(Device& device, const Problem& outer, Partials<float>& partials) {
   const int tiles = ceil_div(outer.left_width, 128) * ceil_div(outer.right_width, Method::kWidth);
   // Where memory is the limit, a second block on each multiprocessor only doubles the partial
   // tiles.
-  const int resident = Method::kOneBlockSaturates && tiles > 1 && tiles < 8 ? 1 : kOuterResident;
+  const bool saturates = Method::kOneBlockSaturates && !kHasPrologue<Problem>;
+  const int resident = saturates && tiles > 1 && tiles < 8 ? 1 : kOuterResident;
   const int filling = std::max(1, resident * current_gpu().multiprocessors / tiles);
   partials.parts = std::min(partials.parts, filling);
   if (outer.rows == 0) return;
-  device.launch(outer_kernel<T, Method>, dim3(tiles, partials.parts), kMatrixThreads,
+  device.launch(outer_kernel<Problem, Method>, dim3(tiles, partials.parts), kMatrixThreads,
                 Method::kSharedBytes, typename Method::Maps(outer), outer, partials.data);
 }
 
-template <bool kShifted, class T>
-Partials<float> sum_outer(const Call& call, Device& device, const Outer<T>& outer) {
+template <bool kShifted, class Problem>
+Partials<float> sum_outer(const Call& call, Device& device, const Problem& outer) {
+  using T = typename Problem::Element;
   // A part is worth its partial tile from 256 rows on. All the parts together stay near 20 MB.
   const int most =
       std::min({ceil_div(outer.rows, 256), (5 << 20) / outer.size() + 1, int64_t{512}});

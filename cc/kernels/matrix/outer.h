@@ -2,14 +2,18 @@
 #pragma once
 
 #include "kernels/matrix/operand.h"
+#include "kernels/matrix/prologue.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
 
 // The result is [right_width + 1][left_width], and its last row holds the column sums of `left`.
-// Products and sums are both of the operands as rounded for the tensor cores.
+// Products and sums are both of the operands as rounded for the tensor cores. A prologue is
+// `right`'s.
 template <class T>
 struct Outer {
+  using Element = T;
+
   const T *left, *right;
   int64_t rows;
   int left_width, right_width;
@@ -29,8 +33,11 @@ namespace kf {
 inline namespace on_cpu {
 
 // Like FromProduct, this is the GPU's arithmetic with no claim to speed.
-template <bool kShifted, class T>
-Partials<double> sum_outer(const Call&, Device& device, const Outer<T>& outer) {
+template <bool kShifted, class Problem>
+Partials<double> sum_outer(const Call&, Device& device, Problem outer) {
+  using T = typename Problem::Element;
+  if constexpr (kHasPrologue<Problem>)
+    outer.right = outer.prologue.written(device, outer.right, outer.rows);
   const Partials<double> partials = {device.take<double>(outer.size()), 1, outer.size()};
   auto element = [=](const T* matrix, int width, int64_t row, int column) {
     const float value = round_operand<T>(widen(matrix[row * width + column]));

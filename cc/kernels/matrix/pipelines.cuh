@@ -5,6 +5,7 @@
 // + e] is row 64 * m + 16 * warp + 8 * h + lane / 4, packed column 8 * n + 2 * (lane % 4) + e.
 #pragma once
 
+#include "kernels/matrix/prologue.h"
 #include "kernels/matrix/sm90.cuh"
 #include "kernels/matrix/weights.h"
 
@@ -41,6 +42,22 @@ class Ring {
     row_ += gridDim.y * kTileRows;
   }
 
+  // Applies the epilogue's prologue, if it has one, to this thread's pieces of the current inputs.
+  template <class Epilogue>
+  KF_INLINE void rewrite(const Epilogue& epilogue, int step) const {
+    if constexpr (kHasPrologue<Epilogue>) {
+      const int piece = threadIdx.x % 8, row = threadIdx.x / 8;
+      const auto affine = epilogue.prologue.prepare(step * kStep<T> + piece * kLanes<T>);
+      epilogue.prologue.template rewrite<kTileRows / 16>(at(inputs(slot_), row, piece), 16 * 128,
+                                                         affine);
+    }
+  }
+
+  // The 16-byte pieces of a row are permuted, so that ldmatrix meets no bank conflict.
+  KF_INLINE static char* at(char* tile, int row, int piece) {
+    return tile + row * 128 + (piece ^ (row & 7)) * 16;
+  }
+
   const Product<T> product_;
   char* const memory_ = shared_memory();
   int64_t row_ = blockIdx.y * kTileRows;
@@ -50,7 +67,7 @@ class Ring {
 template <class T, int kWidth>
 class Sm80Pipeline : public Ring<T, kWidth> {
   using Base = Ring<T, kWidth>;
-  using Base::kSlots, Base::product_, Base::row_, Base::slot_, Base::step_;
+  using Base::at, Base::kSlots, Base::product_, Base::row_, Base::slot_, Base::step_;
 
  public:
   static constexpr int kFirstArchitecture = 800, kLastArchitecture = 1 << 20;
@@ -63,8 +80,10 @@ class Sm80Pipeline : public Ring<T, kWidth> {
     KF_LANES (slot, kSlots - 1) fill(slot);
   }
 
-  KF_INLINE void step(float (&acc)[2][kWidth / 2]) {
+  template <class Epilogue>
+  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int index) {
     cute::cp_async_wait<kSlots - 2>();
+    this->rewrite(epilogue, index);  // the pieces that this thread copied
     __syncthreads();
     fill(slot_ == 0 ? kSlots - 1 : slot_ - 1);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -92,11 +111,6 @@ class Sm80Pipeline : public Ring<T, kWidth> {
   }
 
  private:
-  // The 16-byte pieces of a row are permuted, so that ldmatrix meets no bank conflict.
-  KF_INLINE static char* at(char* tile, int row, int piece) {
-    return tile + row * 128 + (piece ^ (row & 7)) * 16;
-  }
-
   KF_INLINE void fill(int slot) {
     if (this->more()) {
       const int piece = threadIdx.x % 8, row = threadIdx.x / 8;
@@ -149,8 +163,13 @@ class Sm90Pipeline : public Ring<T, kWidth> {
     KF_LANES (slot, kSlots) fill(slot);
   }
 
-  KF_INLINE void step(float (&acc)[2][kWidth / 2]) {
+  template <class Epilogue>
+  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int index) {
     Barrier::wait(arrived_ + slot_, phase_);
+    if constexpr (kHasPrologue<Epilogue>) {
+      this->rewrite(epilogue, index);
+      publish_to_wgmma();
+    }
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(acc, this->inputs(slot_),
                                                            this->weights(slot_));
     await_wgmma(acc);

@@ -147,7 +147,7 @@ __global__ void __launch_bounds__(kMatrixThreads, (kResidentBlocks<Pipeline::kWi
             KF_LANES (i, 8) acc[i / 4][4 * n + i % 4] *= pair[i % 2];
           }
         }
-        pipeline.step(acc);
+        pipeline.step(acc, epilogue, step);
       }
       finisher.finish(acc);
     }
@@ -162,7 +162,10 @@ void launch_product(Device& device, const Product<T>& product, const Epilogue& e
   const int across = ceil_div(product.factors.columns, Pipeline::kWidth);
   const int64_t down = ceil_div(product.factors.rows, kTileRows);
   const int room = kResidentBlocks<Pipeline::kWidth, Epilogue> * current_gpu().multiprocessors;
-  partials.parts = std::min<int64_t>({down, std::max(1, room / across), partials.parts});
+  // Where two tiles share a cache line, short-lived blocks stay close enough for L2 to join it.
+  const bool ragged = across > 1 && product.factors.columns % 32 != 0;
+  const int waves = ragged && down >= 4096 ? 8 : 1;
+  partials.parts = std::min<int64_t>({down, std::max(1, room / across) * waves, partials.parts});
   if (down == 0) return;
   device.launch(product_kernel<T, Pipeline, Epilogue>, dim3(across, partials.parts), kMatrixThreads,
                 Pipeline::kSharedBytes, typename Pipeline::Maps(product), product, epilogue,
@@ -177,7 +180,9 @@ Partials<float> multiply(const Call& call, Device& device, const Product<T>& pro
   if (device.planning()) return partials;
   // Narrow tiles keep more blocks resident, which wins until the products outweigh the epilogue.
   const bool deep = f.columns > 64 && product.steps >= (f.columns >= 1024 ? 12 : 16);
-  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep;
+  // A product that only writes is faster for writing its rows whole.
+  const bool whole = f.columns > 64 && f.columns <= 128 && product.steps == 1;
+  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
   if (use_hopper(call)) {
     wide ? launch_product<Sm90Pipeline<T, kWidest>>(device, product, epilogue, partials)

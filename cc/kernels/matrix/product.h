@@ -4,6 +4,7 @@
 // hint(row, channel) to prefetch what read() will want.
 #pragma once
 
+#include "kernels/matrix/prologue.h"
 #include "kernels/matrix/weights.h"
 
 #ifdef __CUDACC__
@@ -91,8 +92,12 @@ struct FromProduct {
 };
 
 template <class T, class Epilogue>
-Partials<double> multiply(const Call&, Device& device, const Product<T>& product,
+Partials<double> multiply(const Call&, Device& device, Product<T> product,
                           const Epilogue& epilogue) {
+  if constexpr (kHasPrologue<Epilogue>) {
+    Factors<T>& f = product.factors;
+    f.first.input = epilogue.prologue.written(device, f.first.input, f.rows);
+  }
   return device.for_channels_by<T, kLanes<T>>(product.factors.rows, product.factors.columns,
                                               FromProduct<T, Epilogue>{product, epilogue});
 }

@@ -69,26 +69,33 @@ KF_INLINE void init_barriers(uint64_t* barriers) {
   __syncthreads();
 }
 
+// Makes the block's writes to shared memory visible to wgmma.
+KF_INLINE void publish_to_wgmma() {
+  cutlass::arch::fence_view_async_shared();
+  __syncthreads();
+}
+
 // Starts acc += a @ b.T on swizzled tiles of 128 and kWidth rows, kDepth deep, in shared memory.
-template <class T, cute::GMMA::Major kMajor, int kWidth, int kDepth>
+template <class T, cute::GMMA::Major kMajor, int kWidth, int kDepth,
+          cute::GMMA::Major kMajorB = kMajor>
 KF_INLINE void start_wgmma(float (&acc)[2][kWidth / 2], char* a, char* b) {
   using namespace cute;
   using E = Element<T>;
   using Tile = cute::Shape<_64, Int<kWidth>, Int<kDepth>>;
-  auto tile = [](char* data, auto rows) {
+  auto tile = [](char* data, auto rows, auto major) {
     const auto pointer = make_smem_ptr(reinterpret_cast<E*>(data));
     const auto shape = make_shape(rows, Int<kDepth>{});
-    if constexpr (kMajor == GMMA::Major::K) {
+    if constexpr (decltype(major)::value == GMMA::Major::K) {
       return make_tensor(pointer, tile_to_shape(GMMA::Layout_K_SW128_Atom<E>{}, shape));
     } else {
       return make_tensor(pointer,
                          tile_to_shape(GMMA::Layout_MN_SW128_Atom<E>{}, shape, Step<_2, _1>{}));
     }
   };
-  auto atom = make_tiled_mma(GMMA::ss_op_selector<E, E, float, Tile, kMajor, kMajor>());
+  auto atom = make_tiled_mma(GMMA::ss_op_selector<E, E, float, Tile, kMajor, kMajorB>());
   auto slice = atom.get_slice(0);
-  auto left = slice.partition_fragment_A(tile(a, _128{}));
-  auto right = slice.partition_fragment_B(tile(b, Int<kWidth>{}));
+  auto left = slice.partition_fragment_A(tile(a, _128{}, C<kMajor>{}));
+  auto right = slice.partition_fragment_B(tile(b, Int<kWidth>{}, C<kMajorB>{}));
   auto result = make_tensor(make_rmem_ptr(&acc[0][0]),
                             partition_fragment_C(atom, cute::Shape<_128, Int<kWidth>>{}).layout());
   warpgroup_fence_operand(result);

@@ -1,6 +1,7 @@
 """The direct route: each convolution's output is written, measured, and then normalised."""
 
 import dataclasses
+import enum
 import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
@@ -9,11 +10,30 @@ from keras import ops
 
 from keras_fused import native
 from keras_fused.native import Tensor
-from keras_fused.ops.chain.convolutions import Convolver
+from keras_fused.ops.arguments import widen
+from keras_fused.ops.chain import reference
+from keras_fused.ops.chain.convolutions import Convolver, DepthwiseConvolver, Pending
 from keras_fused.ops.chain.gradient import Backflow, Gradient
-from keras_fused.ops.chain.norm import frozen_table, moments_in, norm_gradients
+from keras_fused.ops.chain.norm import NormRows, frozen_table, moments_in, norm_gradients
 from keras_fused.ops.chain.replicas import Share, synchronize
-from keras_fused.ops.chain.units import LINEAR, NO_PADDING, Activation, Moments, Pool, Unit, Weights
+from keras_fused.ops.chain.units import (
+    LINEAR,
+    NO_PADDING,
+    Activation,
+    Moments,
+    Pool,
+    Unit,
+    Weights,
+    window_attributes,
+)
+
+
+class Writer(enum.Enum):
+    """Who applies a unit's batch norm and activation."""
+
+    KERNEL = enum.auto()
+    READER = enum.auto()  # the convolution after it
+    XLA = enum.auto()  # which merges it into whatever follows the chain
 
 
 class Unwound(NamedTuple):
@@ -45,13 +65,6 @@ class Term(NamedTuple):
     share: Share | None = None
 
 
-def _window(pool: Pool) -> dict[str, int]:
-    padding = NO_PADDING if isinstance(pool.padding, str) else pool.padding
-    names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
-    values = (*pool.size, *pool.strides, *padding[0], *padding[1])
-    return {**dict(zip(names, values, strict=True)), "same": pool.padding == "same"}
-
-
 def _floor(pool: Pool, y: Tensor, pooled: Tensor) -> Tensor:
     """Returns 0 for each window that holds padding, which the kernel skips, and otherwise -inf."""
     assert not isinstance(pool.padding, str)
@@ -80,6 +93,7 @@ class DirectRecord:
     taps: Tensor = None
     floor: Tensor = None
     dropped: bool = False
+    pending: bool = False  # its reader needs no output
 
     @property
     def like(self) -> Tensor:
@@ -94,6 +108,8 @@ class DirectRecord:
         return native.call("Normalize", **_operands(self.terms), **self.activation.attributes())
 
     def unwind(self, gradient: Gradient) -> Unwound:
+        if gradient.sums:
+            return self._through_norms(gradient.gated(), LINEAR, *gradient.sums)
         if self.floor is not None:
             grad = gradient.gated()
             gradient = Gradient.of(ops.where(self.output <= self.floor, ops.zeros_like(grad), grad))
@@ -102,7 +118,7 @@ class DirectRecord:
             gradient = Gradient.of(gradient.gated())
         # A plain gradient is cheaper to gate again than to write.
         plain = len(self.terms) == 1 and not self.pool and gradient.addend is None
-        gates_twice = plain and not gradient.is_product
+        gates_twice = plain and not gradient.is_product and not self._merges(self.terms[0])
         rebuilds = self.output is None and not gradient.is_product
         sums = gradient.call(
             "NormalizeSums",
@@ -113,36 +129,57 @@ class DirectRecord:
         )
         grad = gradient.source["grad"] if gates_twice else sums.gated
         remaining = self.activation if gates_twice else LINEAR
-        backflows, gradients = [], []
-        for term, grad_gamma in zip(self.terms, (sums.grad_gamma, sums.grad_gamma2), strict=False):
-            grad_y = self._through_norm(term, grad, remaining, grad_gamma, sums.grad_beta)
-            backflows.append(term.convolver.backward(grad_y))
-            gradients.append(norm_gradients(term.table, term.weights, grad_gamma, sums.grad_beta))
-        if self.output is not None:
-            return Unwound(backflows, gradients, self.output)
-        return Unwound(backflows, gradients, sums.activated if rebuilds else self.normalize())
+        unwound = self._through_norms(
+            grad, remaining, sums.grad_gamma, sums.grad_beta, sums.grad_gamma2
+        )
+        if self.output is not None or self.pending:
+            return unwound._replace(output=self.output)
+        return unwound._replace(output=sums.activated if rebuilds else self.normalize())
 
-    def _through_norm(
+    def _merges(self, term: Term) -> bool:
+        """Whether the convolution's backward kernel also goes through the batch norm."""
+        return isinstance(term.convolver, DepthwiseConvolver) and not self.pool
+
+    def _through_norms(
+        self,
+        grad: Tensor,
+        activation: Activation,
+        grad_gamma: Tensor,
+        grad_beta: Tensor,
+        grad_gamma2: Tensor = None,
+    ) -> Unwound:
+        unwound = Unwound([], [], None)
+        for term, gamma in zip(self.terms, (grad_gamma, grad_gamma2), strict=False):
+            unwound.backflows.append(self._backflow(term, grad, activation, gamma, grad_beta))
+            unwound.gradients.append(norm_gradients(term.table, term.weights, gamma, grad_beta))
+        return unwound
+
+    def _backflow(
         self,
         term: Term,
         grad: Tensor,
         activation: Activation,
         grad_gamma: Tensor,
         grad_beta: Tensor,
-    ) -> Tensor:
+    ) -> Backflow:
         if term.table is None:
-            return grad
-        operands = {"x": term.y, "norm": term.table}
+            return term.convolver.backward(grad)
+        operands = {"norm": term.table}
         if term.share:
             grad_gamma, grad_beta = term.share.of_totals(grad_gamma, grad_beta)
         if term.weights.takes_moments:
             operands |= {"grad_gamma": grad_gamma, "grad_beta": grad_beta}
+        if self._merges(term):
+            assert isinstance(term.convolver, DepthwiseConvolver)
+            y = term.y if term.weights.takes_moments else None
+            return term.convolver.backward(grad, y=y, **operands)
         if self.pool:
-            window = _window(self.pool)
-            return native.call(
-                "NormalizePoolGrad", gated=grad, taps=self.taps, **operands, **window
-            )
-        return native.call("NormalizeGrad", grad=grad, **operands, **activation.attributes())
+            operands |= {"taps": self.taps, **window_attributes(*self.pool)}
+            grad = native.call("NormalizePoolGrad", gated=grad, x=term.y, **operands)
+        else:
+            operands |= activation.attributes()
+            grad = native.call("NormalizeGrad", grad=grad, x=term.y, **operands)
+        return term.convolver.backward(grad)
 
 
 class RawRecord(NamedTuple):
@@ -162,7 +199,8 @@ def forward(
     convolvers: Sequence[Convolver],
     inputs: Sequence[Tensor],
     weights: Sequence[Weights],
-) -> tuple[Tensor, list[Moments | None], Record]:
+    writer: Writer,
+) -> tuple[Tensor | Pending, list[Moments | None], Record]:
     """Returns a unit's output, each branch's moments, and the record."""
     terms, moments = [], []
     for branch, convolver, x, w in zip(unit.branches, convolvers, inputs, weights, strict=True):
@@ -177,14 +215,20 @@ def forward(
         moments.append(moments_in(table, w, share and share.rows))
     if unit.raw:
         return terms[0].y, moments, RawRecord(convolvers[0], weights[0], terms[0].y)
-    record = DirectRecord(terms, unit.activation, pool=unit.pool)
+    record = DirectRecord(terms, unit.activation, pool=unit.pool, pending=writer is Writer.READER)
+    if writer is Writer.READER:
+        return Pending(terms[0].y, terms[0].table, unit.activation), moments, record
     if unit.pool:
-        attributes = _window(unit.pool) | unit.activation.rectifier_attributes()
+        attributes = window_attributes(*unit.pool) | unit.activation.rectifier_attributes()
         pooled = native.call("NormalizePool", **_operands(terms), **attributes)
         record.output, record.winners, record.taps = pooled
         if unit.activation.slope and unit.pool.padding not in ("same", NO_PADDING):
             record.floor = _floor(unit.pool, terms[0].y, pooled.out)
             record.output = ops.where(pooled.out <= record.floor, record.floor, pooled.out)
+    elif writer is Writer.XLA and not unit.shortcut:
+        rows = NormRows(*ops.unstack(terms[0].table))
+        z = (widen(terms[0].y) - rows.center) * rows.scale + rows.offset
+        record.output = ops.cast(reference.activate(z, unit.activation), terms[0].y.dtype)
     else:
         record.output = record.normalize()
     return record.output, moments, record

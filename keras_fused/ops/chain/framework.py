@@ -34,7 +34,7 @@ def convolve(x: Tensor, kernel: Tensor, convolution: Convolution) -> Tensor:
 
 def _is_stem(x: Tensor, kernel: Tensor) -> bool:
     has_tensor_cores = native.matrix_kernels_serve(dtype_of(x))
-    return has_tensor_cores and x.shape[-1] <= 4 and min(kernel.shape[:2]) >= 5
+    return has_tensor_cores and x.shape[-1] <= 4 and min(kernel.shape[:2]) >= 3
 
 
 def _pads(x: Tensor, kernel: Tensor, convolution: Convolution) -> tuple[Pair, Pair]:

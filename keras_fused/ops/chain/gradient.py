@@ -23,6 +23,7 @@ class Gradient:
         source: `grad` alone, or with the `weight` and other operands of a product.
         strides: The gradient covers only the pixels that these strides keep.
         halved: The addend covers only the even rows and columns.
+        sums: Those of gamma and beta, if the gradient has been taken through the activation.
     """
 
     source: dict[str, Tensor]
@@ -30,6 +31,7 @@ class Gradient:
     addend: Tensor = None
     halved: bool = False
     exhaustive_search: bool = False
+    sums: tuple[Tensor, Tensor] | None = None
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Gradient":

@@ -6,6 +6,7 @@ from keras import ops
 
 from keras_fused import native
 from keras_fused.native import Tensor
+from keras_fused.ops.arguments import dtype_of
 from keras_fused.ops.chain.norm import NormRows
 from keras_fused.ops.chain.units import Moments, Weights
 
@@ -19,7 +20,14 @@ def pooled(own: Moments, x: Tensor) -> Moments:
     """Returns the moments of all replicas' rows, from those of this replica's `x`.
 
     The sums are float64, in which a variance survives beside the square of a large mean.
+    Without float64, the deviations from the mean take an all-reduce of their own.
     """
+    if not native.backend().has_float64():
+        all_reduce, own_rows = native.backend().all_reduce, count_rows(x, "float32")
+        rows = all_reduce(own_rows)
+        share = own_rows / ops.maximum(rows, 1)
+        mean = all_reduce(share * own.mean)
+        return Moments(mean, all_reduce(share * (own.variance + ops.square(own.mean - mean))), rows)
     mean, variance = ops.cast(own.mean, "float64"), ops.cast(own.variance, "float64")
     sums = count_rows(x, "float64") * ops.stack([ops.ones_like(mean), mean, variance + mean * mean])
     rows, total, squares = ops.unstack(native.backend().all_reduce(sums))
@@ -52,5 +60,5 @@ def synchronize(table: Tensor, x: Tensor, weights: Weights, epsilon: float) -> t
     own = NormRows(*ops.unstack(table))
     mean, variance, rows = pooled(Moments(own.mean, own.variance), x)
     shared = NormRows.of(weights, mean, variance, epsilon)
-    fraction = ops.cast(count_rows(x, "float64") / ops.maximum(rows, 1), mean.dtype)
+    fraction = ops.cast(count_rows(x, dtype_of(rows)) / ops.maximum(rows, 1), mean.dtype)
     return shared.table(), Share(rows, fraction, (own.mean - mean) * shared.inv_std)

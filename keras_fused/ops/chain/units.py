@@ -60,6 +60,11 @@ class Convolution(NamedTuple):
     depthwise: bool = False
     exhaustive_search: bool = False
 
+    def is_pointwise(self, kernel_shape: Sequence[int]) -> bool:
+        """Returns whether each output pixel comes from one input pixel."""
+        unpadded = self.padding in ("same", NO_PADDING)
+        return unpadded and not self.depthwise and tuple(kernel_shape[:2]) == (1, 1)
+
     def output_size(
         self, size: Sequence[int | None], kernel_size: Sequence[int]
     ) -> list[int | None]:
@@ -71,6 +76,19 @@ class Convolution(NamedTuple):
         """Returns the output's shape for a channels-last input."""
         filters = kernel_shape[3] * (kernel_shape[2] if self.depthwise else 1)
         return (shape[0], *self.output_size(shape[1:3], kernel_shape), filters)
+
+
+def window_attributes(size: Pair, strides: Pair, padding: Padding) -> dict[str, int]:
+    """Returns a pool's or a depthwise convolution's window, as the kernels take it."""
+    sides = NO_PADDING if isinstance(padding, str) else padding
+    names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
+    values = (*size, *strides, *sides[0], *sides[1])
+    return {**dict(zip(names, values, strict=True)), "same": padding == "same"}
+
+
+def pads_within(size: Sequence[int], padding: Padding) -> bool:
+    """Returns whether every window holds some of the image, as the kernels require."""
+    return isinstance(padding, str) or all(max(padding[i]) < size[i] for i in (0, 1))
 
 
 class Pool(NamedTuple):
@@ -139,14 +157,15 @@ class Unit(NamedTuple):
     def branches(self) -> list[Branch]:
         return [self.main] if self.shortcut is None else [self.main, self.shortcut]
 
+    def synchronized(self) -> "Unit":
+        """Returns the unit with all its statistics taken across replicas."""
+        main, *shortcut = (branch._replace(synchronized=True) for branch in self.branches)
+        return self._replace(main=main, shortcut=shortcut[0] if shortcut else None)
+
     @property
     def fuses_pool(self) -> bool:
         """Whether the kernel's pool is right. It picks before it activates."""
         pool, activation = self.pool, self.activation
         if not pool or self.shortcut or not activation.is_rectifier or activation.slope < 0:
             return False
-        if max(*pool.size, *pool.strides) > 16:
-            return False
-        return isinstance(pool.padding, str) or all(
-            max(pool.padding[i]) < pool.size[i] for i in (0, 1)
-        )
+        return max(*pool.size, *pool.strides) <= 16 and pads_within(pool.size, pool.padding)

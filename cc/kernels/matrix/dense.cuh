@@ -1,0 +1,193 @@
+// The kernel of dense.h, for Hopper alone.
+//
+// A block has two warpgroups, which take turns: one multiplies a 128 x 128 tile while the other
+// runs its epilogue. One more warp copies the operands. The two blocks of a cluster take
+// neighbouring rows, and each copies half of the matrix's tile to both.
+#pragma once
+
+#include <cute/arch/copy_sm90.hpp>
+
+#include "kernels/matrix/sm90.cuh"
+
+#if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
+#define KF_IN_PAIRS __cluster_dims__(2, 1, 1)
+#else
+#define KF_IN_PAIRS
+#endif
+
+namespace kf {
+inline namespace on_cuda {
+
+template <class T, class Epilogue>
+struct DenseKernel {
+  static constexpr bool kForward = Epilogue::kForward;
+  static constexpr int V = kLanes<T>, kColumns = kForward ? 64 : 128;
+  static constexpr int kSlots = 6, kBoxBytes = 64 * 128, kSlotBytes = 4 * kBoxBytes;
+  static constexpr int kStagingBytes = 16 * 256, kThreads = 2 * kMatrixThreads + 32;
+  static constexpr int kPanelBytes = 6 << 20;
+  static constexpr int kSharedBytes = kSlots * kSlotBytes + 8 * kStagingBytes + kSharedSlack;
+
+  DenseKernel(const Dense<T>& dense, const Epilogue& epilogue)
+      : inputs(tensor_map(dense.x, dense.rows, dense.depth, 128)),
+        matrix(kForward ? tensor_map(dense.matrix, dense.depth, 2 * dense.width, 64)
+                        : tensor_map(dense.matrix, dense.width, dense.depth, 64)),
+        dense(dense),
+        epilogue(epilogue),
+        steps(ceil_div(dense.depth, 64)),
+        down(ceil_div(dense.rows, 256)),
+        across(ceil_div(dense.width, kColumns)),
+        panel(ceil_div(across, ceil_div(int64_t{across} * steps * 2 * kBoxBytes, kPanelBytes))),
+        tiles(int64_t{down} * across) {}
+
+  struct Tile {
+    int top, left;
+  };
+
+  // All rows pass one panel of the matrix, which stays in L2, before the next.
+  KF_INLINE Tile tile(int64_t index) const {
+    const Division outer = divide(index, int64_t{down} * panel);
+    const int first = outer.quotient * panel;
+    const Division inner = divide(outer.remainder, min(panel, across - first));
+    return {int(inner.quotient * 256 + blockIdx.x % 2 * 128),
+            int(first + inner.remainder) * kColumns};
+  }
+
+  struct Ring {
+    KF_INLINE void advance(int count) {
+      slot += count;
+      phase ^= slot / kSlots & 1;
+      slot %= kSlots;
+    }
+    KF_INLINE char* memory() const { return shared_memory() + slot * kSlotBytes; }
+
+    uint64_t *filled, *emptied;
+    int slot = 0, phase = 0;
+  };
+
+  KF_INLINE void produce(Ring ring) const {
+    const int half = blockIdx.x % 2;
+    for (int64_t index = blockIdx.x / 2; index < tiles; index += gridDim.x / 2) {
+      const auto [top, left] = tile(index);
+      for (int step = 0; step < steps; ++step, ring.advance(1)) {
+        Barrier::wait(ring.emptied + ring.slot, ring.phase ^ 1);
+        uint64_t* filled = ring.filled + ring.slot;
+        Barrier::arrive_and_expect_tx(filled, kSlotBytes);
+        copy_box(ring.memory(), inputs, top, 64 * step, filled);
+        const int row = kForward ? 64 * step : left + 64 * half;
+        const int column = kForward ? left + dense.width * half : 64 * step;
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&matrix, filled, /*both blocks*/ 0b11,
+                                               uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                               ring.memory() + (2 + half) * kBoxBytes, column, row);
+      }
+    }
+  }
+
+  KF_INLINE void consume(Ring ring, int group) const {
+    using cute::GMMA::Major, cutlass::arch::NamedBarrier;
+    const int lane = threadIdx.x % 32, clusters = gridDim.x / 2;
+    auto release = [&](int slot) { Barrier::arrive(ring.emptied + slot, lane, lane < 2); };
+    ring.advance(group * steps);
+    for (int64_t index = blockIdx.x / 2 + group * clusters; index < tiles; index += 2 * clusters) {
+      const Tile at = tile(index);
+      float acc[2][64] = {};
+      if (index >= clusters) NamedBarrier::sync(2 * kMatrixThreads, group);
+      int previous = 0;
+      for (int step = 0; step < steps; ++step, ring.advance(1)) {
+        Barrier::wait(ring.filled + ring.slot, ring.phase);
+        start_wgmma<T, Major::K, 128, 64, kForward ? Major::MN : Major::K>(
+            acc, ring.memory(), ring.memory() + 2 * kBoxBytes);
+        cute::warpgroup_wait<1>();
+        if (step > 0) release(previous);
+        previous = ring.slot;
+      }
+      if (index + clusters < tiles) NamedBarrier::arrive(2 * kMatrixThreads, 1 - group);
+      await_wgmma(acc);
+      release(previous);
+      ring.advance(steps);
+      Packed<T, 8> rounded[2][8];
+      KF_LANES (i, 16) {
+        Lanes<float, 8> values;
+        KF_LANES (j, 8) values[j] = acc[i / 8][i % 8 * 8 + j];
+        rounded[i / 8][i % 8] = pack<T>(values);
+      }
+      KF_LANES (m, 2) finish(rounded[m], at.top + 64 * m + threadIdx.x / 32 % 4 * 16, at.left);
+    }
+  }
+
+  // A warp passes its 16 rows through shared memory, so that each thread gets whole vectors.
+  KF_INLINE void finish(const Packed<T, 8> (&rounded)[8], int top, int left) const {
+    constexpr int kPieces = kColumns / V, kRowsAtOnce = 32 / kPieces, kRounds = 16 / kRowsAtOnce;
+    const int lane = threadIdx.x % 32, column = left + lane % kPieces * V;
+    char* staging = shared_memory() + kSlots * kSlotBytes + threadIdx.x / 32 * kStagingBytes;
+    auto staged = [&](int row, int piece) {
+      return staging + row * 256 + (piece ^ (row & 7)) * 16;
+    };
+    __syncwarp();
+    KF_LANES (n, 8) {
+      const uint4 bits = rounded[n].unit[0];
+      auto* to = reinterpret_cast<cute::uint128_t*>(staged(lane % 16, 2 * n + lane / 16));
+      cute::SM90_U32x4_STSM_N::copy(bits.x, bits.y, bits.z, bits.w, *to);
+    }
+    __syncwarp();
+    if (column >= dense.width) return;
+    decltype(epilogue.template read<V>(0, 0)) operands[kRounds];
+    KF_LANES (i, kRounds) {
+      const int row = min(top + i * kRowsAtOnce + lane / kPieces, dense.rows - 1);
+      operands[i] = epilogue.template read<V>(row, column);
+    }
+    KF_LANES (i, kRounds) {
+      const int row = i * kRowsAtOnce + lane / kPieces;
+      DenseVectors<T, Epilogue> products;
+      KF_LANES (half, 1 + kForward) {
+        products[half] = {*reinterpret_cast<uint4*>(staged(row, 8 * half + lane % kPieces))};
+      }
+      if (top + row < dense.rows)
+        epilogue.template apply<V>(top + row, column, operands[i], products);
+    }
+  }
+
+  CUtensorMap inputs, matrix;
+  Dense<T> dense;
+  Epilogue epilogue;
+  int steps, down, across, panel;
+  int64_t tiles;
+};
+
+template <class Method>
+__global__ void KF_IN_PAIRS __launch_bounds__(Method::kThreads, 1)
+    dense_kernel(const __grid_constant__ Method method) {
+#if __CUDA_ARCH__ == 900
+  __shared__ uint64_t filled[Method::kSlots], emptied[Method::kSlots];
+  // A slot is empty once a warpgroup's four warps, in both blocks, have read it.
+  if (threadIdx.x == 0) {
+    KF_LANES (i, Method::kSlots) Barrier::init(emptied + i, 8);
+  }
+  init_barriers<Method::kSlots>(filled);
+  cute::cluster_sync();
+  await_previous_kernel();
+  const int group = __shfl_sync(~0u, threadIdx.x / kMatrixThreads, 0);
+  if (group < 2) {
+    method.consume({filled, emptied}, group);
+  } else if (cute::elect_one_sync()) {
+    method.produce({filled, emptied});
+  }
+  __syncwarp();
+  cute::cluster_sync();  // the other block may still signal this one
+#else
+  __trap();
+#endif
+}
+
+template <class T, class Epilogue>
+void multiply(const Call& call, Device& device, const Dense<T>& dense, const Epilogue& epilogue) {
+  if (device.planning() || dense.rows == 0) return;
+  require(current_gpu().code_architecture == 90, "This product needs a Hopper GPU");
+  expect_aligned(call);
+  using Method = DenseKernel<T, Epilogue>;
+  const Method method(dense, epilogue);
+  const int clusters = std::min<int64_t>(method.tiles, current_gpu().multiprocessors / 2);
+  device.launch(dense_kernel<Method>, 2 * clusters, Method::kThreads, Method::kSharedBytes, method);
+}
+
+}  // namespace on_cuda
+}  // namespace kf

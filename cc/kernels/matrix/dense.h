@@ -1,0 +1,61 @@
+// A product that arithmetic limits, not memory: a Dense layer's, in 16 bits, with an epilogue.
+//
+// The epilogue works on one vector of a row at a time. It has:
+//
+//   kForward                  the product is x @ matrix, and the epilogue gets the same columns of
+//                             both its halves. Otherwise it is x @ matrix.T
+//   read<V>(row, column)      returns its own operands
+//   apply<V>(row, column, operands, products)
+#pragma once
+
+#include "kernels/matrix/operand.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+template <class T>
+struct Dense {
+  const T *x, *matrix;
+  int rows, depth, width;  // going forward, the width of one half
+};
+
+template <class T, class Epilogue>
+using DenseVectors = Lanes<Packed<T, kLanes<T>>, 1 + Epilogue::kForward>;
+
+}  // namespace KF_PLATFORM
+}  // namespace kf
+
+#ifdef __CUDACC__
+#include "kernels/matrix/dense.cuh"
+#else
+
+namespace kf {
+inline namespace on_cpu {
+
+// Like FromProduct, this is the GPU's arithmetic with no claim to speed.
+template <class T, class Epilogue>
+void multiply(const Call&, Device& device, const Dense<T>& dense, const Epilogue& epilogue) {
+  constexpr int V = kLanes<T>;
+  auto element = [=](int64_t row, int64_t column) {
+    float total = 0;
+    for (int64_t k = 0; k < dense.depth; ++k) {
+      const int64_t at =
+          Epilogue::kForward ? k * 2 * dense.width + column : column * dense.depth + k;
+      total += widen(dense.x[row * dense.depth + k]) * widen(dense.matrix[at]);
+    }
+    return narrow<T>(total);
+  };
+  device.for_each(int64_t{dense.rows} * dense.width / V, [=](int64_t index) {
+    const int64_t row = index * V / dense.width, column = index * V % dense.width;
+    DenseVectors<T, Epilogue> products;
+    for (int i = 0; i < (1 + Epilogue::kForward) * V; ++i) {
+      products[i / V][i % V] = element(row, i / V * dense.width + column + i % V);
+    }
+    epilogue.template apply<V>(row, column, epilogue.template read<V>(row, column), products);
+  });
+}
+
+}  // namespace on_cpu
+}  // namespace kf
+
+#endif

@@ -1,0 +1,99 @@
+"""The gated MLP of a transformer."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+from keras import ops
+
+from keras_fused import native
+from keras_fused.layers.options import KERNEL_OPTIONS, inherited, take_options
+from keras_fused.native import Tensor
+from keras_fused.ops import arguments
+from keras_fused.ops.swiglu import swiglu
+from keras_fused.ops.swiglu_feed_forward import swiglu_feed_forward
+
+
+@keras.saving.register_keras_serializable("keras_fused")
+class SwiGLUFeedForward(keras.layers.Layer):
+    """Computes `down(silu(gate(x)) * up(x))`, and keeps no activated tensor for the backward pass.
+
+    `gate`, `up` and `down` are `Dense` layers, in the order that Llama checkpoints store them. If
+    one is quantized or uses LoRA, they run as they are.
+
+    Args:
+        hidden_dim: The width of `gate` and of `up`.
+        output_dim: The width of `down`. The default is the input's.
+        use_bias: Whether all three have a bias.
+        **kwargs: Also `Dense`'s initializers, regularizers and constraints of kernel and bias.
+
+    Example:
+        >>> layer = kf.SwiGLUFeedForward(96)
+        >>> layer(keras.Input((10, 32))).shape, layer.gate.kernel.shape
+        ((None, 10, 32), TensorShape([32, 96]))
+    """
+
+    def __init__(
+        self, hidden_dim: int, output_dim: int | None = None, use_bias: bool = False, **kwargs: Any
+    ) -> None:
+        options = take_options(kwargs, KERNEL_OPTIONS)
+        super().__init__(**kwargs)
+        self.hidden_dim = arguments.integer("hidden_dim", hidden_dim, 1)
+        self.output_dim = (
+            None if output_dim is None else arguments.integer("output_dim", output_dim, 1)
+        )
+        self.use_bias = arguments.flag("use_bias", use_bias)
+        self._options = options
+        self.supports_masking = True
+
+    def build(self, input_shape: arguments.Shape) -> None:
+        def dense(name: str, width: int | None, units: int | None) -> keras.layers.Dense:
+            options = dict(self._options) | inherited(self, name)
+            layer = keras.layers.Dense(units, use_bias=self.use_bias, **options)
+            layer.build((*input_shape[:-1], width))
+            return layer
+
+        output_dim = self.compute_output_shape(input_shape)[-1]
+        self.gate = dense("gate", input_shape[-1], self.hidden_dim)
+        self.up = dense("up", input_shape[-1], self.hidden_dim)
+        self.down = dense("down", self.hidden_dim, output_dim)
+        self.input_spec = keras.InputSpec(min_ndim=2, axes={-1: input_shape[-1]})
+
+    def call(self, inputs: Tensor) -> Tensor:
+        parts = (self.gate, self.up, self.down)
+        plain = not any(each.quantization_mode or each.lora_enabled for each in parts)
+        alike = all(each.compute_dtype == self.compute_dtype for each in parts)
+        if plain and alike and native.enabled():
+            return run_feed_forward(ops.cast(inputs, self.compute_dtype), parts[:2], self.down)
+        return self.down(swiglu(self.gate(inputs), self.up(inputs)))
+
+    def compute_output_shape(self, input_shape: arguments.Shape) -> arguments.Shape:
+        if len(input_shape) < 2 or not input_shape[-1]:
+            raise ValueError(
+                "The input needs a batch axis and a known width. "
+                f"Received: shape {tuple(input_shape)}"
+            )
+        return (*input_shape[:-1], self.output_dim or input_shape[-1])
+
+    def get_config(self) -> dict[str, Any]:
+        own = {name: getattr(self, name) for name in ("hidden_dim", "output_dim", "use_bias")}
+        return {**super().get_config(), **own, **dict(self._options)}
+
+
+def run_feed_forward(x: Tensor, first: Sequence[Any], down: Any) -> Tensor:
+    """Runs stock `Dense` layers with the kernels. `first` gives the gates, then the values."""
+    dtype = arguments.dtype_of(x)
+
+    def bias_of(layer: Any) -> Tensor:
+        return (
+            arguments.cast(layer.bias, dtype) if layer.use_bias else ops.zeros(layer.units, dtype)
+        )
+
+    matrix = ops.concatenate([arguments.cast(layer.kernel, dtype) for layer in first], 1)
+    has_bias = any(layer.use_bias for layer in first)
+    bias = ops.concatenate([bias_of(layer) for layer in first]) if has_bias else None
+    out = swiglu_feed_forward(x, matrix, arguments.cast(down.kernel, dtype), bias)
+    if not down.use_bias:
+        return out
+    # The bias's gradient is a long sum, which a CPU would take in 16 bits.
+    return ops.cast(arguments.widen(out) + arguments.widen(bias_of(down)), dtype)

@@ -1,0 +1,95 @@
+"""Schedules with their own backward pass, under JAX's transformations."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import jax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from keras_fused.native.backend import Schedule, Tensor
+
+
+def _refuse(*_: Any) -> NoReturn:
+    raise NotImplementedError(
+        "keras-fused's kernels have no forward-mode derivative. "
+        'Trace this function inside `keras_fused.kernels("reference")`.'
+    )
+
+
+# Marks a tangent. Reverse mode transposes the mark away, so only forward mode ever runs it.
+_mark = Primitive("keras_fused_reverse_only")
+_mark.def_abstract_eval(lambda tangent: tangent)
+_mark.def_impl(_refuse)
+mlir.register_lowering(_mark, _refuse)
+ad.deflinear2(_mark, lambda cotangent, _: [cotangent])
+batching.defvectorized(_mark)
+
+
+@jax.custom_jvp
+def reverse_only(x: Tensor) -> Tensor:
+    """Returns `x`. Forward mode then names its cure, which a `jax.custom_vjp` would not."""
+    return x
+
+
+reverse_only.defjvp(lambda primals, tangents: (primals[0], _mark.bind(tangents[0])))
+
+
+def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
+    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
+    return list(jax.vjp(function, *inputs)[1](upstream))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _derived_as(reference: Callable[..., Any], outputs: Any, inputs: tuple[Tensor, ...]) -> Any:
+    return outputs
+
+
+@_derived_as.defjvp
+def _derive(reference: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    return _derived_as(reference, *primals), jax.jvp(reference, primals[1], tangents[1])[1]
+
+
+def with_gradient_of(
+    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[..., Any]
+) -> list[Tensor]:
+    """Returns `compute(*inputs)`, which equals and is differentiated as `reference(*inputs)`."""
+    outputs = list(compute(*jax.lax.stop_gradient(inputs)))
+    return _derived_as(lambda *x: list(reference(*x)), outputs, tuple(inputs))
+
+
+def custom_gradient(
+    forward: Schedule, reference: Callable[..., tuple[Tensor, Any]], inputs: Sequence[Tensor]
+) -> tuple[Tensor, Any]:
+    """Returns a schedule's output and side results. Higher derivatives are the reference's."""
+
+    def output_of(*tensors: Tensor) -> Tensor:
+        return reference(*tensors)[0]
+
+    @jax.custom_vjp
+    def run(*tensors: Tensor) -> tuple[Tensor, Any]:
+        output, _, side = forward(*tensors)
+        return output, side
+
+    def run_forward(*tensors: Tensor) -> tuple[Any, Any]:
+        output, backward, side = forward(*jax.lax.stop_gradient(tensors))
+        # The tensors that the backward pass closes over must become residuals that JAX can see.
+        traced = jax.make_jaxpr(backward)(output)
+        kept = jax.tree_util.Partial(
+            functools.partial(jax.core.eval_jaxpr, traced.jaxpr), traced.consts
+        )
+        return (_derived_as(output_of, output, tensors), side), (kept, tensors)
+
+    def run_backward(residuals: Any, grads: tuple[Tensor, Any]) -> tuple[Tensor, ...]:
+        backward, tensors = residuals
+        found = with_gradient_of(
+            lambda g, *primals: vjp(output_of, primals, g),
+            [grads[0], *tensors],
+            lambda g, *_: backward(g),
+        )
+        return tuple(found)
+
+    run.defvjp(run_forward, run_backward)
+    output, side = run(*map(reverse_only, inputs))
+    return output, jax.lax.stop_gradient(side)

@@ -1,0 +1,122 @@
+"""Each kernel as an FFI call, with its gradient rule as a `jax.custom_vjp`."""
+
+import collections
+import functools
+import re
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import numpy as np
+from jax.custom_derivatives import SymbolicZero
+
+from keras_fused.native.backend import GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.jax import sharding
+from keras_fused.native.jax.autodiff import reverse_only
+
+_TARGET = "KerasFused"
+_loaded = SimpleNamespace()
+
+
+def gpu_indices() -> list[int]:
+    """Returns the CUDA indices of the GPUs in use."""
+    devices = jax.local_devices()
+    if devices[0].platform == "cpu":
+        return []
+    if "cuda" not in devices[0].client.platform_version:
+        cause = f"JAX runs on a {devices[0].device_kind}"
+        raise KernelsUnavailableError(cause, "use a CPU or an NVIDIA GPU")
+    return [device.local_hardware_id for device in devices]
+
+
+def ffi_version() -> tuple[int, ...]:
+    """Returns the major and minor version of this JAX's FFI."""
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text()
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M\w+ (\d+)", header)))
+
+
+def register(folder: Path, module: Any) -> None:
+    """Hands the handlers to XLA, unless they are too new: one such would break all of JAX."""
+    ours, theirs = module.ffi_version, ffi_version()
+    cause = "they were built for XLA's FFI {}.{}, and JAX has {}.{}".format(*ours, *theirs)
+    cure = "upgrade JAX, or install the `build` extra and run `python -m keras_fused build`"
+    if ours[0] != theirs[0] or ours[1] > theirs[1]:
+        raise KernelsUnavailableError(cause, cure)
+    try:
+        for platform in ["cpu", "CUDA"] if gpu_indices() else ["cpu"]:
+            jax.ffi.register_ffi_target(_TARGET, module.ffi_handler(platform == "CUDA"), platform)
+    except jax.errors.JaxRuntimeError:  # this JAX has dropped our version
+        raise KernelsUnavailableError(cause, cure) from None
+    _loaded.plan, _loaded.kernels = module.plan, module.kernels()
+
+
+def call(name: str, arguments: dict[str, Any]) -> Any:
+    """Runs a kernel. An output that it does not produce is `None`."""
+    kernel = _loaded.kernels[name]
+    inputs = {o.name: arguments[o.name] for o in kernel.inputs if arguments.get(o.name) is not None}
+    attributes = {each: int(arguments.get(each, 0)) for each in kernel.attributes}
+    if name in GRADIENT_RULES:
+        outputs = _on_shards(name, attributes, inputs)
+    else:  # a step of a schedule, which `custom_gradient` differentiates as a whole
+        outputs = _launch(name, attributes, inputs)
+    found = _outputs_of(name)(*(outputs.get(each.name) for each in kernel.outputs))
+    return found[0] if len(found) == 1 else found
+
+
+@functools.cache
+def _outputs_of(name: str) -> Any:
+    return collections.namedtuple(name, [each.name for each in _loaded.kernels[name].outputs])
+
+
+def _launch(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    order = [each.name for each in _loaded.kernels[name].inputs]
+    described = {operand: (x.shape, x.dtype.name) for operand, x in inputs.items()}
+    if "seed" in inputs:
+        described["seed"] = ((2,), "int64")
+    needed = _loaded.plan(name, described, attributes)
+    results = [jax.ShapeDtypeStruct(*each) for each in needed.values()]
+    found = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(
+        *(inputs[operand] for operand in order if operand in inputs),
+        kernel=name,
+        present=np.int64(sum(1 << order.index(operand) for operand in inputs)),
+        **{attribute: np.int64(value) for attribute, value in attributes.items()},
+    )
+    return dict(zip(needed, found[:-1], strict=False))  # the last is the workspace
+
+
+def _on_shards(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> Any:
+    """Runs a pointwise kernel, on each device's own rows unless it mixes them."""
+    if attributes.get("axis") == 0 and "y" not in inputs:
+        return _differentiable(name, attributes, inputs)
+
+    def run(rows: dict[str, Tensor], whole: dict[str, Tensor], split: bool) -> tuple[Any, None]:
+        if split and "seed" in whole:
+            whole = whole | {"seed": whole["seed"].at[0, 1].add(sharding.index())}
+        return _differentiable(name, attributes, rows | whole), None
+
+    whole = {operand: x for operand, x in inputs.items() if operand == "seed" or not x.ndim}
+    rows = {operand: x for operand, x in inputs.items() if operand not in whole}
+    return sharding.per_shard(run, rows, whole)[0]
+
+
+def _differentiable(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> Any:
+    run = jax.custom_vjp(functools.partial(_launch, name, attributes))
+
+    def forward(primals: dict[str, Any]) -> tuple[Any, Any]:
+        values = {operand: primal.value for operand, primal in primals.items()}
+        wanted = {operand: () for operand, primal in primals.items() if primal.perturbed}
+        return _differentiable(name, attributes, values), (values, wanted)
+
+    def backward(kept: Any, grads: dict[str, Tensor]) -> tuple[dict[str, Tensor]]:
+        (values, wanted), kernel = kept, _loaded.kernels[name]
+        op = SimpleNamespace(**{o.name: values.get(o.name) for o in kernel.inputs}, **attributes)
+        given = {output: g for output, g in grads.items() if not isinstance(g, SymbolicZero)}
+        upstream = SimpleNamespace(**{o.name: given.get(o.name) for o in kernel.outputs})
+        found = GRADIENT_RULES[name](op, upstream, set(wanted) - {"seed"}) if given else {}
+        return ({operand: found.get(operand) for operand in values},)
+
+    run.defvjp(forward, backward, symbolic_zeros=True)
+    return run(
+        {operand: x if operand == "seed" else reverse_only(x) for operand, x in inputs.items()}
+    )

@@ -1,0 +1,13 @@
+"""The adapter for PyTorch, which has only the reference."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from keras_fused.native.backend import Tensor
+
+
+def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
+    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
+    return list(torch.func.vjp(function, *inputs)[1](upstream))

@@ -1,0 +1,35 @@
+site_name: keras-fused
+strict: true
+theme: readthedocs
+hooks: [docs/chart.py]
+exclude_docs: "*.py"
+validation:
+  anchors: warn
+  omitted_files: warn
+
+nav:
+  - index.md
+  - install.md
+  - fuse.md
+  - layers.md
+  - backends.md
+  - distributed.md
+  - performance.md
+  - troubleshooting.md
+  - api.md
+  - convolution.md
+  - architecture.md
+  - testing.md
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            heading_level: 3
+            merge_init_into_class: true
+            show_bases: false
+            show_root_heading: true
+            show_source: false

@@ -1,0 +1,168 @@
+"""JAX's transformations and `keras.distribution`."""
+
+import functools
+import re
+
+import keras
+import numpy as np
+import pytest
+from portable import assert_near, normal, results, to_numpy
+from samples import every_layer, mobile_network
+
+import keras_fused as kf
+from keras_fused.native import library, mode
+
+if keras.backend.backend() != "jax":
+    pytest.skip("needs KERAS_BACKEND=jax", allow_module_level=True)
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from keras_fused.native.jax import calls
+
+
+def as_function(model):
+    variables = [
+        [v.value for v in each]
+        for each in (model.trainable_variables, model.non_trainable_variables)
+    ]
+    return lambda x: model.stateless_call(*variables, x, training=True)[0]
+
+
+def pointwise(x):
+    return kf.ops.clip(kf.ops.rrelu(kf.ops.shuffle_channel(kf.ops.swiglu(x[..., :2]), 1)), -0.1, 1)
+
+
+def loss(function):
+    return lambda x: jax.numpy.sin(function(x)).sum()
+
+
+TRANSFORMS = {
+    "eager grad": lambda f: jax.grad(loss(f)),
+    "grad of jit": lambda f: jax.grad(loss(jax.jit(f))),
+    "vmap": lambda f: jax.jit(lambda x: jax.vmap(f)(jax.numpy.stack([x, x * x]))),
+    "vmap of grad": lambda f: jax.jit(
+        lambda x: jax.vmap(jax.grad(loss(f)))(jax.numpy.stack([x, -x]))
+    ),
+    "grad of vmap": lambda f: jax.jit(
+        jax.grad(lambda x: loss(jax.vmap(f))(jax.numpy.stack([x, -x])))
+    ),
+    "checkpoint": lambda f: jax.jit(jax.grad(loss(jax.checkpoint(f)))),
+    "grad of grad": lambda f: jax.jit(jax.grad(loss(jax.grad(loss(f))))),
+}
+
+
+@pytest.fixture(params=["pointwise", "model"])
+def function(request):
+    return pointwise if request.param == "pointwise" else as_function(kf.fuse(mobile_network()))
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_transformations(name, function):
+    x = jax.numpy.asarray(normal((2, 12, 12, 3)))
+    # A new function each time, since JAX would reuse the trace of the other mode.
+    ours = TRANSFORMS[name](lambda x: function(x))(x)
+    with kf.kernels("reference"):
+        assert_near(ours, TRANSFORMS[name](lambda x: function(x))(x), 1e-3)
+
+
+@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "of jit"])
+def test_forward_mode_names_its_cure(inner, function):
+    x = jax.numpy.asarray(normal((2, 12, 12, 3)))
+    with pytest.raises(NotImplementedError, match=r'kernels\("reference"\)'):
+        jax.jvp(inner(lambda x: function(x)), [x], [x])
+    with kf.kernels("reference"):
+        assert np.any(jax.jvp(jax.jit(lambda x: function(x)), [x], [x])[1])
+
+
+def test_the_kernels_run():
+    step = jax.grad(loss(as_function(kf.fuse(mobile_network()))))
+    found = set(
+        re.findall(r'kernel = "(\w+)"', jax.jit(step).lower(normal((2, 12, 12, 3))).as_text())
+    )
+    assert found >= {"NormalizePoolGrad", "Depthwise", "DepthwiseGrad", "NormalizeSums"}
+
+
+def test_the_search_runs_while_tracing(generation):
+    if not library.load().gpus:
+        pytest.skip("needs a GPU")
+    block = kf.FusedConvBNReLUBlock(64, 1, exhaustive_search=True, dtype="mixed_bfloat16")
+    block.build((8, 8, 8, 16))
+    assert np.isfinite(to_numpy(results(block, normal((8, 8, 8, 16)))[0])).all()
+    assert list((library.cache_folder() / "search").glob("*.json"))
+
+
+@pytest.fixture
+def distribution():
+    return keras.distribution.DataParallel(devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("rows", [8, 6])
+def test_data_parallel_has_the_statistics_of_the_whole_batch(rows, distribution):
+    x = normal((rows, 12, 12, 3)) + np.linspace(-2, 2, rows, dtype="float32")[:, None, None, None]
+    with distribution.scope():
+        model = mobile_network()
+        stock = results(model, x)
+        assert_near(results(kf.fuse(model), x), stock)
+
+
+def test_data_parallel_on_each_route(distribution, route):
+    x = normal((8, 6, 6, 16)) + np.linspace(-2, 2, 8, dtype="float32")[:, None, None, None]
+    with distribution.scope():
+        block = kf.FusedConvBNReLUBlock(32, 1, activation=None, dtype="mixed_float16")
+        block.build(x.shape)
+        ours = results(block, x)
+        with kf.kernels("reference"):
+            assert_near(ours, results(block, x), 5e-3)
+
+
+@pytest.mark.parametrize("make", [every_layer, lambda: kf.fuse(mobile_network())])
+def test_data_parallel_gathers_nothing(make, distribution):
+    with distribution.scope():
+        model = make()
+        sharding = NamedSharding(distribution.device_mesh.backend_mesh, PartitionSpec("batch"))
+        x = jax.device_put(normal((20, *model.input_shape[1:])), sharding)
+        text = jax.jit(functools.partial(results, model)).lower(x).compile().as_text()
+        assert "all-reduce" in text
+        assert not re.search("all-gather|all-to-all|collective-permute", text)
+        kernels = [line for line in text.splitlines() if '"KerasFused"' in line]
+        assert any("[5," in line for line in kernels)
+        assert not any("[20," in line for line in kernels)
+        model.compile("adam", "mse")
+        y = normal(jax.eval_shape(as_function(model), x).shape)
+        losses = model.fit(np.asarray(x), y, 20, 6, verbose=0).history["loss"]
+    assert losses[-1] < losses[0]
+
+
+def test_each_shard_draws_its_own_slopes(distribution):
+    def slopes(x):
+        return kf.ops.rrelu(x, training=True, seed=1)
+
+    with distribution.scope():
+        x = -jax.numpy.ones((4, 64))
+        out, grad = jax.jit(slopes)(x), jax.jit(jax.grad(lambda x: slopes(x).sum()))(x)
+    assert len(np.unique(out, axis=0)) == 4
+    assert_near(grad, -out)
+
+
+class Tpu:
+    platform, device_kind = "tpu", "TPU v5"
+    client = type("Client", (), {"platform_version": "libtpu"})
+
+
+@pytest.mark.parametrize(
+    ("patch", "cause"),
+    [
+        ((calls, "ffi_version", lambda: (0, 1)), "JAX has 0.1"),
+        ((calls, "ffi_version", lambda: (1, 9)), "JAX has 1.9"),
+        ((jax, "local_devices", lambda: [Tpu]), "TPU v5"),
+    ],
+)
+def test_a_jax_that_the_build_cannot_serve(patch, cause, monkeypatch):
+    monkeypatch.setattr(*patch)
+    monkeypatch.setattr(library, "_outcome", functools.cache(library._outcome.__wrapped__))
+    mode._warn_once.cache_clear()
+    with kf.kernels("auto"), pytest.warns(RuntimeWarning, match=cause) as caught:
+        outputs = [kf.ops.clip([-1.0, 2.0], 0) for _ in range(2)]
+    assert len(caught) == 1
+    assert outputs[1].tolist() == [0, 2]
