@@ -25,6 +25,10 @@ if BACKEND == "tensorflow":
     import tensorflow as tf
 else:
     collect_ignore_glob = ["test_*.py", "fuse"]  # which leaves the folder `backends`
+if BACKEND == "torch":
+    import torch
+
+    torch.backends.cudnn.allow_tf32 = False
 
 
 def pytest_addoption(parser):

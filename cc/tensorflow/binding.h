@@ -19,9 +19,12 @@ constexpr tensorflow::DataType kDataTypes[] = {tensorflow::DT_HALF,  tensorflow:
                                                tensorflow::DT_INT64, tensorflow::DT_UINT8};
 inline tensorflow::DataType data_type(DType dtype) { return kDataTypes[static_cast<int>(dtype)]; }
 
-// The type attribute, or the type, of an operand in the op's definition.
-inline std::string type_of(Role role) {
+// The type attribute, or the type, of an operand in the op's definition. TensorFlow infers `Twide`
+// only from an input that is always given. A kernel without one takes no float64.
+inline std::string type_of(const Kernel& kernel, Role role) {
   constexpr const char* kTypes[] = {"T", "Twide", "int64", "uint8"};
+  auto fixes = [](const Operand& input) { return input.role == Role::kWide && !input.optional; };
+  if (role == Role::kWide && absl::c_none_of(kernel.inputs, fixes)) return "float";
   return kTypes[static_cast<int>(role)];
 }
 
@@ -44,8 +47,9 @@ void read_node(const Node& node, Call& call) {
     int64_t length = 1;
     if (operand.optional) check(node.GetAttr(std::string("has_") + operand.name, &length));
     require(length <= 1, "`", operand.name, "` is at most one tensor. Received: ", length);
-    auto type = operand.role == Role::kByte ? tensorflow::DT_UINT8 : tensorflow::DT_INT64;
-    if (operand.role <= Role::kWide) check(node.GetAttr(type_of(operand.role), &type));
+    const std::string name = type_of(kernel, operand.role);
+    tensorflow::DataType type;
+    if (!tensorflow::DataTypeFromString(name, &type)) check(node.GetAttr(name, &type));
     call.inputs[i].present = length;
     call.inputs[i].dtype = DType(absl::c_find(kDataTypes, type) - kDataTypes);
   }

@@ -100,21 +100,19 @@ class DirectOp : public tf::OpKernel {
   const Platform platform_;
 };
 
+// The defaults let a graph load that was saved before a kernel gained an operand or an attribute.
 void register_op(const Kernel& kernel) {
   tf::register_op::OpDefBuilderWrapper op(op_name(kernel).c_str());
   op.Attr("T: {half, bfloat16, float, double}");
   for (const Operand& input : kernel.inputs) {
     const std::string name = input.name, length = input.optional ? "has_" + name + " * " : "";
-    if (input.optional) op.Attr("has_" + name + ": int >= 0");
-    op.Input(name + ": " + length + type_of(input.role));
+    if (input.optional) op.Attr("has_" + name + ": int >= 0 = 0");
+    op.Input(name + ": " + length + type_of(kernel, input.role));
   }
-  auto wide = [](const Operand& operand) { return operand.role == Role::kWide; };
-  if (absl::c_any_of(kernel.inputs, wide) || absl::c_any_of(kernel.outputs, wide)) {
-    op.Attr("Twide: {float, double} = DT_FLOAT");
-  }
+  if (type_of(kernel, Role::kWide) == "Twide") op.Attr("Twide: {float, double} = DT_FLOAT");
   for (const Operand& output : kernel.outputs)
-    op.Output(output.name + (": " + type_of(output.role)));
-  for (const char* name : kernel.attributes) op.Attr(std::string(name) + ": int");
+    op.Output(output.name + (": " + type_of(kernel, output.role)));
+  for (const char* name : kernel.attributes) op.Attr(std::string(name) + ": int = 0");
   op.SetShapeFn([&kernel](auto* context) { return infer_shapes(kernel, context); });
   op();
 }
