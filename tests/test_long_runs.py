@@ -1,6 +1,7 @@
 """What goes wrong only after many steps, on huge tensors, or when memory runs out."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -54,9 +55,11 @@ x = tf.ones((150, 1 << 18))
 try:
     kf.ops.clip(x, 0, 0.5)
 except tf.errors.ResourceExhaustedError:
-    print("refused, then", float(kf.ops.clip(x[:2], 0, 0.5)[1, -1]))
+    print("refused", end=", ")
+del x
+print("then", float(kf.ops.clip(tf.ones((2, 1 << 18)), 0, 0.5)[1, -1]))
 """
-    assert "refused, then 0.5" in python("-c", script).stdout
+    assert re.search("refused, .*then 0.5", python("-c", script).stdout, re.DOTALL)
 
 
 SIZE, WIDTH = (1, 8, 9), 128

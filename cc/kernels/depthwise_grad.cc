@@ -91,6 +91,9 @@ struct UnwindStrip : DepthwiseInput<T> {
                             const Constants<V>& constants, Lanes<A, V>* sums) const {
     auto input = normalize(pixels, constants.affine);
     const auto slopes = this->activate(input, line);
+    // In 32 bits, one running sum down a whole strip would round more than its terms do.
+    Lanes<A, V> row_sums[2] = {};
+    Lanes<A, V>* norm_sums = sizeof(T) == 2 ? sums + K * K : row_sums;
     T* to = line.start(gated);
     KF_UNROLL
     for (int j = 0; j < N; ++j, line.advance(to)) {
@@ -113,12 +116,14 @@ struct UnwindStrip : DepthwiseInput<T> {
       KF_LANES (i, V) {
         const A slope = slopes[j * V + i];
         g[i] = exists & (slope != 0) ? g[i] * slope : 0;
-        sums[K * K][i] += g[i];
-        sums[K * K + 1][i] =
-            std::fma(g[i], pixel[i] - constants.affine.center[i], sums[K * K + 1][i]);
+        norm_sums[0][i] += g[i];
+        norm_sums[1][i] = std::fma(g[i], pixel[i] - constants.affine.center[i], norm_sums[1][i]);
       }
       const auto rounded = pack<T>(g);
       if (exists) put(to, rounded);
+    }
+    if constexpr (sizeof(T) > 2) {
+      KF_LANES (i, V) sums[K * K][i] += row_sums[0][i], sums[K * K + 1][i] += row_sums[1][i];
     }
   }
 

@@ -278,12 +278,16 @@ def test_gated_mlp(network, pattern):
     ],
 )
 def test_lookalikes_stay(network):
+    def exact_results():
+        with tf.device("CPU"):  # cuDNN's gradients do not repeat bit for bit
+            return results(model, batch_for(model), True)
+
     model = model_of(network)
-    stock = results(model, batch_for(model), True)
+    stock = exact_results()
     with pytest.warns(UserWarning, match="nothing to fuse.*fusion_report") as caught:
         kf.fuse(model)
     assert len(caught) == 1
-    assert_same(results(model, batch_for(model), True), stock, 0)
+    assert_same(exact_results(), stock, 0)
 
 
 class OwnConv(layers.Conv2D):
