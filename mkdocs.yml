@@ -32,4 +32,5 @@ plugins:
             merge_init_into_class: true
             show_bases: false
             show_root_heading: true
+            show_root_full_path: false
             show_source: false

@@ -19,6 +19,7 @@ import pytest
 import keras_fused as kf
 from keras_fused.native import matrix
 from keras_fused.ops.chain import folded
+from keras_fused.rewrite import replay
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
@@ -54,6 +55,12 @@ def _clean_state(monkeypatch, tmp_path):
     keras.config.set_floatx("float32")
     if BACKEND == "tensorflow":
         tf.config.experimental.enable_tensor_float_32_execution(False)
+
+
+@pytest.fixture(autouse=True)
+def _fused_inference(monkeypatch):
+    """`fuse` leaves most inference on a CPU to stock layers, which would then pass for kernels."""
+    monkeypatch.setattr(replay, "against_onednn", lambda: False)
 
 
 @pytest.fixture

@@ -235,6 +235,6 @@ def test_random_graphs_through_fuse_and_unfuse(phrases, taps, training, against_
     stock = results(model, x, training)
     with warnings.catch_warnings(action="ignore"):
         kf.fuse(model)
-    with mock.patch.object(replay, "Conditions", lambda mode, _: Conditions(mode, against_xla)):
+    with mock.patch.object(replay, "Conditions", lambda mode, *_: Conditions(mode, against_xla)):
         assert_same(results(model, x, training), stock, 1e-7)
     assert not kernels_of(kf.unfuse(model), x)

@@ -9,7 +9,7 @@ import keras
 
 from keras_fused import native
 from keras_fused.rewrite.calls import installed
-from keras_fused.rewrite.group import Conditions
+from keras_fused.rewrite.group import Conditions, against_onednn
 from keras_fused.rewrite.report import FusionReport, report_on
 from keras_fused.rewrite.survey import Part, nested_layers, survey
 
@@ -71,14 +71,15 @@ def fusion_report(model: keras.Model, inside: Iterable[type] | type = ()) -> Fus
     Example:
         >>> conv = keras.layers.Conv2D(8, 3, name="conv")
         >>> norm = keras.layers.BatchNormalization(name="norm")
-        >>> kf.fusion_report(keras.Sequential([keras.Input((8, 8, 3)), conv, norm]))
-        Status  Layers        Pattern or reason
-        fused   conv .. norm  convolution, batch norm
-        1 fused, 0 left
+        >>> model = keras.Sequential([keras.Input((8, 8, 3)), conv, norm])
+        >>> kf.fusion_report(model).fused
+        [Entry(layers=('conv', 'norm'), note='convolution, batch norm')]
     """
     parts = _survey(model, inside)
     xla = not model.compiled or model.jit_compile
-    return report_on(parts, Conditions(True, xla and native.enabled() and native.has_gpu()))
+    return report_on(
+        parts, Conditions(True, xla and native.enabled() and native.has_gpu(), against_onednn())
+    )
 
 
 class _StandardExport:

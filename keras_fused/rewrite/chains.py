@@ -39,10 +39,10 @@ def find_chains(graph: Graph, conditions: Conditions) -> Iterator[Group]:
             kept = chain[next(starts, len(chain)) :]
             while kept and is_idle(kept[-1]):
                 kept += _convolution_of(kept.pop())
-            if kept == chain:
-                yield _group(chain)
-            elif kept:
+            if kept and kept != chain:
                 pending.append(kept)
+            elif kept and (not conditions.against_onednn or _beats_onednn(chain, training)):
+                yield _group(chain)
 
 
 def _convolution_of(block: Block) -> list[Block]:
@@ -104,6 +104,11 @@ def _beats_xla(graph: Graph, block: Block, training: set[Node]) -> bool:
     readers = [node for node in graph.readers[block.output] if node]
     activated = block.activation == LINEAR and any(isinstance(n.op, _ACTIVATIONS) for n in readers)
     return not activated and not any(spellings.is_a(node, "Multiply") for node in readers)
+
+
+def _beats_onednn(chain: list[Block], training: set[Node]) -> bool:
+    """On a CPU, inference is all arithmetic, but for the depthwise convolutions."""
+    return any(block.anchor in training or _slides(block.main) for block in chain)
 
 
 def _slides(arm: Arm) -> bool:

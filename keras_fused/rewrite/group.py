@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import keras
 from keras import KerasTensor
 
+from keras_fused import native
 from keras_fused.native import Tensor
 from keras_fused.rewrite.graph import Node
 
@@ -27,7 +29,13 @@ class Group(NamedTuple):
 
 
 class Conditions(NamedTuple):
-    """`against_xla` is set on a GPU with XLA on, where some patterns gain nothing."""
+    """Some patterns gain nothing `against_xla` on a GPU, or in inference `against_onednn`."""
 
     training: bool
     against_xla: bool
+    against_onednn: bool = False
+
+
+def against_onednn() -> bool:
+    """Returns whether the stock layers would run on TensorFlow's CPU kernels."""
+    return keras.backend.backend() == "tensorflow" and native.enabled() and not native.has_gpu()

@@ -13,7 +13,7 @@ from keras_fused.rewrite import spellings
 from keras_fused.rewrite.chains import find_chains
 from keras_fused.rewrite.gated import find_gated
 from keras_fused.rewrite.graph import Graph, Node, substitute
-from keras_fused.rewrite.group import Conditions, Group
+from keras_fused.rewrite.group import Conditions, Group, against_onednn
 from keras_fused.rewrite.pointwise import find_shuffles, find_subsamples
 
 
@@ -61,7 +61,8 @@ class Replayer:
 
         The groups are found anew on each call, so that they follow any change to the layers.
         """
-        groups = find_groups(graph, Conditions(bool(self.training()), native.against_xla()))
+        conditions = Conditions(bool(self.training()), native.against_xla(), against_onednn())
+        groups = find_groups(graph, conditions)
         owners = {node: group for group in groups for node in group.nodes}
         values = dict(zip(graph.inputs, inputs, strict=True))
         training: set[Node] = set()

@@ -15,6 +15,10 @@ from keras_fused.rewrite.survey import Part
 
 _REPORTED = (*spellings.CONVOLUTIONS, layers.BatchNormalization)
 _XLA_IS_AS_FAST = "XLA runs it at least as fast; it is fused when XLA is off"
+_ONEDNN_IS_AS_FAST = (
+    "In inference on a CPU, only chains with a depthwise convolution are fused. "
+    "The others are as fast in stock layers."
+)
 
 
 class Entry(NamedTuple):
@@ -31,10 +35,12 @@ class FusionReport:
     Attributes:
         fused: An entry for each fused group. The note says what it is made of.
         left: An entry for whatever stays as it is. The note gives the reason.
+        remarks: What holds for the model as a whole.
     """
 
     fused: list[Entry]
     left: list[Entry]
+    remarks: list[str] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         rows = [("Status", "Layers", "Pattern or reason")]
@@ -43,7 +49,7 @@ class FusionReport:
                 rows.append((status, " .. ".join(dict.fromkeys([names[0], names[-1]])), note))
         width = max(len(row[1]) for row in rows)
         lines = [f"{status:8}{names:{width}}  {note}" for status, names, note in rows]
-        return "\n".join([*lines, f"{len(self.fused)} fused, {len(self.left)} left"])
+        return "\n".join([*lines, f"{len(self.fused)} fused, {len(self.left)} left", *self.remarks])
 
 
 def report_on(parts: Sequence[Part], conditions: Conditions) -> FusionReport:
@@ -60,6 +66,8 @@ def report_on(parts: Sequence[Part], conditions: Conditions) -> FusionReport:
         for child in sublayers(part.layer):
             if isinstance(child, _REPORTED) and id(child) not in in_graphs:
                 report.left.append(Entry((part.prefix + child.name,), _hidden_by(part)))
+    if conditions.against_onednn and report.fused:
+        report.remarks.append(_ONEDNN_IS_AS_FAST)
     return report
 
 

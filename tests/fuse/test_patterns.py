@@ -14,11 +14,14 @@ from fusing import (
     reasons,
     results,
 )
+from helpers import HAS_GPU
 from keras import layers, ops
 
 import keras_fused as kf
 from keras_fused import native
 from keras_fused.bench.kits import stock_shuffle
+from keras_fused.rewrite import replay
+from keras_fused.rewrite.group import against_onednn
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -376,3 +379,14 @@ def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
     monkeypatch.setattr(native, "against_xla", lambda: True)
     assert patterns(kf.fusion_report(model)) == [pattern]
     assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions(monkeypatch):
+    monkeypatch.setattr(replay, "against_onednn", against_onednn)
+    dense = kf.fuse(model_of(conv_norm))
+    mobile = kf.fuse(model_of(lambda x: norm(layers.DepthwiseConv2D(3)(conv_norm(x)))))
+    assert kernels_of(dense, batch_for(dense), training=True)
+    assert not kernels_of(dense, batch_for(dense), training=False)
+    assert "Depthwise" in kernels_of(mobile, batch_for(mobile), training=False)
+    assert "In inference on a CPU" in str(kf.fusion_report(dense))
