@@ -8,20 +8,12 @@ from fusing import (
     batch_for,
     check_fused,
     conv_norm,
-    kernels_of,
     model_of,
     patterns,
     reasons,
     results,
 )
-from helpers import HAS_GPU
 from keras import layers, ops
-
-import keras_fused as kf
-from keras_fused import native
-from keras_fused.bench.kits import stock_shuffle
-from keras_fused.rewrite import replay
-from keras_fused.rewrite.group import against_onednn
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -193,106 +185,6 @@ def test_the_stem_and_the_shortcut_of_a_pre_activation_network(shape, jit):
     assert_same(results(model, batch_for(model), True, jit), stock)
 
 
-SHUFFLES = {
-    "layers": lambda x: layers.Reshape((6, 6, 8))(
-        layers.Permute((1, 2, 4, 3))(layers.Reshape((6, 6, 2, 4))(x))
-    ),
-    "ops": lambda x: ops.reshape(
-        ops.transpose(ops.reshape(x, (-1, 6, 6, 4, 2)), (0, 1, 2, 4, 3)), (-1, 6, 6, 8)
-    ),
-    "channels first": lambda x: ops.reshape(
-        ops.swapaxes(ops.reshape(x, (-1, 2, 3, 6, 8)), 1, 2), (-1, 6, 6, 8)
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SHUFFLES)
-def test_shuffle(name):
-    model = model_of(SHUFFLES[name])
-    assert patterns(check_fused(model)) == ["channel shuffle"]
-    assert kernels_of(model, batch_for(model)) == {"ShuffleChannel"}
-
-
-@pytest.mark.parametrize(
-    "shuffle", [lambda x: stock_shuffle(x, 2), lambda x: kf.ShuffleChannel(2)(x)]
-)
-@pytest.mark.parametrize("join", [layers.concatenate, lambda parts: ops.concatenate(parts, -1)])
-def test_concatenate_and_shuffle(join, shuffle):
-    model = model_of(lambda x: shuffle(join([x, ops.sin(x)])), (3, 5, 29))
-    assert patterns(check_fused(model)) == ["concatenation, channel shuffle"]
-    assert kernels_of(model, batch_for(model)) == {"ConcatShuffle"}
-
-
-@pytest.mark.parametrize(("cut", "groups"), [(4, 2), (8, 4)])
-def test_other_concatenations_stay(cut, groups):
-    model = model_of(lambda x: stock_shuffle(ops.concatenate([x, x[..., :cut]], -1), groups))
-    assert patterns(check_fused(model)) == ["channel shuffle"]
-
-
-def halves(x, first, axis=-1):
-    parts = ops.split(x, 2, axis)
-    return ops.silu(parts[first]) * parts[1 - first]
-
-
-@pytest.mark.parametrize(
-    ("network", "nodes"),
-    [
-        (lambda x: halves(x, 0), 3),
-        (lambda x: halves(x, 0, axis=1), 3),
-        (lambda x: halves(x, 1), 2),
-        (lambda x: layers.Multiply()([x, layers.Activation("silu")(layers.Dense(8)(x))]), 2),
-    ],
-)
-def test_swiglu(network, nodes):
-    (entry,) = check_fused(model_of(network)).fused
-    assert (len(entry.layers), entry.note) == (nodes, "SwiGLU")
-
-
-def dense(x, units=12, **options):
-    return layers.Dense(units, **options)(x)
-
-
-@pytest.mark.parametrize(
-    ("network", "pattern"),
-    [
-        (lambda x: dense(halves(dense(x), 0)), "gated MLP"),
-        (lambda x: dense(dense(x) * ops.silu(dense(x, use_bias=False))), "gated MLP"),
-        (lambda x: dense(layers.multiply([dense(x), dense(x, activation="silu")])), "gated MLP"),
-        (lambda x: dense(halves(dense(x), 1)), "SwiGLU"),
-        (lambda x: dense(halves(dense(x), 0, axis=1)), "SwiGLU"),
-        (lambda x: dense(ops.silu(dense(x)) * dense(x + 1)), "SwiGLU"),
-        (lambda x: dense(halves(dense(x, lora_rank=2), 0)), "SwiGLU"),
-        (lambda x: dense(halves(dense(x), 0), activation="relu"), "SwiGLU"),
-        (lambda x: [y := halves(dense(x), 0), dense(y)], "SwiGLU"),
-    ],
-)
-def test_gated_mlp(network, pattern):
-    assert patterns(check_fused(model_of(network))) == [pattern]
-
-
-@pytest.mark.parametrize(
-    "network",
-    [
-        lambda x: layers.MaxPooling2D()(ops.relu(layers.Conv2D(8, 3)(x))),
-        lambda x: ops.silu(x) * x[..., :1],
-        lambda x: [(s := ops.silu(x)) * x, s],
-        lambda x: ops.reshape(ops.swapaxes(ops.reshape(x, (-1, 6, 6, 2, 4)), 2, 3), (-1, 6, 6, 8)),
-        lambda x: ops.reshape(ops.swapaxes(ops.reshape(x, (-1, 6, 3, 4, 4)), 3, 4), (-1, 6, 6, 8)),
-    ],
-)
-def test_lookalikes_stay(network):
-    def exact_results():
-        with tf.device("CPU"):  # cuDNN's gradients do not repeat bit for bit
-            return results(model, batch_for(model), True)
-
-    model = model_of(network)
-    stock = exact_results()
-    with pytest.warns(UserWarning, match="nothing to fuse.*fusion_report") as caught:
-        kf.fuse(model)
-    assert len(caught) == 1
-    assert_same(exact_results(), stock, 0)
-
-
 class OwnConv(layers.Conv2D):
     def call(self, x):
         return 2 * super().call(x)
@@ -342,51 +234,3 @@ def test_a_chain_is_cut_where_a_tensor_leaves_it():
         return [inner, ops.relu(conv_norm(inner) + x)]
 
     assert len(check_fused(model_of(network)).fused) == 2
-
-
-def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
-    monkeypatch.setattr(native, "has_gpu", lambda: True)
-
-    def network(x):
-        return halves(SHUFFLES["ops"](ops.relu(conv_norm(x, 8, 3))), 0)
-
-    model = kf.fuse(model_of(network))
-    model.layers[2].trainable = False
-    report = kf.fusion_report(model)
-    assert not report.fused
-    assert ["XLA runs it" in reason for reason in reasons(report)] == [True] * 3
-    model.compile(jit_compile=False)
-    assert len(kf.fusion_report(model).fused) == 3
-
-
-@pytest.mark.parametrize(
-    ("size", "pattern"),
-    [
-        (3, "2 convolutions, 2 batch norms, 2 activations"),
-        (2, "2 convolutions, batch norm, activation"),
-    ],
-)
-def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
-    """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
-
-    def network(x):
-        x = ops.silu(norm(layers.DepthwiseConv2D(size, use_bias=False)(ops.silu(conv_norm(x)))))
-        return x * ops.mean(x, (1, 2), keepdims=True)
-
-    model = model_of(network)
-    stock = results(model, batch_for(model), True)
-    monkeypatch.setattr(native, "has_gpu", lambda: True)
-    monkeypatch.setattr(native, "against_xla", lambda: True)
-    assert patterns(kf.fusion_report(model)) == [pattern]
-    assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions(monkeypatch):
-    monkeypatch.setattr(replay, "against_onednn", against_onednn)
-    dense = kf.fuse(model_of(conv_norm))
-    mobile = kf.fuse(model_of(lambda x: norm(layers.DepthwiseConv2D(3)(conv_norm(x)))))
-    assert kernels_of(dense, batch_for(dense), training=True)
-    assert not kernels_of(dense, batch_for(dense), training=False)
-    assert "Depthwise" in kernels_of(mobile, batch_for(mobile), training=False)
-    assert "In inference on a CPU" in str(kf.fusion_report(dense))

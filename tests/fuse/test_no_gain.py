@@ -1,0 +1,75 @@
+"""What `fuse` leaves because the framework runs it as fast."""
+
+import pytest
+from fusing import (
+    assert_same,
+    batch_for,
+    conv_norm,
+    kernels_of,
+    model_of,
+    patterns,
+    reasons,
+    results,
+)
+from helpers import HAS_GPU
+from keras import layers, ops
+
+import keras_fused as kf
+from keras_fused import native
+from keras_fused.bench.kits import stock_shuffle, stock_swiglu
+from keras_fused.rewrite import replay
+from keras_fused.rewrite.group import against_onednn
+
+pytestmark = pytest.mark.usefixtures("float64")
+
+
+def norm(x):
+    return layers.BatchNormalization()(x)
+
+
+def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
+    monkeypatch.setattr(native, "has_gpu", lambda: True)
+
+    def network(x):
+        return stock_swiglu(stock_shuffle(ops.relu(conv_norm(x, 8, 3)), 4))
+
+    model = kf.fuse(model_of(network))
+    model.layers[2].trainable = False
+    report = kf.fusion_report(model)
+    assert not report.fused
+    assert ["XLA runs it" in reason for reason in reasons(report)] == [True] * 3
+    model.compile(jit_compile=False)
+    assert len(kf.fusion_report(model).fused) == 3
+
+
+@pytest.mark.parametrize(
+    ("size", "pattern"),
+    [
+        (3, "2 convolutions, 2 batch norms, 2 activations"),
+        (2, "2 convolutions, batch norm, activation"),
+    ],
+)
+def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
+    """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
+
+    def network(x):
+        x = ops.silu(norm(layers.DepthwiseConv2D(size, use_bias=False)(ops.silu(conv_norm(x)))))
+        return x * ops.mean(x, (1, 2), keepdims=True)
+
+    model = model_of(network)
+    stock = results(model, batch_for(model), True)
+    monkeypatch.setattr(native, "has_gpu", lambda: True)
+    monkeypatch.setattr(native, "against_xla", lambda: True)
+    assert patterns(kf.fusion_report(model)) == [pattern]
+    assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions(monkeypatch):
+    monkeypatch.setattr(replay, "against_onednn", against_onednn)
+    dense = kf.fuse(model_of(conv_norm))
+    mobile = kf.fuse(model_of(lambda x: norm(layers.DepthwiseConv2D(3)(conv_norm(x)))))
+    assert kernels_of(dense, batch_for(dense), training=True)
+    assert not kernels_of(dense, batch_for(dense), training=False)
+    assert "Depthwise" in kernels_of(mobile, batch_for(mobile), training=False)
+    assert "In inference on a CPU" in str(kf.fusion_report(dense))
