@@ -24,7 +24,9 @@ if(KF_CUDA_VERSION)
     target_sources(keras_fused_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu)
   endforeach()
   target_sources(keras_fused_kernels PRIVATE kernels/core/gpu.cu)
-  target_include_directories(keras_fused_kernels SYSTEM PRIVATE ${CUTLASS_INCLUDE})
+  # For nvcc alone, so that ccache shares the CPU objects with a build that has no CUDA.
+  target_include_directories(keras_fused_kernels SYSTEM PRIVATE
+                             $<$<COMPILE_LANGUAGE:CUDA>:${CUTLASS_INCLUDE}>)
   target_compile_options(
     keras_fused_kernels PRIVATE
     $<$<COMPILE_LANGUAGE:CUDA>:--extended-lambda --expt-relaxed-constexpr -Xfatbin=-compress-all>)
