@@ -14,7 +14,7 @@ from keras_fused import native
 from keras_fused.native import matrix
 
 SOAK = """
-import json, sys, keras, numpy as np, psutil, tensorflow as tf, keras_fused as kf
+import ctypes, gc, json, sys, keras, numpy as np, psutil, tensorflow as tf, keras_fused as kf
 gpu = bool(tf.config.list_physical_devices("GPU"))
 keras.config.set_dtype_policy("mixed_bfloat16" if gpu else "float32")
 model = keras.Sequential([
@@ -32,6 +32,9 @@ used = []
 for step in range(1, 5001):
     loss = model.train_on_batch(batches[step % len(batches)], np.zeros((2, 8), "float32"))
     if step in (500, 5000):
+        # Tracing leaves some 10 MB of garbage and free heap, which go at no fixed step.
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
         device = tf.config.experimental.get_memory_info("GPU:0")["peak"] if gpu else 0
         used.append([psutil.Process().memory_info().rss, device])
 assert np.isfinite(loss)
