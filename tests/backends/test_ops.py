@@ -7,6 +7,7 @@ from keras import ops
 from portable import assert_near, normal, to_numpy, with_gradients
 
 import keras_fused as kf
+from keras_fused.ops.arguments import cast
 
 X, Y = normal((4, 3, 5, 12)), normal((4, 3, 5, 12), 1)
 VECTORS = [normal(12, seed) for seed in range(4)]
@@ -60,6 +61,12 @@ def test_known_values(mode):
     assert to_numpy(kf.ops.shuffle_channel_grad(channels, 2)).tolist() == [[0, 2, 4, 1, 3, 5]]
     np.testing.assert_array_equal(to_numpy(kf.ops.clip([-1, np.nan, 9], 0, 6)), [0, np.nan, 6])
     assert_near(kf.ops.rrelu([-4.0, 4.0], 0.25, 0.75), np.array([-2.0, 4.0]))
+
+
+def test_a_variable_is_read():
+    variable = keras.Variable(X)
+    assert not isinstance(cast(variable), keras.Variable)
+    assert_near(kf.ops.swiglu(variable), kf.ops.swiglu(X))
 
 
 @pytest.mark.parametrize("seed", [7, -(2**40), None])
