@@ -149,7 +149,7 @@ def test_synchronized_on_both_routes(precision, split, route, strategy):
     with watch_units() as seen:
         ours = on_replicas(strategy, shared, x, upstream, split)
     assert {taken for taken, _ in seen} == {"direct", route}
-    # Stock runs where the replicas do: TensorFlow's 16-bit filter gradient is coarser on a CPU.
+    # Stock runs where the replicas do: a 16-bit filter gradient is coarser on some CPUs.
     with kf.kernels("reference"), tf.device(strategy.extended.worker_devices[0]):
         stock = on_one(alone, x, upstream)
         expected = on_one(exact, tf.cast(x, "float64"), tf.cast(upstream, "float64"))

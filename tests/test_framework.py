@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, normal, with_gradients
+from helpers import assert_close, graph_ops, normal, with_gradients
 
 from keras_fused import native
 from keras_fused.ops.chain import framework, reference
@@ -30,3 +30,19 @@ def test_equals_the_plain_convolution(size, channels, for_gpu, monkeypatch):
                 for f in (framework.convolve, reference.convolve)
             )
         assert_close(ours, expected)
+
+
+@pytest.mark.parametrize(("device", "padding"), [("", b"EXPLICIT"), ("CPU", b"VALID")])
+def test_a_cpu_beside_a_gpu_gets_padding_that_onednn_takes(device, padding, monkeypatch):
+    monkeypatch.setattr(native, "has_gpu", lambda: True)
+    x, kernel = normal((2, 6, 6, 8), "float64"), normal((3, 3, 8, 8), "float64")
+    convolution = Convolution((2, 2), "same")
+
+    @tf.function
+    def ours(x, kernel):
+        with tf.device(device):
+            return framework.convolve(x, kernel, convolution)
+
+    (node,) = (node for node in graph_ops(ours, x, kernel) if node.op == "Conv2D")
+    assert node.attr["padding"].s == padding
+    assert_close(ours(x, kernel), reference.convolve(x, kernel, convolution))

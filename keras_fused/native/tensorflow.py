@@ -190,8 +190,11 @@ def custom_gradient(
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:
-    """Convolves with zeros on both sides of the height and the width, and no padded copy."""
+    """Convolves with zeros on both sides of the height and the width, on a GPU without a copy."""
     padding = [[0, 0], *([pad, pad] for pad in pads), [0, 0]]
+    # oneDNN takes no explicit padding, and the kernel that does has a coarser 16-bit gradient.
+    if tf.DeviceSpec.from_string(tf.identity(kernel).device).device_type == "CPU":
+        return tf.nn.conv2d(tf.pad(x, padding), kernel, list(strides), "VALID")
     return tf.nn.conv2d(x, kernel, list(strides), padding)
 
 
