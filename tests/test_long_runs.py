@@ -36,7 +36,9 @@ for step in range(1, 5001):
         gc.collect()
         ctypes.CDLL(None).malloc_trim(0)
         device = tf.config.experimental.get_memory_info("GPU:0")["peak"] if gpu else 0
-        used.append([psutil.Process().memory_info().rss, device])
+        # Pages that map a file, mostly libraries, are left out: the system evicts them at will.
+        host = psutil.Process().memory_info()
+        used.append([host.rss - host.shared, device])
 assert np.isfinite(loss)
 print(json.dumps(used))
 """
