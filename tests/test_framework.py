@@ -1,5 +1,7 @@
 """The forms in which convolutions are handed to the framework."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -24,12 +26,13 @@ def test_equals_the_plain_convolution(size, channels, for_gpu, monkeypatch):
         convolution = Convolution(strides, padding)
         x = normal((2, *rng.integers(7, 18, 2), channels), "float64")
         kernel = normal((size, size, channels, 3), "float64")
+        ours = partial(framework.convolve, convolution=convolution)
+        stock = partial(reference.convolve, convolution=convolution)
         with tf.device("CPU"):
-            ours, expected = (
-                with_gradients(lambda x, k, f=f, c=convolution: f(x, k, c), [x, kernel])
-                for f in (framework.convolve, reference.convolve)
-            )
-        assert_close(ours, expected)
+            expected = with_gradients(stock, [x, kernel])
+            # A trace does not see this device, so it pads as for a GPU.
+            for function in (ours, tf.function(ours, autograph=False)):
+                assert_close(with_gradients(function, [x, kernel]), expected)
 
 
 @pytest.mark.parametrize(("device", "padding"), [("", b"EXPLICIT"), ("CPU", b"VALID")])
