@@ -1,7 +1,8 @@
 include_directories(${CMAKE_CURRENT_SOURCE_DIR})
 
-# Each file directly in kernels/ is one op, and is compiled once for the CPU and once by nvcc.
-file(GLOB op_sources CONFIGURE_DEPENDS kernels/*.cc)
+# Each .cc file in a family's folder is compiled once for the CPU and once by nvcc.
+file(GLOB op_sources CONFIGURE_DEPENDS kernels/*/*.cc)
+list(FILTER op_sources EXCLUDE REGEX /core/)
 add_library(keras_fused_kernels SHARED ${op_sources} kernels/core/kernel.cc kernels/core/threads.cc)
 # Without contraction, an expression rounds the same way in every kernel that has it.
 target_compile_options(
@@ -20,7 +21,7 @@ target_link_options(keras_fused_kernels PRIVATE LINKER:--exclude-libs,ALL)
 if(KF_CUDA_VERSION)
   foreach(source ${op_sources})
     cmake_path(GET source STEM stem)
-    file(CONFIGURE OUTPUT ${stem}.cu CONTENT "#include \"kernels/${stem}.cc\"\n")
+    file(CONFIGURE OUTPUT ${stem}.cu CONTENT "#include \"${source}\"\n")
     target_sources(keras_fused_kernels PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/${stem}.cu)
   endforeach()
   target_sources(keras_fused_kernels PRIVATE kernels/core/gpu.cu)

@@ -2,7 +2,7 @@
 // activated tensor is then neither written nor kept. It serves 16 bits.
 #pragma once
 
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/matrix/operand.h"
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {

@@ -1,5 +1,5 @@
 // activation(norm(x) + norm2(x2)), and batch norm's input gradient once its sums are known.
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 namespace {

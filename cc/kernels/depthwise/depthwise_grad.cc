@@ -1,6 +1,6 @@
 // The backward pass of norm(depthwise(activation(x_norm(x)))), once the sums of `norm` are known.
 // It gives the weight's gradient, that of x_norm(x), and the sums of `x_norm`.
-#include "kernels/depthwise.h"
+#include "kernels/depthwise/depthwise.h"
 
 namespace kf {
 namespace {

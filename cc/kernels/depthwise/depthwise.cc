@@ -1,7 +1,7 @@
 // A depthwise convolution of activation(x_norm(x)), and with `gamma` batch norm's table for it.
-#include "kernels/depthwise.h"
+#include "kernels/depthwise/depthwise.h"
 
-#include "kernels/measure.h"
+#include "kernels/norm/measure.h"
 
 namespace kf {
 namespace {

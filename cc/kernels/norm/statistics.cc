@@ -1,7 +1,7 @@
 // Batch norm's table for x, or for the 1x1 convolution x @ weight, which is then an output too.
 // With `x_norm`, the convolution takes x through it and a rectifier first.
 #include "kernels/matrix/product.h"
-#include "kernels/measure.h"
+#include "kernels/norm/measure.h"
 
 namespace kf {
 namespace {

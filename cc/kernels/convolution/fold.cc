@@ -3,7 +3,7 @@
 // as the tensor cores will see them.
 #include "kernels/matrix/outer.h"
 #include "kernels/matrix/small_product.h"
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 namespace {

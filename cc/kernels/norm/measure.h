@@ -1,7 +1,7 @@
 // The epilogue that takes batch norm's statistics, and the step that turns its sums into a table.
 #pragma once
 
-#include "kernels/norm.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
