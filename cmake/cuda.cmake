@@ -1,14 +1,15 @@
-# Enables CUDA if nvcc 12.5 or later is found, and sets KF_CUDA_VERSION and KF_ARCHITECTURES.
+# Enables CUDA if nvcc 12.5 or later is found. Sets KF_CUDA_VERSION, KF_ARCHITECTURES to the compute
+# capabilities that get machine code, and KF_PTX to the one whose PTX serves any later GPU.
 #
 # KERAS_FUSED_CUDA_ARCHITECTURES in the environment lists compute capabilities, such as "80;90", or
 # is "none". The default is the local GPUs, or without one every supported generation.
 string(REGEX MATCHALL "[0-9]+|none" wanted "$ENV{KERAS_FUSED_CUDA_ARCHITECTURES}")
-find_program(CMAKE_CUDA_COMPILER nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
 if(wanted STREQUAL "none")
   return()
 endif()
-if(CMAKE_CUDA_COMPILER)
-  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner)
+find_program(KF_NVCC nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin)
+if(KF_NVCC)
+  execute_process(COMMAND ${KF_NVCC} --version OUTPUT_VARIABLE banner)
   string(REGEX MATCH "release ([0-9.]+)" _ "${banner}")
   set(nvcc_version ${CMAKE_MATCH_1})
 endif()
@@ -20,35 +21,28 @@ if(NOT nvcc_version VERSION_GREATER_EQUAL 12.5)
   return()
 endif()
 
-if(NOT wanted)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-                  OUTPUT_VARIABLE local ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]\n" local "${local}")
-  string(REGEX REPLACE "[.\n]" "" wanted "${local}")
-  list(REMOVE_DUPLICATES wanted)
-endif()
-if(NOT wanted)
-  set(wanted 75 80 90)
-  if(nvcc_version VERSION_GREATER_EQUAL 12.8)
-    list(APPEND wanted 100 120)
-  endif()
+include(${CMAKE_CURRENT_LIST_DIR}/architectures.cmake)
+if(NOT KF_ARCHITECTURES AND NOT KF_PTX)
+  message(WARNING "The CUDA kernels need compute capability 7.5 or later, and were asked for "
+                  "${wanted}. Only the CPU kernels are built.")
+  return()
 endif()
 
-# Capability 9.0 is always sm_90a, for wgmma. The PTX of 8.0 serves any later GPU.
-set(KF_ARCHITECTURES ${wanted})
-list(TRANSFORM wanted REPLACE "^90$" "90a")
-list(TRANSFORM wanted APPEND "-real")
-list(TRANSFORM wanted REPLACE "^80-real$" "80")
-set(CMAKE_CUDA_ARCHITECTURES ${wanted})
+# Capability 9.0 is always sm_90a, for wgmma.
+list(TRANSFORM KF_ARCHITECTURES REPLACE "^90$" "90a" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
+list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND "-real")
+if(KF_PTX)
+  list(REMOVE_ITEM CMAKE_CUDA_ARCHITECTURES ${KF_PTX}-real)
+  if(KF_PTX IN_LIST KF_ARCHITECTURES)
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${KF_PTX})
+  else()
+    list(APPEND CMAKE_CUDA_ARCHITECTURES ${KF_PTX}-virtual)
+  endif()
+endif()
+set(CMAKE_CUDA_COMPILER ${KF_NVCC})
 set(CMAKE_CUDA_STANDARD 17)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
 enable_language(CUDA)
 set(KF_CUDA_VERSION ${nvcc_version})
-
-execute_process(
-  COMMAND ${Python_EXECUTABLE} -c
-          "from importlib.metadata import distribution; print(distribution('nvidia-cutlass').locate_file('cutlass_library/source/include'), end='')"
-  OUTPUT_VARIABLE CUTLASS_INCLUDE
-  COMMAND_ERROR_IS_FATAL ANY)

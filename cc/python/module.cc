@@ -3,9 +3,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include "dlpack/dlpack.h"
 #include "kernels/core/gpu.h"
 #include "kernels/core/kernel.h"
+#include "python/dlpack.h"
 #include "xla/handlers.h"
 
 namespace kf {
@@ -18,7 +18,7 @@ using Attributes = std::map<std::string, int64_t>;
 
 const DLTensor& unwrap(const py::capsule& capsule) {
   require(capsule.name() == std::string_view("dltensor"), "Expected an unused DLPack capsule");
-  return capsule.get_pointer<DLManagedTensor>()->dl_tensor;
+  return *capsule.get_pointer<DLTensor>();
 }
 
 Tensor tensor_of(const py::capsule& capsule, const DLDevice& device) {
@@ -158,7 +158,12 @@ PYBIND11_MODULE(_kernels, module) {
   py::class_<Gpu>(module, "Gpu", py::module_local())
       .def_readonly("name", &Gpu::name)
       .def_readonly("capability", &Gpu::capability)
-      .def_readonly("code_architecture", &Gpu::code_architecture);
+      .def_readonly("code_architecture", &Gpu::code_architecture)
+      .def_property_readonly("shared_bytes",
+                             [](const Gpu& gpu) { return gpu.limits.shared_bytes; });
+  module.def("impose_limits", [](int shared_bytes, int multiprocessors) {
+    impose_limits({shared_bytes, multiprocessors});
+  });
   module.def("probe_gpu", probe_gpu);
 #endif
 }

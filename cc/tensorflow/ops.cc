@@ -127,21 +127,45 @@ void register_kernels(const Kernel& kernel, Platform platform) {
   add(cuda ? "GPU" : "CPU",
       [](tf::OpKernelConstruction* c) -> tf::OpKernel* { return new DirectOp(c); });
   add(cuda ? "XLA_GPU_JIT" : "XLA_CPU_JIT", make_xla_op);
-  xla::ffi::Ffi::RegisterStaticHandler(XLA_FFI_GetApi(), ffi_target(kernel), cuda ? "CUDA" : "Host",
-                                       ffi_handler(platform));
 }
 
-const bool registered = [] {
+// Returns XLA's reason if it refuses the handler, and otherwise nothing.
+std::string register_handler(const Kernel& kernel, Platform platform) {
+  const XLA_FFI_Api* api = XLA_FFI_GetApi();
+  XLA_FFI_Error* error = xla::ffi::Ffi::RegisterStaticHandler(
+      api, ffi_target(kernel), platform == Platform::kCuda ? "CUDA" : "Host",
+      ffi_handler(platform));
+  if (!error) return {};
+  std::string reason = xla::ffi::internal::GetErrorMessage(api, error);
+  xla::ffi::internal::DestroyError(api, error);
+  return reason;
+}
+
+// An op that XLA could not run must not exist, so the handlers go first.
+const std::string refusal = []() -> std::string {
+  constexpr Platform kPlatforms[] = {Platform::kCpu, Platform::kCuda};
+  for (const auto& [name, kernel] : kernels()) {
+    for (Platform platform : kPlatforms) {
+      if (!kernel.runs_on(platform)) continue;
+      if (auto reason = register_handler(kernel, platform); !reason.empty()) return reason;
+    }
+  }
   for (const auto& [name, kernel] : kernels()) {
     register_op(kernel);
-    for (Platform platform : {Platform::kCpu, Platform::kCuda}) {
+    for (Platform platform : kPlatforms) {
       if (kernel.runs_on(platform)) register_kernels(kernel, platform);
     }
   }
-  return true;
+  return {};
 }();
 
 }  // namespace
+
+// Why nothing was registered, or an empty text. A library cannot fail while it loads, so the loader
+// asks afterwards.
+extern "C" __attribute__((visibility("default"))) const char* keras_fused_refusal() {
+  return refusal.c_str();
+}
 
 absl::Status guarded(const Kernel& kernel, const std::function<void()>& body) {
   try {

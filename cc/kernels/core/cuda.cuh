@@ -18,8 +18,14 @@ inline void check_cuda(cudaError_t status) {
   throw std::runtime_error(std::string("CUDA: ") + cudaGetErrorString(status));
 }
 
+template <class... Parameters>
+int resident_blocks(void (*kernel)(Parameters...), int threads, int shared_bytes) {
+  return kf::resident_blocks(reinterpret_cast<const void*>(kernel), threads, shared_bytes);
+}
+
 // Every kernel calls this before it touches global memory. From Hopper on, Device::launch lets a
-// kernel start while the one before it drains, which hides the gap between two launches.
+// kernel start while the one before it drains, which hides the gap between two launches. So no
+// kernel may use __ldg or a __restrict pointer: the compiler could move such a load above the wait.
 KF_INLINE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -157,8 +163,11 @@ class Device : public Workspace {
               const Arguments&... arguments) {
     if (planning() || grid.x == 0 || grid.y == 0) return;
     if (shared_bytes > 0) {
-      check_cuda(
-          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+      const int threads = block.x * block.y;
+      if (resident_blocks(kernel, threads, shared_bytes) == 0) {
+        throw std::runtime_error("CUDA: the GPU has no room for a block with " +
+                                 std::to_string(shared_bytes) + " bytes of shared memory");
+      }
     }
     cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
     overlap.val.programmaticStreamSerializationAllowed = 1;
@@ -206,10 +215,10 @@ class Device : public Workspace {
     auto partials = take_partials<Wide<T>>(rows * pixels, channels, Stage::kSums);
     if (planning() || channels == 0) return partials;
     const auto kernel = channels_kernel<Wide<T>, V, Stage>;
-    const int resident = blocks_per_multiprocessor(kernel, Blocks<Stage>::kSize);
+    const int resident = resident_blocks(kernel, Blocks<Stage>::kSize, 0);
     const int across = ceil_div(channels / V, 32), width = ceil_div(channels / V, across);
     const int height = Blocks<Stage>::kSize / width;
-    const int64_t filling = std::max(1, resident * current_gpu().multiprocessors / across);
+    const int64_t filling = std::max(1, resident * current_limits().multiprocessors / across);
     partials.parts =
         std::min({ceil_div(rows, height * Stage::kRows), filling, int64_t{partials.parts}});
     launch(kernel, dim3(across, partials.parts), dim3(width, height), 0, rows, channels, stage,
@@ -226,14 +235,6 @@ class Device : public Workspace {
     const int width = kThreads / height;
     launch(finish_kernel<S, A, Body>, ceil_div(partials.channels, width), dim3(width, height), 0,
            partials, body);
-  }
-
- private:
-  template <class Function>
-  static int blocks_per_multiprocessor(Function kernel, int threads) {
-    int blocks;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, kernel, threads, 0));
-    return blocks;
   }
 };
 

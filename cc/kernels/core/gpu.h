@@ -7,15 +7,31 @@
 #pragma GCC visibility push(default)
 namespace kf {
 
+// What tiles, rings and grids are sized for.
+struct Limits {
+  int shared_bytes;  // of one multiprocessor
+  int multiprocessors;
+};
+
 struct Gpu {
   std::string name;
   int capability;         // 90 for an H100
   int code_architecture;  // what the code that runs on it was compiled for
-  int multiprocessors;
+  Limits limits;
 };
 
 // The calling thread's GPU. Like the others, it throws std::runtime_error if CUDA fails.
 const Gpu& current_gpu();
+
+// Makes every GPU of the process keep to a smaller one's limits. A zero leaves that limit alone.
+void impose_limits(Limits limits);
+
+// The limits of the calling thread's GPU, or the imposed ones where those are lower.
+Limits current_limits();
+
+// How many blocks of a kernel run at once on one multiprocessor, within the current limits. It also
+// lets the kernel be launched with that much dynamic shared memory.
+int resident_blocks(const void* kernel, int threads, int shared_bytes);
 
 // Launches a kernel on GPU `index`, so that a driver or GPU which this build cannot serve fails
 // here.

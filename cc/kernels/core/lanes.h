@@ -48,8 +48,7 @@ template <int V, class T>
 KF_INLINE Packed<T, V> fetch(const T* from) {
   using P = Packed<T, V>;
   P packed;
-  KF_LANES (i, P::kUnits)
-    packed.unit[i] = __ldg(reinterpret_cast<const typename P::Unit*>(from) + i);
+  KF_LANES (i, P::kUnits) packed.unit[i] = reinterpret_cast<const typename P::Unit*>(from)[i];
   return packed;
 }
 

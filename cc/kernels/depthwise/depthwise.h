@@ -5,8 +5,8 @@
 // normalises each pixel once, and only the strip's edges are also read by its neighbours.
 #pragma once
 
-#include "kernels/norm/norm.h"
 #include "kernels/core/window.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {

@@ -185,7 +185,8 @@ void multiply(const Call& call, Device& device, const Dense<T>& dense, const Epi
   expect_aligned(call);
   using Method = DenseKernel<T, Epilogue>;
   const Method method(dense, epilogue);
-  const int clusters = std::min<int64_t>(method.tiles, current_gpu().multiprocessors / 2);
+  const int clusters =
+      std::min<int64_t>(method.tiles, ceil_div(current_limits().multiprocessors, 2));
   device.launch(dense_kernel<Method>, 2 * clusters, Method::kThreads, Method::kSharedBytes, method);
 }
 

@@ -38,10 +38,10 @@ inline void expect_aligned(const Call& call) {
   require(call.aligned(), "Matrix kernels need operands on 16-byte boundaries");
 }
 
-// The attributes of every matrix kernel: whether Hopper's instructions may be used, and the tile's
-// width, 64 or 128, or 0 to let the kernel choose.
+// The attributes of every matrix kernel: whether Hopper's instructions may be used, whether a later
+// GPU must use Turing's, and the tile's width, 64 or 128, or 0 to let the kernel choose.
 inline std::vector<const char*> with_tiling(std::vector<const char*> attributes) {
-  attributes.insert(attributes.end(), {"hopper", "tile"});
+  attributes.insert(attributes.end(), {"hopper", "turing", "tile"});
   return attributes;
 }
 

@@ -7,8 +7,6 @@
 namespace kf {
 inline namespace on_cuda {
 
-constexpr int kOuterResident = 2;
-
 struct OuterTile {
   KF_INLINE OuterTile(int left_width, int width) {
     const int across = ceil_div(left_width, 128);
@@ -35,37 +33,78 @@ KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
   return bit_cast<uint32_t>(__hsub2(bit_cast<Pair>(a), bit_cast<Pair>(b)));
 }
 
-// Four warps in a square, each with 64 x kWidth / 2 of the tile.
-template <class T, int kTileWidth, bool kShifted>
-struct Sm80Outer {
-  static constexpr int kWidth = kTileWidth, kSlots = 5;
+// Four warps in a square, each with 64 x kWidth / 2 of the tile. `Gpu` is Ampere or Turing.
+template <class T, int kTileWidth, bool kShifted, class Gpu>
+struct MmaOuter {
+  static constexpr int kFirstArchitecture = Gpu::kFirstArchitecture, kLastArchitecture = 1 << 20;
+  static constexpr int kWidth = kTileWidth, kFewestSlots = 1, kMostSlots = Gpu::kMostSlots;
   static constexpr bool kOneBlockSaturates = false;
   static constexpr int kDepth = 4 * kLanes<T>;  // rows in a slot: two mma's worth
   // Eight spare elements a row spread the fragment loads over the banks.
   static constexpr int kLeftPitch = 128 + 8, kRightPitch = kWidth + 8;
-  static constexpr int kSlotSize = kDepth * (kLeftPitch + kRightPitch);
-  static constexpr int kSharedBytes = kSlots * kSlotSize * sizeof(T) + kSharedSlack;
+  static constexpr int kSlotBytes = kDepth * (kLeftPitch + kRightPitch) * sizeof(T);
+  static constexpr int kSpareBytes = 0;
 
   struct Maps {
     explicit Maps(const Outer<T>&) {}
   };
 
-  // Rows past the end are zeros, or the shift, which comes to the same.
-  template <int kColumns>
-  KF_INLINE static void fill(const Outer<T>& outer, T* tile, const T* matrix, int width,
-                             int64_t top, int first_column) {
-    constexpr int kPieces = kColumns / kLanes<T>, kRowsAtOnce = kMatrixThreads / kPieces;
-    const int offset = threadIdx.x % kPieces * kLanes<T>, row = threadIdx.x / kPieces;
-    const bool exists = first_column + offset < width;
-    const int column = exists ? first_column + offset : 0, rows_left = outer.rows - top - row;
-    const T* from = matrix + (top + row) * width + column;
-    const T* beyond = kShifted ? outer.shift + column : matrix;
-    KF_LANES (i, kDepth / kRowsAtOnce) {
-      const bool inside = i * kRowsAtOnce < rows_left;
-      copy_async(tile + (i * kRowsAtOnce + row) * (kColumns + 8) + offset,
-                 inside ? from + i * kRowsAtOnce * width : beyond, exists && (inside || kShifted));
-    }
+  KF_INLINE static T* left_tile(int slot) {
+    return reinterpret_cast<T*>(dynamic_shared_memory() + slot * kSlotBytes);
   }
+  KF_INLINE static T* right_tile(int slot) { return left_tile(slot) + kDepth * kLeftPitch; }
+
+  // A thread's pieces of one matrix's tile: the same columns of every kRowsAtOnce-th row.
+  template <int kColumns>
+  struct Pieces {
+    static constexpr int kAcross = kColumns / kLanes<T>, kRowsAtOnce = kMatrixThreads / kAcross;
+    static constexpr int kCount = kDepth / kRowsAtOnce, kStride = kRowsAtOnce * (kColumns + 8);
+
+    KF_INLINE static int offset() { return threadIdx.x % kAcross * kLanes<T>; }
+    KF_INLINE static T* first(T* tile) {
+      return tile + threadIdx.x / kAcross * (kColumns + 8) + offset();
+    }
+
+    // Rows past the end are zeros, or the shift, which comes to the same.
+    template <class Copy>
+    KF_INLINE static void each(const Outer<T>& outer, const T* matrix, int width, int64_t top,
+                               int first_column, int first_piece, const Copy& copy) {
+      const int row = threadIdx.x / kAcross, rows_left = outer.rows - top - row;
+      const bool exists = first_column + offset() < width;
+      const int column = exists ? first_column + offset() : 0;
+      const T* from = matrix + (top + row) * width + column;
+      const T* beyond = kShifted ? outer.shift + column : matrix;
+      KF_LANES (i, kCount) {
+        const bool inside = i * kRowsAtOnce < rows_left;
+        copy(first_piece + i, inside ? from + i * kRowsAtOnce * width : beyond,
+             exists && (inside || kShifted));
+      }
+    }
+  };
+  using Left = Pieces<128>;
+  using Right = Pieces<kWidth>;
+
+  struct Source {
+    static constexpr int kPieces = Left::kCount + Right::kCount;
+
+    KF_INLINE static void* place(int slot, int i) {
+      return i < Left::kCount
+                 ? Left::first(left_tile(slot)) + i * Left::kStride
+                 : Right::first(right_tile(slot)) + (i - Left::kCount) * Right::kStride;
+    }
+
+    template <class Copy>
+    KF_INLINE void next(const Copy& copy) {
+      if (top >= outer.rows) return;
+      Left::each(outer, outer.left, outer.left_width, top, tile.left, 0, copy);
+      Right::each(outer, outer.right, outer.right_width, top, tile.right, Left::kCount, copy);
+      top += gridDim.y * kDepth;
+    }
+
+    const Outer<T> outer;
+    const OuterTile tile;
+    int64_t top = blockIdx.y * kDepth;
+  };
 
   // A fragment's register holds one column: one row of it for TF32, otherwise two.
   KF_INLINE static uint32_t spread(T value) {
@@ -103,8 +142,7 @@ struct Sm80Outer {
   }
 
   template <class Problem>
-  KF_INLINE static void run(const Maps&, const Problem& outer, float* partial) {
-#if __CUDA_ARCH__ >= 800
+  KF_INLINE static void run(const Maps&, const Problem& outer, float* partial, int slots) {
     constexpr int kBlocks = kWidth / 32;
     const OuterTile tile(outer.left_width, kWidth);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -115,53 +153,37 @@ struct Sm80Outer {
     KF_LANES (i, 2 * kBlocks)
       right_shifts[i] = shift_of(outer, tile.right + right + 8 * i + lane / 4);
 
-    T* const memory = reinterpret_cast<T*>(shared_memory());
-    const int stride = gridDim.y * kDepth;
-    auto fill_slot = [&](int slot, int64_t top) {
-      if (top < outer.rows) {
-        T* to = memory + slot * kSlotSize;
-        fill<128>(outer, to, outer.left, outer.left_width, top, tile.left);
-        fill<kWidth>(outer, to + kDepth * kLeftPitch, outer.right, outer.right_width, top,
-                     tile.right);
-      }
-      cute::cp_async_fence();
-    };
-    KF_LANES (slot, kSlots - 1) fill_slot(slot, blockIdx.y * kDepth + slot * stride);
-
     float acc[4][2 * kBlocks][4] = {}, sums[4][4] = {};
-    const uint32_t ones = spread(narrow<T>(1));
-    int slot = 0;
-    for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += stride) {
-      cute::cp_async_wait<kSlots - 2>();
-      if constexpr (kHasPrologue<Problem>) {  // on the pieces that this thread copied
-        constexpr int kPieces = kWidth / kLanes<T>, kRowsAtOnce = kMatrixThreads / kPieces;
-        const int offset = threadIdx.x % kPieces * kLanes<T>, row = threadIdx.x / kPieces;
-        T* own = memory + slot * kSlotSize + kDepth * kLeftPitch + row * kRightPitch + offset;
-        outer.prologue.template rewrite<kDepth / kRowsAtOnce>(
-            own, kRowsAtOnce * kRightPitch * sizeof(T),
-            outer.prologue.prepare(tile.right + offset));
+    auto rewrite = [&](int slot) {
+      if constexpr (kHasPrologue<Problem>) {
+        outer.prologue.template rewrite<Right::kCount>(
+            Right::first(right_tile(slot)), Right::kStride * sizeof(T),
+            outer.prologue.prepare(tile.right + Right::offset()));
       }
-      __syncthreads();
-      fill_slot(slot == 0 ? kSlots - 1 : slot - 1, top + (kSlots - 1) * stride);
-      const T* from = memory + slot * kSlotSize;
-      slot = slot + 1 == kSlots ? 0 : slot + 1;
-      if (idle) continue;
+    };
+    auto multiply = [&](int slot) {
+      if (idle) return;
+      const uint32_t ones = spread(narrow<T>(1));
       KF_LANES (k, 2) {
-        const T* a_rows = from + k * kDepth / 2 * kLeftPitch + left;
-        const T* b_rows = from + kDepth * kLeftPitch + k * kDepth / 2 * kRightPitch + right;
+        const T* a_rows = left_tile(slot) + k * kDepth / 2 * kLeftPitch + left;
+        const T* b_rows = right_tile(slot) + k * kDepth / 2 * kRightPitch + right;
         uint32_t a[4][4], b[4];
         KF_LANES (m, 4) load_block<kLeftPitch>(a[m], a_rows + 16 * m, left_shifts + 2 * m);
         KF_LANES (n, kBlocks) {
           load_block<kRightPitch>(b, b_rows + 16 * n, right_shifts + 2 * n);
           KF_LANES (m, 4) {
-            mma<T>(acc[m][2 * n], a[m], b[0], b[2]);
-            mma<T>(acc[m][2 * n + 1], a[m], b[1], b[3]);
+            Gpu::template mma<T>(acc[m][2 * n], a[m], b[0], b[2]);
+            Gpu::template mma<T>(acc[m][2 * n + 1], a[m], b[1], b[3]);
           }
         }
         if (sums_columns) {
-          KF_LANES (m, 4) mma<T>(sums[m], a[m], ones, ones);
+          KF_LANES (m, 4) Gpu::template mma<T>(sums[m], a[m], ones, ones);
         }
       }
+    };
+    typename Gpu::template Ring<Source> ring(Source{outer, tile}, slots);
+    for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += gridDim.y * kDepth) {
+      ring.step(rewrite, multiply);
     }
 
     KF_LANES (m, 4) {
@@ -175,20 +197,18 @@ struct Sm80Outer {
         }
       }
     }
-#else
-    __trap();
-#endif
   }
 };
 
 // For 16-bit operands, which wgmma can read transposed. The threads have nothing else to do while
 // it runs, so they add up the columns.
 template <class T, int kTileWidth, bool kShifted>
-struct Sm90Outer {
+struct HopperOuter {
+  static constexpr int kFirstArchitecture = 900, kLastArchitecture = 900;
   static constexpr int kWidth = kTileWidth, kSlots = kWidth == 128 ? 3 : 4, kDepth = 64;
   static constexpr bool kOneBlockSaturates = !kShifted;
   static constexpr int kBoxBytes = kDepth * 128, kSlotBytes = (2 + kWidth / 64) * kBoxBytes;
-  static constexpr int kSharedBytes = kSlots * kSlotBytes + kSharedSlack;
+  static constexpr int kFewestSlots = kSlots, kMostSlots = kSlots, kSpareBytes = kSharedSlack;
 
   struct Maps {
     explicit Maps(const Outer<T>& outer)
@@ -208,8 +228,7 @@ struct Sm90Outer {
   }
 
   template <class Problem>
-  KF_INLINE static void run(const Maps& maps, const Problem& outer, float* partial) {
-#if __CUDA_ARCH__ == 900
+  KF_INLINE static void run(const Maps& maps, const Problem& outer, float* partial, int) {
     __shared__ uint64_t arrived[kSlots];
     init_barriers<kSlots>(arrived);
     char* const memory = shared_memory();
@@ -300,32 +319,33 @@ struct Sm90Outer {
         partial[outer.size() - outer.left_width + column] = sums[c];
       }
     }
-#else
-    __trap();
-#endif
   }
 };
 
 template <class Problem, class Method>
-__global__ void __launch_bounds__(kMatrixThreads, kOuterResident)
-    outer_kernel(const __grid_constant__ typename Method::Maps maps, Problem outer,
-                 float* partials) {
-  await_previous_kernel();
-  Method::run(maps, outer, partials + blockIdx.y * outer.size());
+__global__ void __launch_bounds__(kMatrixThreads, 2)
+    outer_kernel(const __grid_constant__ typename Method::Maps maps, Problem outer, float* partials,
+                 int slots) {
+  if constexpr (kCompiles<Method>) {
+    await_previous_kernel();
+    Method::run(maps, outer, partials + blockIdx.y * outer.size(), slots);
+  } else {
+    __trap();
+  }
 }
 
 template <class Method, class Problem>
 void launch_outer(Device& device, const Problem& outer, Partials<float>& partials) {
   const int tiles = ceil_div(outer.left_width, 128) * ceil_div(outer.right_width, Method::kWidth);
-  // Where memory is the limit, a second block on each multiprocessor only doubles the partial
-  // tiles.
+  const auto kernel = outer_kernel<Problem, Method>;
+  // Where memory is the limit, a further block on each multiprocessor only adds partial tiles.
   const bool saturates = Method::kOneBlockSaturates && !kHasPrologue<Problem>;
-  const int resident = saturates && tiles > 1 && tiles < 8 ? 1 : kOuterResident;
-  const int filling = std::max(1, resident * current_gpu().multiprocessors / tiles);
+  const Fit fit = fit_ring<Method>(kernel, saturates && tiles > 1 && tiles < 8 ? 1 : 2);
+  const int filling = std::max(1, fit.resident * current_limits().multiprocessors / tiles);
   partials.parts = std::min(partials.parts, filling);
   if (outer.rows == 0) return;
-  device.launch(outer_kernel<Problem, Method>, dim3(tiles, partials.parts), kMatrixThreads,
-                Method::kSharedBytes, typename Method::Maps(outer), outer, partials.data);
+  device.launch(kernel, dim3(tiles, partials.parts), kMatrixThreads, fit.shared_bytes,
+                typename Method::Maps(outer), outer, partials.data, fit.slots);
 }
 
 template <bool kShifted, class Problem>
@@ -338,16 +358,21 @@ Partials<float> sum_outer(const Call& call, Device& device, const Problem& outer
   if (device.planning()) return partials;
   const bool wide =
       call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > (kShifted ? 128 : 64);
-  const bool hopper = use_hopper(call);
+  const Generation generation = generation_for(call);
   if constexpr (sizeof(T) == 2) {
-    if (hopper) {
-      wide ? launch_outer<Sm90Outer<T, 128, kShifted>>(device, outer, partials)
-           : launch_outer<Sm90Outer<T, 64, kShifted>>(device, outer, partials);
+    if (generation == Generation::kHopper) {
+      wide ? launch_outer<HopperOuter<T, 128, kShifted>>(device, outer, partials)
+           : launch_outer<HopperOuter<T, 64, kShifted>>(device, outer, partials);
       return partials;
     }
   }
-  wide ? launch_outer<Sm80Outer<T, 128, kShifted>>(device, outer, partials)
-       : launch_outer<Sm80Outer<T, 64, kShifted>>(device, outer, partials);
+  if (generation != Generation::kTuring) {
+    wide ? launch_outer<MmaOuter<T, 128, kShifted, Ampere>>(device, outer, partials)
+         : launch_outer<MmaOuter<T, 64, kShifted, Ampere>>(device, outer, partials);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    wide ? launch_outer<MmaOuter<T, 128, kShifted, Turing>>(device, outer, partials)
+         : launch_outer<MmaOuter<T, 64, kShifted, Turing>>(device, outer, partials);
+  }
   return partials;
 }
 

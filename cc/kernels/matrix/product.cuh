@@ -6,12 +6,6 @@
 namespace kf {
 inline namespace on_cuda {
 
-#ifdef __CUDA_ARCH__
-constexpr int kArchitecture = __CUDA_ARCH__;
-#else
-constexpr int kArchitecture = 0;
-#endif
-
 // Adds up V sums over the eight lanes that hold the same columns. Each exchange halves what a lane
 // keeps, and it ends with the total of column lane / 4 * V / 8.
 template <int V>
@@ -31,18 +25,23 @@ KF_INLINE float sum_over_rows(Lanes<float, V> sums) {
 // The heaviest epilogue needs the registers of a wide tile for a narrow one.
 template <class Epilogue>
 constexpr bool kHeavy = Epilogue::kSums > 2;
-template <int kWidth, class Epilogue>
-constexpr int kResidentBlocks = kWidth == 128 || kHeavy<Epilogue> ? 2 : 3;
+// How many blocks must be able to share a multiprocessor's registers, of which every GPU has as
+// many. Its shared memory may hold fewer.
+template <class Pipeline, class Epilogue>
+constexpr int kBlocksByRegisters =
+    Pipeline::kWidth == 128 || Pipeline::kHeldRegisters > 0 || kHeavy<Epilogue> ? 2 : 3;
 
 // A thread's share of a tile: four rows of one vector, in each group of four vectors.
-template <class T, int kWidth, class Epilogue>
+template <class T, class Pipeline, class Epilogue>
 class TileFinisher {
+  static constexpr int kWidth = Pipeline::kWidth;
   static constexpr int V = kLanes<T>, kGroups = kWidth / (4 * V), kSums = Epilogue::kSums;
   using Operands = decltype(std::declval<Epilogue>().template read<V>(0, 0));
   // Few warps are resident, so the epilogue's operands must be on their way during the products:
   // into registers where those suffice, and otherwise into L2.
-  static constexpr int kRegisters = kWidth + kGroups * sizeof(Operands) + 40 + 16 * kSums;
-  static constexpr bool kReadsAhead = kRegisters * kResidentBlocks<kWidth, Epilogue> <= 510;
+  static constexpr int kRegisters =
+      kWidth + Pipeline::kHeldRegisters + kGroups * sizeof(Operands) + 40 + 16 * kSums;
+  static constexpr bool kReadsAhead = kRegisters * kBlocksByRegisters<Pipeline, Epilogue> <= 510;
 
  public:
   KF_INLINE TileFinisher(const Product<T>& product, const Epilogue& epilogue)
@@ -88,7 +87,7 @@ class TileFinisher {
 
   // Adds the four warps' totals in the pipeline's memory, which is free by now.
   KF_INLINE void write_sums(float* partials) const {
-    auto& shared = *reinterpret_cast<float (*)[4][kSums + 1][kWidth]>(shared_memory());
+    auto& shared = *reinterpret_cast<float (*)[4][kSums + 1][kWidth]>(dynamic_shared_memory());
     const int lane = threadIdx.x % 32, columns = product_.factors.columns;
     __syncthreads();
     KF_LANES (i, kSums * kGroups) {
@@ -124,17 +123,16 @@ class TileFinisher {
 };
 
 template <class T, class Pipeline, class Epilogue>
-__global__ void __launch_bounds__(kMatrixThreads, (kResidentBlocks<Pipeline::kWidth, Epilogue>))
+__global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Pipeline, Epilogue>))
     product_kernel(const __grid_constant__ typename Pipeline::Maps maps, Product<T> product,
-                   Epilogue epilogue, float* partials) {
-  if constexpr (kArchitecture < Pipeline::kFirstArchitecture ||
-                kArchitecture > Pipeline::kLastArchitecture) {
+                   Epilogue epilogue, float* partials, int slots) {
+  if constexpr (!kCompiles<Pipeline>) {
     __trap();
   } else {
     constexpr int kWidth = Pipeline::kWidth;
     await_previous_kernel();
-    Pipeline pipeline(product, maps);
-    TileFinisher<T, kWidth, Epilogue> finisher(product, epilogue);
+    Pipeline pipeline(product, maps, slots);
+    TileFinisher<T, Pipeline, Epilogue> finisher(product, epilogue);
     const int stride = gridDim.y * kTileRows;
     for (int64_t top = blockIdx.y * kTileRows; top < product.factors.rows; top += stride) {
       float acc[2][kWidth / 2] = {};
@@ -161,15 +159,16 @@ void launch_product(Device& device, const Product<T>& product, const Epilogue& e
                     Partials<float>& partials) {
   const int across = ceil_div(product.factors.columns, Pipeline::kWidth);
   const int64_t down = ceil_div(product.factors.rows, kTileRows);
-  const int room = kResidentBlocks<Pipeline::kWidth, Epilogue> * current_gpu().multiprocessors;
+  const auto kernel = product_kernel<T, Pipeline, Epilogue>;
+  const Fit fit = fit_ring<Pipeline>(kernel, kBlocksByRegisters<Pipeline, Epilogue>);
+  const int room = fit.resident * current_limits().multiprocessors;
   // Where two tiles share a cache line, short-lived blocks stay close enough for L2 to join it.
   const bool ragged = across > 1 && product.factors.columns % 32 != 0;
   const int waves = ragged && down >= 4096 ? 8 : 1;
   partials.parts = std::min<int64_t>({down, std::max(1, room / across) * waves, partials.parts});
   if (down == 0) return;
-  device.launch(product_kernel<T, Pipeline, Epilogue>, dim3(across, partials.parts), kMatrixThreads,
-                Pipeline::kSharedBytes, typename Pipeline::Maps(product), product, epilogue,
-                partials.data);
+  device.launch(kernel, dim3(across, partials.parts), kMatrixThreads, fit.shared_bytes,
+                typename Pipeline::Maps(product), product, epilogue, partials.data, fit.slots);
 }
 
 template <class T, class Epilogue>
@@ -184,12 +183,16 @@ Partials<float> multiply(const Call& call, Device& device, const Product<T>& pro
   const bool whole = f.columns > 64 && f.columns <= 128 && product.steps == 1;
   const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
-  if (use_hopper(call)) {
-    wide ? launch_product<Sm90Pipeline<T, kWidest>>(device, product, epilogue, partials)
-         : launch_product<Sm90Pipeline<T, 64>>(device, product, epilogue, partials);
-  } else {
-    wide ? launch_product<Sm80Pipeline<T, kWidest>>(device, product, epilogue, partials)
-         : launch_product<Sm80Pipeline<T, 64>>(device, product, epilogue, partials);
+  const Generation generation = generation_for(call);
+  if (generation == Generation::kHopper) {
+    wide ? launch_product<HopperPipeline<T, kWidest>>(device, product, epilogue, partials)
+         : launch_product<HopperPipeline<T, 64>>(device, product, epilogue, partials);
+  } else if (generation == Generation::kAmpere) {
+    wide ? launch_product<MmaPipeline<T, kWidest, Ampere>>(device, product, epilogue, partials)
+         : launch_product<MmaPipeline<T, 64, Ampere>>(device, product, epilogue, partials);
+  } else if constexpr (std::is_same_v<T, Half>) {
+    wide ? launch_product<MmaPipeline<T, kWidest, Turing>>(device, product, epilogue, partials)
+         : launch_product<MmaPipeline<T, 64, Turing>>(device, product, epilogue, partials);
   }
   return partials;
 }

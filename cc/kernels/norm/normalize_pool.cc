@@ -2,8 +2,8 @@
 //
 // The forward pass also keeps each window's winning input and its position. Batch norm's sums are
 // then taken over the pooled tensor, and the backward pass here needs no search.
-#include "kernels/norm/norm.h"
 #include "kernels/core/window.h"
+#include "kernels/norm/norm.h"
 
 namespace kf {
 namespace {

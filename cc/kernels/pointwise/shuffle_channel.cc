@@ -31,9 +31,9 @@ void transpose(Device& device, const T* x, T* out, Axes axes, bool aligned) {
     int step = 0;
     KF_LANES (i, V) {
       if (axes.inner == 1) {
-        gathered[i] = __ldg(from + step);
+        gathered[i] = from[step];
       } else {
-        gathered[i] = __ldg(from + step * axes.inner);
+        gathered[i] = from[step * axes.inner];
         if (++from; --left) continue;
         from -= left = axes.inner;
       }
