@@ -1,6 +1,13 @@
 """Keras 3 layers backed by fused CUDA and CPU kernels that run inside XLA."""
 
+from keras_fused import extras
+
+extras.require_backend()
+
 from keras_fused import activations, layers, ops
+from keras_fused.bench.benchmark import BenchmarkResult, benchmark
+from keras_fused.frontend.api import fuse, fusion_report, unfuse
+from keras_fused.frontend.report import FusionReport
 from keras_fused.layers import (
     Clip,
     FusedBatchNormReLU,
@@ -12,9 +19,9 @@ from keras_fused.layers import (
     SwiGLUFeedForward,
 )
 from keras_fused.native import KernelsUnavailableError, kernels
-from keras_fused.rewrite import FusionReport, fuse, fusion_report, unfuse
 
 __all__ = [
+    "BenchmarkResult",
     "Clip",
     "FusedBNReLUConv",
     "FusedBatchNormReLU",
@@ -26,6 +33,7 @@ __all__ = [
     "SwiGLU",
     "SwiGLUFeedForward",
     "activations",
+    "benchmark",
     "fuse",
     "fusion_report",
     "kernels",

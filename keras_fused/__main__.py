@@ -14,8 +14,8 @@ def _info(_: argparse.Namespace) -> None:
         print(f"{label + ':':18}{text}")
 
 
-def _build(_: argparse.Namespace) -> None:
-    print(f"Built the kernels in {build.rebuild()}")
+def _build(arguments: argparse.Namespace) -> None:
+    print(f"Built the kernels in {build.rebuild(arguments.all)}")
 
 
 def main(argv: Sequence[str] | None = None) -> None:
@@ -31,7 +31,11 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("info", _info, "Say which kernels are in use, or why none are and the cure.")
     demo.add_arguments(add("demo", demo.run, "Train a small model beside its stock twin."))
     bench.add_arguments(add("bench", bench.run, "Time ops and models beside stock Keras."))
-    add("build", _build, "Rebuild the kernels for the installed TensorFlow and the local GPU.")
+    add("build", _build, "Compile what this TensorFlow, Python or GPU lacks.").add_argument(
+        "--all",
+        action="store_true",
+        help="compile the kernels too, even if they serve this machine",
+    )
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)

@@ -13,13 +13,15 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
+import dataclasses
+
 import keras
 import pytest
 
 import keras_fused as kf
+from keras_fused import runtime
 from keras_fused.native import matrix
-from keras_fused.ops.chain import folded
-from keras_fused.rewrite import replay
+from keras_fused.planner import folded
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
@@ -57,10 +59,24 @@ def _clean_state(monkeypatch, tmp_path):
         tf.config.experimental.enable_tensor_float_32_execution(False)
 
 
-@pytest.fixture(autouse=True)
-def _fused_inference(monkeypatch):
+@pytest.fixture
+def pretend(monkeypatch):
+    """Returns a function that changes fields of every target that `fuse` plans for."""
+    real = runtime.current_target
+
+    def change(**fields):
+        def current_target(*args):
+            return dataclasses.replace(real(*args), **fields)
+
+        monkeypatch.setattr(runtime, "current_target", current_target)
+
+    return change
+
+
+@pytest.fixture
+def fused_inference(pretend):
     """`fuse` leaves most inference on a CPU to stock layers, which would then pass for kernels."""
-    monkeypatch.setattr(replay, "against_onednn", lambda: False)
+    pretend(onednn=False)
 
 
 @pytest.fixture
@@ -93,11 +109,11 @@ def generation(request, monkeypatch):
     """Turns on the matrix kernels of each generation. Without a GPU, their CPU twins stand in."""
     if BACKEND == "torch":
         pytest.skip("PyTorch has only the reference")
-    if request.param == "auto" and matrix.architecture() != 90:
+    if request.param == "auto" and matrix.architectures() != {90}:
         pytest.skip("needs a Hopper GPU")
     if not kf.native.load().gpus:
-        monkeypatch.setattr(matrix, "architecture", lambda: 80)
-    if matrix.architecture() < 80:
+        monkeypatch.setattr(matrix, "architectures", lambda: {80})
+    if min(matrix.architectures()) < 80:
         pytest.skip("needs sm_80")
     monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
     if BACKEND == "tensorflow":

@@ -1,5 +1,7 @@
 """Runs one model before and after `fuse`, from the same state."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -8,6 +10,8 @@ from keras import layers
 from samples import randomize
 
 import keras_fused as kf
+from keras_fused.frontend.kinds import runs_user_code
+from keras_fused.runtime import regions
 
 
 def conv_norm(x, filters=8, size=1, strides=1, **kwargs):
@@ -43,7 +47,9 @@ def results(model, x, training, jit=None):
     def run(*flat):
         return with_gradients(joined, flat, variables=[w.value for w in model.trainable_weights])
 
-    found = (run if jit is None else tf.function(run, jit_compile=jit))(*keras.tree.flatten(x))
+    found = (run if jit is None else tf.function(run, jit_compile=jit, autograph=False))(
+        *keras.tree.flatten(x)
+    )
     state = [variable.numpy() for variable in model.non_trainable_variables]
     for variable, value in zip(model.variables, start, strict=True):
         variable.assign(value)
@@ -67,9 +73,12 @@ def check_fused(model, x=None, inside=(), tolerance=1e-9):
     x = batch_for(model) if x is None else x
     stock = [results(model, x, training) for training in (True, False)]
     assert kf.fuse(model, inside) is model
+    # An eager call runs a subclass as it is written.
+    jit = False if any(map(runs_user_code, model._flatten_layers())) else None
     for training, expected in zip((True, False), stock, strict=True):
-        assert_same(results(model, x, training), expected, tolerance)
-    assert kernels_of(model, x)
+        with mock.patch.object(regions, "run", wraps=regions.run) as run:
+            assert_same(results(model, x, training, jit), expected, tolerance)
+        assert run.called, f"no kernel ran with training={training}"
     if not model.compiled:
         model.compile(jit_compile=False)
     return kf.fusion_report(model)

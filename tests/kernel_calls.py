@@ -9,7 +9,7 @@ DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
 _VALUES |= {"matrix", "bias", "packed"}
 _OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8"}
-_GUARD = 0xA5
+_GUARD = 0xFF  # a NaN in every dtype
 
 
 def real(value):

@@ -24,7 +24,8 @@ def sweep(dtype, tilings, many_rows):
     shapes = [((0, 3, 3), 8, 8), ((1, 1, 3), lanes(dtype), lanes(dtype)), ((3, 9, 7), 72, 136)]
     if many_rows:  # so that each block takes several tiles
         shapes.append(((9, 64, 65), 16, 24))
-    for shape, tiling in itertools.product(shapes, tilings):
+    served = [each for each in tilings if dtype == "float16" or not each.get("turing")]
+    for shape, tiling in itertools.product(shapes, served):
         yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
     if lanes(dtype) == 8 and tilings[-1].get("hopper", 1):
         yield from ((*call, 0) for shape in shapes for call in dense_calls(*shape))
@@ -41,14 +42,21 @@ def main():
     if options.gpu:
         xp = importlib.import_module("cupy")
         xp.cuda.set_allocator(None)  # a pool would hide each tensor's bounds
-        generations = range(1 + (module.probe_gpu(0).code_architecture == 90))
-        tilings = [{"hopper": hopper, "tile": tile} for hopper in generations for tile in (64, 128)]
+        generations = [{"turing": 1}, {"hopper": 0}]
+        generations += [{"hopper": 1}] * (module.probe_gpu(0).code_architecture == 90)
+        tilings = [each | {"tile": tile} for each in generations for tile in (64, 128)]
     called = []
     for dtype in options.dtypes:
         for kernel, arguments, offset in sweep(dtype, tilings, options.gpu):
             outputs = run_directly(module, kernel, arguments, dtype, offset, xp=xp)
             assert not any(np.isnan(x).any() for x in outputs.values()), (kernel, arguments, dtype)
             called.append(kernel)
+    if options.gpu:  # a T4's shared memory leaves each ring one slot
+        module.impose_limits(64 << 10, 4)
+        for dtype in set(options.dtypes) - {"float64"}:
+            for kernel, arguments in matrix_calls((3, 9, 7), 72, 136, dtype):
+                run_directly(module, kernel, arguments, dtype, xp=xp)
+                called.append(kernel)
     print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")
 
 

@@ -1,12 +1,14 @@
 """`python -m keras_fused build`."""
 
 import concurrent.futures
+import re
 import shutil
 
 import pytest
+from processes import ROOT, python
 
 from keras_fused.__main__ import main
-from keras_fused.native import build, library
+from keras_fused.native import build, builds, library
 
 
 @pytest.fixture
@@ -14,18 +16,18 @@ def compiler(monkeypatch):
     """Stands in for the compiler with a copy of the installed build."""
     installed = library.load().folder
     monkeypatch.setattr(
-        build, "_compile", lambda to: shutil.copytree(installed, to, dirs_exist_ok=True)
+        build, "_compile", lambda to, _: shutil.copytree(installed, to, dirs_exist_ok=True)
     )
 
 
 def test_several_builds_at_once(compiler):
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         (folder,) = set(pool.map(lambda _: build.rebuild(), range(4)))
-    assert library._check_facts(folder) == library.load().facts
+    assert builds.Build.read(folder).library.name == library.load().build.library.name
 
 
 def test_an_interrupted_build_leaves_the_earlier_one(compiler, monkeypatch):
-    def interrupted(destination):
+    def interrupted(destination, _):
         (destination / "build.json").write_text("{")
         raise KeyboardInterrupt
 
@@ -33,10 +35,29 @@ def test_an_interrupted_build_leaves_the_earlier_one(compiler, monkeypatch):
     monkeypatch.setattr(build, "_compile", interrupted)
     with pytest.raises(KeyboardInterrupt):
         build.rebuild()
-    assert library._check_facts(folder) == library.load().facts
+    assert builds.Build.read(folder).library.name == library.load().build.library.name
 
 
 def test_a_cache_that_cannot_be_written_is_named(compiler):
-    library.cache_folder().write_text("a file in the folder's place")
-    with pytest.raises(SystemExit, match=str(library.cache_folder())):
+    builds.cache_folder().write_text("a file in the folder's place")
+    with pytest.raises(SystemExit, match=str(builds.cache_folder())):
         main(["build"])
+
+
+@pytest.mark.parametrize(
+    ("wanted", "machine_code", "ptx"),
+    [
+        ("60", "", ""),
+        ("70;75", "75", ""),
+        ("86", "86", ""),
+        ("80;90", "80;90", "80"),
+        ("90;130", "90", "80"),
+    ],
+)
+def test_no_gpu_fails_the_build(wanted, machine_code, ptx, tmp_path):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text("#!/bin/sh\necho sm_70 sm_75 sm_80 sm_86 sm_90\n")
+    nvcc.chmod(0o755)
+    script = ["-DCMAKE_POLICY_DEFAULT_CMP0057=NEW", "-P", ROOT / "cmake/architectures.cmake"]
+    said = python("-m", "cmake", f"-DKF_NVCC={nvcc}", f"-Dwanted={wanted}", *script).stdout
+    assert re.findall(r"\[(.*?)\]", said) == [machine_code, ptx]

@@ -1,12 +1,19 @@
 import csv
 import re
+import sys
+import types
 
 import pytest
 import tensorflow as tf
+from fusing import conv_norm, model_of
 from processes import python
 
 from keras_fused.__main__ import main
-from keras_fused.bench import pointwise
+from keras_fused.bench import networks, pointwise
+
+
+def small_network(kit, x):
+    return networks.classify(kit, kit.block(x, [8], [3], [1]))
 
 
 def test_info(capsys):
@@ -16,16 +23,22 @@ def test_info(capsys):
 
 def test_bench_writes_a_table_and_a_chart(tmp_path, monkeypatch):
     monkeypatch.setattr("keras_fused.bench.measure.ROUNDS", 1)
-    small = ["--mib", "1", "--batch", "8", "--size", "64", "--no-jit", "--policy", "float32"]
-    cases = [*pointwise.OPS, "shufflenet", "MobileNet"]
+    monkeypatch.setitem(networks.NETWORKS, "small", small_network)
+    small = ["--mib", "1", "--batch", "8", "--size", "32", "--no-jit", "--policy", "float32"]
+    cases = [*pointwise.OPS, "small"]
     main(["bench", *cases, *small, "--output", str(tmp_path / "new/results")])
     with (tmp_path / "new/results.csv").open() as file:
         rows = list(csv.DictReader(file))
     assert [row["case"] for row in rows] == cases
-    assert all(float(row["speedup"]) > 0 for row in rows)
+    for row in rows:
+        ratio = float(row["stock_ms"]) / float(row["fused_ms"])
+        assert float(row["speedup"]) == pytest.approx(ratio, 1e-2)
+        assert "float32" in row["setting"]
+        assert "XLA off" in row["setting"]
     assert (tmp_path / "new/results.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.release
 def test_bench_under_a_strategy(tmp_path):
     """In its own process, where no other strategy has run."""
     script = """
@@ -53,3 +66,35 @@ def test_bench_does_not_time_a_wrong_result(tmp_path, monkeypatch):
 def test_bench_names_an_unknown_case():
     with pytest.raises(SystemExit, match="Received: vgg"):
         main(["bench", "vgg"])
+
+
+def build_model():
+    return model_of(conv_norm, (None, None, 3))
+
+
+def test_bench_on_a_file_and_on_a_function(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr("keras_fused.bench.measure.ROUNDS", 1)
+    monkeypatch.setitem(sys.modules, "my_models", types.SimpleNamespace(build=build_model))
+    build_model().save(saved := str(tmp_path / "model.keras"))
+    output = ["--output", str(tmp_path / "results")]
+    main(["bench", saved, "my_models:build", "--batch", "3", "--size", "8", "--no-jit", *output])
+    assert capsys.readouterr().out.count("training on a batch of 3, XLA off") == 2
+    with (tmp_path / "results.csv").open() as file:
+        assert [row["case"] for row in csv.DictReader(file)] == [saved, "my_models:build"]
+    for case, message in [
+        ("missing.keras", "missing.keras"),
+        ("my_models:other", "Cannot import my_models:other"),
+        ("os:getpid", "must return a `keras.Model`"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            main(["bench", case, *output])
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "extra"),
+    [("demo", "sklearn", "demo"), ("bench", "matplotlib", "bench"), ("build", "cmake", "build")],
+)
+def test_a_missing_package_names_its_extra(command, module, extra, monkeypatch):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(SystemExit, match=rf"{module}.*keras-fused\[{extra}\]"):
+        main([command])

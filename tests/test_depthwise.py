@@ -8,7 +8,8 @@ from keras.layers import LeakyReLU
 from twin import compare_with_stock, make_block
 
 import keras_fused as kf
-from keras_fused import native
+from keras_fused.planner import Target
+from keras_fused.runtime import execution
 
 WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2)]
 INVERTED = {"filters": [72, 72, 24], "kernel_size": [1, 3, 1], "depthwise": [False, True, False]}
@@ -128,6 +129,6 @@ def test_widths_of_shufflenet_reach_the_matrix_kernels(width, training, generati
 def test_xla_may_write_the_last_output(monkeypatch):
     block, x = chain("float64", SHAPE, 5, 2, "silu"), normal(SHAPE, "float64")
     expected = with_gradients(block, [x])
-    monkeypatch.setattr(native, "against_xla", lambda: True)
+    monkeypatch.setattr(execution, "current_target", lambda *_, **__: Target(xla=True, insist=True))
     assert "Normalize" not in kernels_of(block, x)
     assert_close(with_gradients(block, [x]), expected)

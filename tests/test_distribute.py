@@ -40,6 +40,7 @@ def stock_network(x, synchronized=False):
     return ops.relu(norm(layers.Conv2D(16, 1)(ops.silu(norm(x)))) + norm(layers.Conv2D(16, 1)(x)))
 
 
+@pytest.mark.release
 def test_every_layer_trains_in_fit(strategy, mode):
     with strategy.scope():
         model = every_layer()
@@ -223,6 +224,7 @@ def finish(folder):
     return logs[0].splitlines(), weights
 
 
+@pytest.mark.release
 def test_a_killed_worker_resumes_to_the_weights_of_an_unbroken_run(tmp_path):
     log, unbroken = finish(tmp_path / "unbroken")
     assert float(log[-1].split()[-1]) < 0.5 * float(log[1].split()[-1])

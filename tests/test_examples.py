@@ -29,12 +29,14 @@ PAGES = [
 ]
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
 def test_page(page):
     examples = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert python("-c", "\n".join([*examples, "print(model.built)"])).stdout.split()[-1] == "True"
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path):
     import nbclient

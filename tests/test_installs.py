@@ -1,21 +1,20 @@
-"""Installs in fresh environments outside the checkout, each tried by running the demo."""
+"""Installs what scripts/wheel has built in fresh environments, outside the checkout."""
 
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-import sysconfig
 import zipfile
 from pathlib import Path
 
 import pytest
 from processes import ROOT
 
-from keras_fused.native import library
-
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("installs")]
+pytestmark = pytest.mark.release
 WARNING = "cannot use its compiled kernels"
+COLAB = ("3.13", "tensorflow==2.20.0", "keras==3.13.2", "jax==0.7.2")
 
 
 def run(*command, cwd=None, **environment):
@@ -38,12 +37,23 @@ def uv(*arguments, **options):
 
 
 class Environment:
-    def __init__(self, folder):
+    def __init__(self, folder, version, *requirements):
         self.folder, self.python = folder, folder / "bin/python"
-        uv("venv", "--python", sys.executable, folder)
+        uv("venv", "--python", ROOT / f"build/release/python{version}/bin/python", folder)
+        self.install("pip", "pytest-xdist", *requirements)
 
     def install(self, *requirements, **environment):
-        uv("pip", "install", "--python", self.python, *requirements, **environment)
+        path = f"{self.python.parent}{os.pathsep}{os.environ['PATH']}"
+        uv("pip", "install", "--python", self.python, *requirements, PATH=path, **environment)
+
+    def packages(self):
+        return set(uv("pip", "freeze", "--quiet", "--python", self.python).splitlines())
+
+    def test(self, backend, *names):
+        files = [ROOT / f"tests/backends/test_{name}.py" for name in names]
+        options = ("-q", "-p", "no:cacheprovider")
+        said = run(self.python, "-P", "-m", "pytest", *options, *files, KERAS_BACKEND=backend)
+        assert " passed" in said
 
     def command(self, *arguments, **environment):
         return run(self.python, "-m", "keras_fused", *arguments, cwd=self.folder, **environment)
@@ -57,64 +67,101 @@ class Environment:
 
 
 @pytest.fixture
-def environment(tmp_path):
-    yield Environment(tmp_path / "environment")
+def create(tmp_path):
+    yield lambda *arguments: Environment(tmp_path / "environment", *arguments)
     shutil.rmtree(tmp_path / "environment")
 
 
-@pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    """It has the CUDA code that the checkout has, and reuses the checkout's objects."""
-    folder = tmp_path_factory.mktemp("dist")
-    architectures = library.load().facts["architectures"] or "none"
-    path = f"{sysconfig.get_path('scripts')}{os.pathsep}{os.environ['PATH']}"
-    options = ["--wheel", "--no-build-isolation", "--python", sys.executable, "--out-dir", folder]
-    uv("build", *options, cwd=ROOT, KERAS_FUSED_CUDA_ARCHITECTURES=architectures, PATH=path)
-    return next(folder.glob("*.whl"))
+@pytest.fixture
+def wheel():
+    (found,) = ROOT.glob("dist/*.whl")
+    return found
 
 
-def test_the_wheel_is_tagged_truthfully_and_holds_no_paths(wheel):
-    python = f"cp{sysconfig.get_config_var('py_version_nodot')}"
-    assert wheel.name.endswith(
-        f"-{python}-{python}-{sysconfig.get_platform().replace('-', '_')}.whl"
-    )
-    paths = [
-        os.fsencode(each) for each in (f"{ROOT}/", f"{sys.prefix}/", f"{sys.base_prefix}/include")
-    ]
+def test_the_wheel_is_for_every_python_and_holds_no_paths(wheel):
+    assert wheel.name.endswith("-py3-none-manylinux_2_28_x86_64.whl")
     with zipfile.ZipFile(wheel) as archive:
-        assert sum(name.endswith(".so") for name in archive.namelist()) == 3
-        for name in archive.namelist():
-            assert not [path for path in paths if path in archive.read(name)], name
+        assert not [name for name in archive.namelist() if bytes(ROOT) in archive.read(name)]
 
 
-def test_a_wheel_under_this_tensorflow_another_and_none(wheel, environment):
-    environment.install(f"keras-fused[build,jax] @ {wheel.as_uri()}", "tensorflow==2.22.*")
+@pytest.mark.parametrize(
+    "versions",
+    [
+        COLAB,
+        ("3.12", "tensorflow==2.21.*", "keras==3.14.*", "jax==0.8.*"),
+        ("3.11", "tensorflow==2.22.0", "keras==3.15.*", "jax==0.9.*"),
+        ("3.13", "tensorflow", "keras", "jax", "scipy"),
+    ],
+    ids=["Colab", "2.21", "2.22.0", "newest"],
+)
+def test_the_wheel_serves_what_is_installed(versions, wheel, create):
+    environment = create(*versions)
+    before = environment.packages()
+    run(environment.python, "-m", "pip", "install", wheel, CXX="/no/compiler")
+    assert before < environment.packages()
+    for backend in ("tensorflow", "jax"):
+        said = environment.command("info", KERAS_BACKEND=backend)
+        assert re.search(r"Kernels: +compiled.*\n.*nvcc 12.9 for sm_75 sm_80 sm_90", said)
+        environment.test(backend, "fit", *["benchmark"] * (versions is COLAB))
+
+
+def test_a_notebook_installs_the_wheel_on_colab(wheel, create):
+    environment = create(*COLAB)
+    colab = environment.folder / "google/colab"
+    colab.mkdir(parents=True)
+    (colab / "files.py").write_text(f"def upload(): return {{{str(wheel)!r}: b''}}")
+    cells = {
+        "".join(next(c for c in json.loads(path.read_text())["cells"] if "outputs" in c)["source"])
+        for path in ROOT.glob("notebooks/*.ipynb")
+    }
+    (cell,) = cells
+    run(environment.python, "-c", f"{cell}\nimport keras_fused", cwd=environment.folder)
     environment.check_demo("compiled")
-    cuda = library.load().facts["cuda"]
-    assert (f"nvcc {cuda}" if cuda else "no CUDA") in environment.command("info")
 
-    environment.install("tensorflow==2.21.*")
-    environment.check_demo("the reference")
-    environment.command("build", KERAS_FUSED_CUDA_ARCHITECTURES="none")
-    environment.check_demo("compiled")
 
-    uv("pip", "uninstall", "--python", environment.python, "tensorflow")
+def test_kerashub(wheel, create):
+    environment = create(
+        "3.12", "keras==3.15.*", "keras-hub==0.32.*", "tensorflow", "jax", "scipy", wheel
+    )
+    for backend in ("tensorflow", "jax"):
+        environment.test(backend, "hub")
+
+
+def test_jax_alone_and_the_extra_that_is_missing(wheel, create):
+    environment = create("3.12", f"keras-fused[jax] @ {wheel.as_uri()}")
+    heavy = ("tensorflow", "scikit-learn", "matplotlib")
+    assert not [each for each in environment.packages() if each.startswith(heavy)]
     assert re.search("Kernels: +compiled", environment.command("info", KERAS_BACKEND="jax"))
+    with pytest.raises(AssertionError, match=r"keras-fused\[tensorflow\]"):
+        environment.command("info", KERAS_BACKEND="tensorflow")
 
 
-def test_a_source_archive_without_nvcc(environment, tmp_path):
-    uv("build", "--sdist", "--out-dir", tmp_path, cwd=ROOT)
+def test_a_later_tensorflow_needs_only_its_binding(wheel, create):
+    environment = create("3.11", f"keras-fused[build,demo,tensorflow] @ {wheel.as_uri()}")
+    for binding in environment.folder.rglob("libkeras_fused_tensorflow-2.2[2-9].so"):
+        binding.unlink()
+    environment.check_demo("the reference")
+    said = environment.command("build")
+    assert "cc/tensorflow/ops.cc" in said
+    assert "cc/kernels" not in said
+    environment.check_demo("compiled")
+    assert "nvcc 12.9" in environment.command("info")
+
+
+def test_the_source_archive_without_nvcc(create):
+    environment = create("3.11", "tensorflow==2.21.*", "matplotlib", "scikit-learn")
     folders = [*os.get_exec_path(), "/usr/local/cuda/bin", f"{os.environ.get('CUDA_HOME')}/bin"]
     hidden = ";".join(folder for folder in folders if Path(folder, "nvcc").exists())
-    setting = f"cmake.define.CMAKE_IGNORE_PATH={hidden}"
-    environment.install(next(tmp_path.glob("*.tar.gz")), "--config-setting", setting)
+    setting = f"--config-settings=cmake.define.CMAKE_IGNORE_PATH={hidden}"
+    run(environment.python, "-m", "pip", "install", next(ROOT.glob("dist/*.tar.gz")), setting)
     environment.check_demo("compiled")
-    assert "no CUDA" in environment.command("info")
+    assert "TensorFlow 2.21, no CUDA" in environment.command("info")
 
 
-def test_a_git_url_without_a_compiler(environment):
+def test_a_git_url_without_a_compiler(create):
     if not (ROOT / ".git").exists():
         pytest.skip("needs a clone")
-    environment.install(f"git+{ROOT.as_uri()}", CXX="/no/compiler")
+    environment = create("3.11")
+    environment.install(f"keras-fused[demo,tensorflow] @ git+{ROOT.as_uri()}", CXX="/no/compiler")
     environment.check_demo("the reference")
     assert "keras_fused build" in environment.command("info")

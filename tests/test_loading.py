@@ -3,22 +3,24 @@
 import dataclasses
 import functools
 import json
+import re
 import shutil
-import types
 
 import pytest
 import tensorflow as tf
 from helpers import graph_ops, kernels_in, normal
+from processes import python
 
 import keras_fused as kf
-from keras_fused.native import backend, info, library, mode
+from keras_fused.native import backend, builds, info, library, matrix, mode
+from keras_fused.native.tensorflow_abi import abi_of
 
 
 @pytest.fixture
 def build(monkeypatch, tmp_path):
     """A copy of the build, which the next op will try to load."""
     folder = shutil.copytree(library.load().folder, tmp_path / "lib")
-    monkeypatch.setattr(library, "SHIPPED", folder)
+    monkeypatch.setattr(builds, "SHIPPED", folder)
     monkeypatch.setattr(library, "_outcome", functools.cache(library._outcome.__wrapped__))
     mode._warn_once.cache_clear()
     return folder
@@ -45,11 +47,56 @@ def assert_falls_back(cause):
 
 
 @pytest.mark.parametrize(
-    "change", [{"tensorflow": "2.9.0"}, {"cxx11_abi": 7}, {"python": "cpython-27"}]
+    ("prefix", "other", "cause"),
+    [("libkeras_fused_tensorflow-", "2.9", "TensorFlow 2.9"), ("_kernels.", "cp27", "Python cp27")],
 )
-def test_another_abi(change, build):
-    change_facts(build, **change)
-    assert_falls_back(f"built for {next(iter(change))} {next(iter(change.values()))}")
+def test_another_abi(prefix, other, cause, build):
+    for binding in list(build.glob(f"{prefix}*")):
+        binding.replace(build / f"{prefix}{other}.so")
+    assert_falls_back(f"built for {cause}")
+
+
+@pytest.mark.parametrize(
+    ("record", "tag", "abi"),
+    [
+        ("tensorflow-2.20.0", "manylinux_2_27", "2.20"),
+        ("tensorflow_cpu-2.22.7", "manylinux_2_27", "2.22"),
+        ("tensorflow-2.22.1", "linux", "build-"),
+        ("tensorflow-2.23.0rc0", "manylinux_2_27", "build-"),
+        ("tf_nightly-2.23.0.dev1", "manylinux_2_27", "build-"),
+    ],
+)
+def test_only_official_patch_releases_share_a_binding(record, tag, abi, tmp_path):
+    for path in (f"{record}.dist-info/WHEEL", "tensorflow/libtensorflow_framework.so.2"):
+        (tmp_path / path).parent.mkdir()
+        (tmp_path / path).write_text(f"Tag: cp313-cp313-{tag}_x86_64")
+    assert abi_of(tmp_path / "tensorflow").startswith(abi)
+
+
+def test_a_bad_build_in_the_cache_does_not_hide_a_good_one(build, monkeypatch):
+    monkeypatch.setattr(backend(), "register", lambda *_: None)  # the installed build has done so
+    monkeypatch.setattr(library, "_probe", lambda *_: library.Gpu("GPU", 90, 90, 228))
+    cached = shutil.copytree(build, builds.rebuilt_folder())
+    for module in cached.glob("_kernels*"):
+        module.write_text("not a library")
+    assert library.load().folder == build
+
+
+def test_xla_refuses_a_handler(build):
+    """A copy of the op library has handlers of the same names, at other addresses."""
+    script = """
+import sys, pathlib, keras_fused as kf
+loaded = kf.native.load()
+copy = pathlib.Path(sys.argv[1], loaded.build.op_library().name)
+try:
+    kf.native.backend().register(loaded.module, copy)
+except ImportError as error:
+    print(error)
+print(kf.ops.clip([2.0], 0, 1).numpy())
+"""
+    refusal, result = python("-c", script, build).stdout.strip().rsplit("\n", 1)
+    assert re.search("XLA refused a handler: .*KerasFused", refusal)
+    assert result == "[1.]"
 
 
 def test_no_build(build):
@@ -58,21 +105,46 @@ def test_no_build(build):
 
 
 def test_a_damaged_build(build):
-    next(build.glob("_kernels*")).write_text("not a library")
+    for module in build.glob("_kernels*"):
+        module.write_text("not a library")
     assert_falls_back("do not load")
 
 
 def test_a_gpu_and_a_build_without_cuda(build, monkeypatch):
-    monkeypatch.setattr(backend(), "gpu_indices", lambda: [0])
+    monkeypatch.setattr(backend(), "gpus", lambda: {0: 80})
     change_facts(build, cuda="")
     assert_falls_back("without CUDA")
 
 
 def test_a_gpu_that_the_build_cannot_serve(build, monkeypatch):
-    if not json.loads((build / "build.json").read_text())["cuda"]:
+    if not builds.Build.read(build).serves(90):
         pytest.skip("needs a CUDA build")
-    monkeypatch.setattr(backend(), "gpu_indices", lambda: [99])
+    monkeypatch.setattr(backend(), "gpus", lambda: {99: 90})
     assert_falls_back("GPU 99 does not run")
+
+
+def test_a_gpu_that_the_build_has_no_code_for(build, monkeypatch):
+    monkeypatch.setattr(backend(), "gpus", lambda: {0: 120})
+    change_facts(build, cuda="12.9", architectures="90", ptx="")
+    assert_falls_back("no code for GPU 0, an sm_120")
+
+
+def test_a_gpu_that_is_too_old(build, monkeypatch):
+    monkeypatch.setattr(backend(), "gpus", lambda: {0: 70})
+    report = dict(info.report())
+    assert report["Kernels"] == "the reference"
+    assert "sm_70" in report["Cause"]
+
+
+def test_two_different_gpus_each_have_their_kernels(monkeypatch):
+    gpus = [library.Gpu("T4", 75, 75, 64), library.Gpu("Next", 130, 80, 100)]
+    code = library.load().build._replace(cuda="12.9", architectures=(75, 80), ptx=80)
+    loaded = dataclasses.replace(library.load(), build=code, gpus=gpus)
+    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+    monkeypatch.delenv("KERAS_FUSED_MATRIX", raising=False)
+    lines = [text for label, text in info.report() if label == "GPU"]
+    assert lines == ["T4, sm_75, runs machine code", "Next, sm_130, runs PTX for sm_80"]
+    assert matrix.generations() == {75, 80}
 
 
 def test_the_mode_is_read_when_tracing(monkeypatch):
@@ -98,8 +170,7 @@ def test_bad_settings(monkeypatch):
 
 
 def test_info_names_the_cure_for_layout_copies(monkeypatch):
-    gpu = types.SimpleNamespace(name="A100", capability=80, code_architecture=80)
-    loaded = dataclasses.replace(library.load(), gpus=[gpu])
+    loaded = dataclasses.replace(library.load(), gpus=[library.Gpu("A100", 80, 80, 164)])
     monkeypatch.setattr(library, "_outcome", lambda: loaded)
     monkeypatch.setenv("XLA_FLAGS", "")
     assert "--xla_gpu_force_conv_nhwc" in str(info.report())

@@ -44,6 +44,7 @@ print(json.dumps(used))
 """
 
 
+@pytest.mark.release
 @pytest.mark.parametrize("sizes", [1, 20])
 def test_memory_stays_flat(sizes):
     early, late = json.loads(python("-c", SOAK, sizes).stdout.splitlines()[-1])
@@ -88,7 +89,7 @@ def has_rows(name, shape):
 def calls_of_every_kernel():
     """Yields each call, and how often its batch must double for a tensor to pass 2**31 elements."""
     products = list(matrix_calls(SIZE, WIDTH, WIDTH, "bfloat16"))
-    if matrix.uses_hopper():
+    if matrix.generations() == {90}:
         products += [(k, arguments | {"hopper": 1}) for k, arguments in products if k != "FoldGrad"]
         products += dense_calls(SIZE, WIDTH, WIDTH)
     for kernel, arguments in [*plain_calls(SIZE, WIDTH), *products]:

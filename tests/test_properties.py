@@ -1,23 +1,19 @@
-"""Random inputs, settings and graphs. The draws are seeded, so every run makes the same ones."""
+"""Random inputs and settings. The draws are seeded, so every run makes the same ones."""
 
-import warnings
-from unittest import mock
+import re
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import assert_same, batch_for, kernels_of, model_of, results
+from fusing import results
 from helpers import assert_accurate, assert_close, normal, ones_for, with_gradients
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
-from keras import layers, ops
 from kernel_calls import DTYPES, SMALL_CALLS, lanes, matrix_calls, plain_calls, run_directly
 from twin import compare_with_stock, make_block
 
 import keras_fused as kf
 from keras_fused import native
-from keras_fused.rewrite import replay
-from keras_fused.rewrite.group import Conditions
 
 
 def examples(count):
@@ -129,6 +125,8 @@ def test_every_length_and_misalignment(dtype):
     for width in range(1, 35):
         for kernel, arguments in plain_calls((1, 1 + width % 3, 1), width):
             aligned = run_directly(module, kernel, arguments, dtype, guard=64)
+            # An element that the kernel skips keeps the guard's bytes, which are a NaN.
+            assert not any(np.isnan(each).any() for each in aligned.values()), kernel
             for offset in range(1, lanes(dtype)):
                 found = run_directly(module, kernel, arguments, dtype, offset, guard=64)
                 assert all(np.array_equal(found[name], aligned[name]) for name in aligned), kernel
@@ -158,8 +156,9 @@ def broken_calls(draw):
 
 @examples(100)
 @given(broken_calls())
+@pytest.mark.release
 def test_operands_that_disagree_give_an_error(jit, call):
-    """Some draws are valid calls. The rest are refused by name, and none ends the process."""
+    """A draw that the kernel's planning accepts gives those shapes. Any other gives its error."""
     kernel, arguments = call
     tensors = ones_for(arguments)
     # Unknown ranks put the checks off until the kernel runs, or XLA compiles it.
@@ -170,71 +169,15 @@ def test_operands_that_disagree_give_an_error(jit, call):
         jit_compile=jit,
         autograph=False,
     )
-    message = f"KerasFused>{kernel}"
+    shapes = {name: (tuple(x.shape), x.dtype.name) for name, x in tensors.items()}
+    module = native.load().module
+    attributes = {name: arguments.get(name, 0) for name in module.kernels()[kernel].attributes}
     try:
-        run(tensors)
-    except tf.errors.InvalidArgumentError as error:
-        message = error.message
-    assert f"KerasFused>{kernel}" in message
-
-
-def convolution(kind, *args, **kwargs):
-    return lambda x, _: kind(*args, padding="same", **kwargs)(x)
-
-
-NODES = {
-    "1x1": convolution(layers.Conv2D, 4, 1),
-    "1x1 without bias": convolution(layers.Conv2D, 4, 1, use_bias=False),
-    "3x3": convolution(layers.Conv2D, 4, 3, use_bias=False),
-    "depthwise": convolution(layers.DepthwiseConv2D, 3, use_bias=False),
-    "separable": convolution(layers.SeparableConv2D, 4, 3, use_bias=False),
-    "padded": lambda x, _: layers.Conv2D(4, 3)(layers.ZeroPadding2D()(x)),
-    "norm": lambda x, _: layers.BatchNormalization(momentum=0.5)(x),
-    "frozen norm": lambda x, _: layers.BatchNormalization(trainable=False)(x),
-    "inference norm": lambda x, _: layers.BatchNormalization()(x, training=False),
-    "relu": lambda x, _: layers.ReLU()(x),
-    "silu": lambda x, _: ops.silu(x),
-    "tanh": lambda x, _: ops.tanh(x),
-    "dropout": lambda x, _: layers.Dropout(0.25)(x),
-    "pool": lambda x, _: layers.MaxPooling2D(2, 1, "same")(x),
-    "padded pool": lambda x, _: layers.MaxPooling2D(3, 1)(layers.ZeroPadding2D()(x)),
-    "pool of one": lambda x, _: layers.MaxPooling2D(1)(x),
-    "add": lambda x, y: layers.Add()([x, y]),
-    "+": lambda x, y: y + x,
-    "*": lambda x, y: x * y,
-}
-PHRASES = [[name] for name in NODES] + [
-    [conv, "norm", *rest] for conv in list(NODES)[:6] for rest in ([], ["relu"], ["add", "relu"])
-]
-
-
-@pytest.mark.usefixtures("float64")
-@examples(60)
-@given(
-    st.lists(
-        st.tuples(one_of(*PHRASES), one_of(1, 1, 1, 2, 3), st.integers(1, 4)),
-        min_size=2,
-        max_size=8,
-    ),
-    st.lists(st.integers(0, 20), max_size=2),
-    st.booleans(),
-    st.booleans(),
-)
-def test_random_graphs_through_fuse_and_unfuse(phrases, taps, training, against_xla):
-    def network(x):
-        ends, values = [x], [x]
-        for names, first, second in phrases:
-            y, other = ends[-min(first, len(ends))], ends[-min(second, len(ends))]
-            for name in names:
-                values.append(y := NODES[name](y, other))
-            ends.append(y)
-        return [y, *(values[tap % len(values)] * 2 for tap in taps)]
-
-    model = model_of(network, (4, 3, 4))
-    x = batch_for(model)
-    stock = results(model, x, training)
-    with warnings.catch_warnings(action="ignore"):
-        kf.fuse(model)
-    with mock.patch.object(replay, "Conditions", lambda mode, *_: Conditions(mode, against_xla)):
-        assert_same(results(model, x, training), stock, 1e-7)
-    assert not kernels_of(kf.unfuse(model), x)
+        expected = module.plan(kernel, shapes, attributes)
+    except ValueError as error:
+        with pytest.raises(tf.errors.InvalidArgumentError, match=re.escape(str(error))):
+            run(tensors)
+    else:
+        found = tf.nest.flatten(run(tensors))
+        for output, x in zip(module.kernels()[kernel].outputs, found, strict=True):
+            assert output.name not in expected or list(x.shape) == list(expected[output.name][0])

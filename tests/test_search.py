@@ -12,7 +12,7 @@ import tensorflow as tf
 from helpers import needs_gpu, normal
 from twin import compare_with_stock, make_block
 
-from keras_fused.native import library, search
+from keras_fused.native import builds, library, search
 
 CANDIDATES = [{"hopper": 0, "tile": 64}, {"hopper": 0, "tile": 128}]
 
@@ -33,7 +33,7 @@ def fastest(shape=(4, 3, 3, 8), dtype="float16"):
     search._remembered.cache_clear()
     search._machine.cache_clear()
     x = tf.TensorSpec(shape, dtype)
-    return search.fastest("WeightGrad", {"x": x, "grad": x}, CANDIDATES)
+    return search.fastest("WeightGrad", {"x": x, "grad": x})
 
 
 def test_the_winner_is_kept_by_gpu_dtype_and_shape(timings):
@@ -43,19 +43,19 @@ def test_the_winner_is_kept_by_gpu_dtype_and_shape(timings):
     library.load().gpus[0].name = "another GPU"
     fastest()
     assert len(timings) == 4
-    assert fastest((4, None, None, 8)) is None
+    assert fastest((4, None, None, 8)) == {}
 
 
 @pytest.mark.parametrize("damage", [b"", b"{", b"\xff\xfe", b"[1]", b'{"hopper": 0, "tile": 3}'])
 def test_a_damaged_entry_is_rewritten(damage, timings):
     fastest()
-    (entry,) = (library.cache_folder() / "search").iterdir()
+    (entry,) = (builds.cache_folder() / "search").iterdir()
     entry.write_bytes(damage)
     assert fastest() == json.loads(entry.read_text()) == CANDIDATES[1]
 
 
 def test_a_cache_that_cannot_be_written(timings):
-    library.cache_folder().write_text("a file in the folder's place")
+    builds.cache_folder().write_text("a file in the folder's place")
     assert fastest() == CANDIDATES[1]
 
 
@@ -66,13 +66,13 @@ def test_a_full_disk_leaves_no_entry_half_written(timings, monkeypatch):
 
     monkeypatch.setattr(pathlib.Path, "write_text", full)
     assert fastest() == CANDIDATES[1]
-    assert not list((library.cache_folder() / "search").iterdir())
+    assert not list((builds.cache_folder() / "search").iterdir())
 
 
 def test_several_threads_share_the_cache(timings):
     with concurrent.futures.ThreadPoolExecutor(8) as pool:
         assert list(pool.map(lambda _: fastest(), range(32))) == [CANDIDATES[1]] * 32
-    assert len(list((library.cache_folder() / "search").iterdir())) == 1
+    assert len(list((builds.cache_folder() / "search").iterdir())) == 1
 
 
 @needs_gpu
@@ -83,5 +83,5 @@ def test_a_searched_block_is_right(route):
     )
     x = normal(shape, "bfloat16")
     tf.function(block).get_concrete_function(tf.TensorSpec((None, *shape[1:]), "bfloat16"))
-    assert list((library.cache_folder() / "search").iterdir())
+    assert list((builds.cache_folder() / "search").iterdir())
     compare_with_stock(block, x, "bfloat16")

@@ -25,8 +25,8 @@ from keras_fused.native import matrix
 def hopper(monkeypatch):
     """Turns on the products with an epilogue. Without a GPU, their CPU twins stand in."""
     if not HAS_GPU:
-        monkeypatch.setattr(matrix, "architecture", lambda: 90)
-    if not matrix.uses_hopper():
+        monkeypatch.setattr(matrix, "architectures", lambda: {90})
+    if matrix.generations() != {90}:
         pytest.skip("needs a Hopper GPU")
 
 

@@ -38,6 +38,7 @@ def small_resnet(kit, x):
     return kit.apply(layers.Dense(10), layers.GlobalAveragePooling2D()(x))
 
 
+@pytest.mark.release
 def test_a_resnet_follows_the_stock_loss_curve():
     """352 steps on real digits. On a GPU these are the matrix kernels and the folded route."""
     keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
@@ -65,6 +66,7 @@ def test_dtype_policy(policy, mode):
     assert {weight.dtype for weight in model.weights} == {model.variable_dtype}
 
 
+@pytest.mark.release
 def test_saved_model_loads_in_a_new_process(tmp_path):
     model, x = every_layer(), normal((6, 8, 8, 3)).numpy()
     model.compile("sgd", LOSS, jit_compile=False)
@@ -87,6 +89,7 @@ np.save("{tmp_path}/y.npy", tf.function(model, jit_compile=True)(np.load("{tmp_p
     assert_close(fresh(x), model(x), 0)
 
 
+@pytest.mark.release
 def test_determinism():
     script = """
 import keras, numpy as np, tensorflow as tf, keras_fused as kf
@@ -102,6 +105,6 @@ def run():
     model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16, 16, 32)), 16, 25, 0)
     return b"".join(weight.tobytes() for weight in model.get_weights())
 assert run() == run()
-assert not (kf.native.library.cache_folder() / "search").exists()
+assert not (kf.native.builds.cache_folder() / "search").exists()
 """
     assert python("-c", script).returncode == 0

@@ -11,10 +11,11 @@ from keras import layers
 from samples import randomize
 
 import keras_fused as kf
-from keras_fused.ops.arguments import widen
-from keras_fused.ops.chain import direct, folded, reference
-from keras_fused.ops.chain.convolutions import Pending
-from keras_fused.ops.chain.norm import NormRows
+from keras_fused.arguments import widen
+from keras_fused.planner import folded, schedule
+from keras_fused.runtime import regions
+from keras_fused.runtime.operations import OPERATIONS
+from keras_fused.runtime.reference import activate
 
 POLICIES = {"float16": "mixed_float16", "bfloat16": "mixed_bfloat16", "tf32": "float32"}
 
@@ -107,24 +108,29 @@ KINKED = {"relu": (0, np.inf), "relu6": (0, 6), "leaky_relu": (0.2, np.inf)}
 @contextlib.contextmanager
 def watch_units():
     """Collects the route and the output of each unit that the kernels compute."""
-    seen = []
+    seen, routes = [], []
+    make_route, run_calls = schedule.Schedule._route, regions.run_calls
 
-    def spy(name, forward):
-        def run(*args):
-            result = forward(*args)
-            output = result[0]
-            if isinstance(output, Pending):
-                rows = NormRows(*tf.unstack(output.table))
-                z = (widen(output.x) - rows.center) * rows.scale + rows.offset
-                output = reference.activate(z, output.activation)
-            seen.append((name, output))
-            return result
+    def note_route(*args):
+        routes.append(route := make_route(*args))
+        return route
 
-        return run
+    def note_outputs(calls, given):
+        values = run_calls(calls, given)
+        for route in [each for each in routes if each.result.x in values]:
+            routes.remove(route)
+            x, table, function, _ = route.result
+            output = values[x]
+            if table:
+                output = OPERATIONS["normalize"](widen(output), values[table], function)
+            else:
+                output = activate(output, function)
+            seen.append(("folded" if isinstance(route, folded.Folded) else "direct", output))
+        return values
 
     with (
-        mock.patch.object(direct, "forward", spy("direct", direct.forward)),
-        mock.patch.object(folded, "forward", spy("folded", folded.forward)),
+        mock.patch.object(schedule.Schedule, "_route", note_route),
+        mock.patch.object(regions, "run_calls", note_outputs),
     ):
         yield seen
 

@@ -1,14 +1,15 @@
 """`python -m keras_fused bench`."""
 
 import argparse
+import copy
 import os
 from pathlib import Path
 
 import keras
 
-from keras_fused import native
-from keras_fused.bench import report
-from keras_fused.bench.measure import positive
+from keras_fused import extras, native
+from keras_fused.bench import models, pointwise, report
+from keras_fused.bench.measure import Result, positive
 from keras_fused.bench.networks import NETWORKS
 
 _OPS = ("swiglu", "rrelu", "shuffle_channel", "clip")
@@ -27,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "cases",
         nargs="*",
-        help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all), or a model of "
-        "keras.applications, such as ResNet50, to time before and after fuse",
+        help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all), or a model to time "
+        "before and after fuse: one of keras.applications, a .keras file, or the module:function "
+        "that builds one",
     )
     option("policy", "the dtype policy", choices=_POLICIES)
     option("jit", "whether to compile with XLA", action=argparse.BooleanOptionalAction)
@@ -59,17 +61,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     """Runs the cases with the compiled kernels, and saves the results after each."""
-    from tqdm import tqdm
-
-    from keras_fused.bench import models, pointwise
-
     known = [*_OPS, *NETWORKS]
     applications = [name for name in dir(keras.applications) if name[0].isupper()]
-    if unknown := [case for case in arguments.cases if case not in known + applications]:
+    users = list(filter(models.is_users, arguments.cases))
+    if unknown := [case for case in arguments.cases if case not in known + applications + users]:
         raise ValueError(
-            f"The cases are {', '.join(known)} and the models of keras.applications. "
-            f"Received: {', '.join(unknown)}"
+            f"The cases are {', '.join(known)}, the models of keras.applications, a .keras file or "
+            f"a module:function. Received: {', '.join(unknown)}"
         )
+    if users and (flags := [f for f in ("frozen", "mirrored", "kernels") if vars(arguments)[f]]):
+        raise ValueError(f"--{flags[0]} is not for a model of your own. Received: {users[0]}")
+    if arguments.policy and (saved := [case for case in users if case.endswith(".keras")]):
+        raise ValueError(f"A saved model has its own policy. Received: --policy with {saved[0]}")
+    draws = not arguments.kernels and len(users) < len(arguments.cases or known)
+    if draws:
+        extras.require("bench", "matplotlib")
+    as_given = copy.copy(arguments)
     if (
         arguments.frozen
         and not arguments.fuse
@@ -105,17 +112,25 @@ def run(arguments: argparse.Namespace) -> None:
                 print(*profile.table(case, arguments), sep="\n")
         return
 
-    results = []
-    with native.kernels("native"), tqdm(arguments.cases or known, unit="case") as progress:
-        for case in progress:
-            progress.set_description(case)
-            try:
-                results.append((pointwise if case in _OPS else models).compare(case, arguments))
-            except Exception as error:
-                if not native.backend().out_of_memory(error):
-                    raise
-                raise RuntimeError(f"{case} ran out of memory. Lower --batch or --mib.") from None
-            progress.write(report.describe(results[-1]))
-            report.write_table(results, device, table)
-    report.write_chart(results, device, chart)
-    print(f"Wrote {table} and {chart}")
+    results, cases = [], arguments.cases or known
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case}", flush=True)
+        results.append(_compare(case, as_given if case in users else arguments))
+        report.write_table(results, device, table)
+    if draws:
+        report.write_chart(results, device, chart)
+    print(f"Wrote {table} and {chart}" if draws else f"Wrote {table}")
+
+
+def _compare(case: str, arguments: argparse.Namespace) -> Result:
+    try:
+        with native.kernels("native"):
+            if models.is_users(case):
+                return models.compare_users(case, arguments)
+            result = (pointwise if case in _OPS else models).compare(case, arguments)
+    except Exception as error:
+        if not native.backend().out_of_memory(error):
+            raise
+        raise RuntimeError(f"{case} ran out of memory. Lower --batch or --mib.") from None
+    print(report.describe(result))
+    return result

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_fused import extras
 from keras_fused.bench import kits, networks
 from keras_fused.bench.measure import positive
 from keras_fused.native import info
@@ -32,6 +33,7 @@ class _StepTimer(keras.callbacks.Callback):
 
 def digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
     """Returns scikit-learn's handwritten digits as 1,408 training and 389 test images of 8x8."""
+    extras.require("demo", "sklearn")
     from sklearn.datasets import load_digits
 
     data = load_digits()

@@ -64,11 +64,20 @@ def seconds(step: Callable[[], Any], calls: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def milliseconds(steps: dict[str, Callable[[], Any]]) -> dict[str, float]:
+def milliseconds(
+    steps: dict[str, Callable[[], Any]],
+    before_turn: Callable[[str], None] = lambda _: None,
+    after_round: Callable[[int], None] = lambda _: None,
+) -> dict[str, float]:
     """Returns each step's median time. The steps take turns, so that noise falls on all alike."""
-    calls = {}
-    for name, step in steps.items():
-        seconds(step)
-        calls[name] = int(_ROUND_SECONDS / seconds(step)) + 1
-    rounds = [{n: seconds(s, calls[n]) / calls[n] for n, s in steps.items()} for _ in range(ROUNDS)]
-    return {name: 1000 * statistics.median(each[name] for each in rounds) for name in steps}
+    calls: dict[str, int] = {}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    for done in range(1, ROUNDS + 1):
+        for name, step in steps.items():
+            before_turn(name)
+            if name not in calls:
+                seconds(step)
+                calls[name] = int(_ROUND_SECONDS / seconds(step)) + 1
+            times[name].append(seconds(step, calls[name]) / calls[name])
+        after_round(done)
+    return {name: 1000 * statistics.median(each) for name, each in times.items()}

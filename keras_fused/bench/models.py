@@ -2,14 +2,19 @@
 
 import argparse
 import contextlib
+import math
+import pkgutil
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
 import keras_fused as kf
-from keras_fused.bench import kits, measure, networks
+from keras_fused.bench import batches, kits, measure, networks
+from keras_fused.bench.benchmark import compile_stand_in
 from keras_fused.native import Tensor
+
+DEFAULT_SIDE = 224
 
 
 def _step(
@@ -17,7 +22,8 @@ def _step(
 ) -> Callable[[], Any]:
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(keras.optimizers.SGD(0.01, momentum=0.9), loss, jit_compile=arguments.jit)
-    return measure.driver().step(model, x, None if arguments.predict else y)
+    model.optimizer.build(model.trainable_variables)
+    return measure.driver().Stepper(model, (x,) if arguments.predict else (x, y, None)).start()
 
 
 def _twins(name: str, arguments: argparse.Namespace) -> dict[str, keras.Model]:
@@ -44,6 +50,42 @@ def _stock(name: str, shape: tuple[int, ...]) -> keras.Model:
     return getattr(keras.applications, name)(**options)
 
 
+def _gib(count: int | None) -> float | None:
+    return count and count / 2**30
+
+
+def is_users(case: str) -> bool:
+    """Returns whether a case is a saved model or a `module:function`."""
+    return case.endswith(".keras") or ":" in case
+
+
+def _load(case: str) -> Any:
+    if case.endswith(".keras"):
+        return keras.saving.load_model(case)
+    try:
+        function = pkgutil.resolve_name(case)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise ValueError(f"Cannot import {case}: {error}") from None
+    model = function() if callable(function) and not isinstance(function, keras.Model) else function
+    if not isinstance(model, keras.Model):
+        raise ValueError(f"{case} must return a `keras.Model`. Received: {model!r}")
+    return model
+
+
+def compare_users(case: str, arguments: argparse.Namespace) -> measure.Result:
+    """Runs `benchmark` on a user's model. Options that were not given leave it as it is."""
+    keras.config.set_dtype_policy(arguments.policy or keras.config.floatx())
+    model = _load(case)
+    if arguments.jit is not None:
+        if not model.compiled:
+            compile_stand_in(model)
+        model.jit_compile = arguments.jit
+    x = batches.random_inputs(model, arguments.batch, arguments.size or DEFAULT_SIDE)
+    print(found := kf.benchmark(model, x, training=not arguments.predict))
+    gib = _gib(found.stock_bytes), _gib(found.fused_bytes)
+    return measure.Result(case, found.setting, found.stock_ms or math.nan, found.fused_ms, *gib)
+
+
 def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     """Checks and times one network."""
     keras.config.set_dtype_policy(arguments.policy)
@@ -55,10 +97,10 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
         x = keras.random.normal(shape, dtype=models["stock"].compute_dtype, seed=1)
         y = keras.random.randint((arguments.batch,), 0, 1000, seed=2)
         steps = {side: _step(model, x, y, arguments) for side, model in models.items()}
-    # From equal weights, the first step gives equal losses or predictions.
+    # From equal weights, a step gives equal losses or predictions.
     measure.check(name, steps["fused"](), steps["stock"](), 0.05)
     held = [x, *models["stock"].variables, *models["stock"].optimizer.variables]
-    gib = {side: measure.driver().peak_gib(step, held) for side, step in steps.items()}
+    gib = {side: _gib(measure.driver().peak_bytes(step, held)) for side, step in steps.items()}
     ms = measure.milliseconds(steps)
     setting = (
         f"{arguments.policy}, {'predict' if arguments.predict else 'train'}, "

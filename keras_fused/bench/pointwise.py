@@ -13,9 +13,9 @@ import numpy as np
 from keras import ops
 
 import keras_fused as kf
+from keras_fused.arguments import cast
 from keras_fused.bench import kits, measure
 from keras_fused.native import Tensor, backend
-from keras_fused.ops.arguments import cast
 
 _SIDE, _CHANNELS = 16, 512
 # One call works on this many tensors, so that launching it costs little, and none stays in cache.

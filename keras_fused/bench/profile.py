@@ -11,7 +11,8 @@ import tensorflow as tf
 
 from keras_fused import native
 from keras_fused.bench import kits, networks
-from keras_fused.native import matrix, search
+from keras_fused.native import search
+from keras_fused.native.tensorflow import arguments_of
 
 
 def _calls(name: str, arguments: argparse.Namespace) -> collections.Counter[str]:
@@ -29,7 +30,7 @@ def _calls(name: str, arguments: argparse.Namespace) -> collections.Counter[str]
     kernels, calls = native.load().module.kernels(), collections.Counter[str]()
     for op in tf.function(step).get_concrete_function(spec).graph.get_operations():
         if (kernel := op.type.removeprefix("KerasFused>")) in kernels:
-            given = vars(native.backend().arguments_of(kernel, op))
+            given = vars(arguments_of(kernel, op))
             calls[json.dumps([kernel, *search.problem_of(kernel, given)])] += 1
     return calls
 
@@ -37,9 +38,8 @@ def _calls(name: str, arguments: argparse.Namespace) -> collections.Counter[str]
 def _measure(kernel: str, operands: search.Operands, attributes: dict[str, int]) -> list[float]:
     """Returns a call's bytes, its milliseconds, and those of its best tiling."""
     multiplies = ("weight" in operands and "tile" in attributes) or kernel == "WeightGrad"
-    times = search.time_candidates(
-        kernel, operands, attributes, [{}, *matrix.candidates() * multiplies]
-    )
+    tilings = search.candidates_for(attributes) if multiplies else []
+    times = search.time_candidates(kernel, operands, attributes, [{}, *tilings])
     inputs = {name: native.backend().scratch(*operand) for name, operand in operands.items()}
     moved = operands | native.load().module.Call(kernel, inputs, attributes).outputs()
     # Workspace is the kernel's own overhead, and FoldGrad takes only the shape of x.

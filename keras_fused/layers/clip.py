@@ -4,13 +4,14 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.layers.inputs import CheckedLayer
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.clip import clip, constant_bounds
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class Clip(keras.layers.Layer):
+class Clip(CheckedLayer):
     """Clips its input to `[min_value, max_value]`. NaN stays NaN.
 
     Args:

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Pair, Shape
-from keras_fused.ops.chain.units import NO_PADDING, Convolution, Padding, Pool
+from keras_fused import arguments
+from keras_fused.arguments import Pair
+from keras_fused.ir.settings import Padding, Shape, Window
 
 
 class ConvolutionSettings(NamedTuple):
@@ -37,11 +37,6 @@ class ConvolutionSettings(NamedTuple):
             )
         return settings
 
-    @property
-    def zeros(self) -> Padding:
-        """The explicit padding."""
-        return NO_PADDING if isinstance(self.padding, str) else self.padding
-
     def output_shape(self, shape: Shape) -> Shape:
         """Checks a channels-last input shape, and returns the output's."""
         channels = shape[-1]
@@ -52,9 +47,8 @@ class ConvolutionSettings(NamedTuple):
                 f"`groups` must divide the {channels} input channels, and they must divide a "
                 f"depthwise `filters`. Received: groups={self.groups}, filters={self.filters}"
             )
-        padding = "same" if self.padding == "same" else self.zeros
-        convolution = Convolution(self.strides, padding, self.dilation_rate)
-        return (shape[0], *convolution.output_size(shape[1:3], self.kernel_size), self.filters)
+        window = Window.of(self.kernel_size, self.strides, self.padding, self.dilation_rate)
+        return window.output_shape(shape, self.filters)
 
     def build_layer(self, shape: Shape, options: dict[str, Any], **kwargs: Any) -> Any:
         """Returns the built stock layer for a channels-last input shape."""
@@ -127,7 +121,7 @@ def per_convolution(name: str, value: Any, count: int) -> list[Any]:
     return list(value)
 
 
-def pool_of(max_pool: Any) -> Pool:
+def pool_of(max_pool: Any) -> Window:
     """Checks `(size, stride)` or `(size, stride, padding)`."""
     if not isinstance(max_pool, list | tuple) or len(max_pool) not in (2, 3):
         raise ValueError(
@@ -136,4 +130,4 @@ def pool_of(max_pool: Any) -> Pool:
         )
     padding = padding_of("max_pool", max_pool[2]) if len(max_pool) == 3 else "same"
     size, strides = (arguments.pair("max_pool", value) for value in max_pool[:2])
-    return Pool(size, strides, NO_PADDING if padding == "valid" else padding)
+    return Window.of(size, strides, padding)

@@ -4,12 +4,13 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.ir.nodes import Add
 from keras_fused.layers.inputs import common_mask, common_shape
 from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
 from keras_fused.layers.options import NORM_OPTIONS
-from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
+from keras_fused.runtime import Computation, compute
 
 
 @keras.saving.register_keras_serializable("keras_fused")
@@ -34,6 +35,7 @@ class FusedBatchNormReLU(NormLayer):
     """
 
     option_names = NORM_OPTIONS
+    takes_pair = True
 
     def __init__(
         self,
@@ -62,9 +64,11 @@ class FusedBatchNormReLU(NormLayer):
         if (mask := keras.tree.flatten(mask)[0]) is not None:
             # The kernels' statistics take every row.
             return self.activation(sum(residual, self.norm(x, training=training, mask=mask)))
-        main = Path(norm=self.norm, training=bool(training))
-        step = Step(main, self.activation, Path() if residual else None)
-        return run_steps([step], [*residual, x], self.axis)
+        c = Computation()
+        y = self._normalize(c, self.norm, c.tensor(x), self.axis % len(x.shape), training)
+        if residual:
+            y = c.pointwise(Add, y, c.tensor(arguments.like("inputs[1]", residual[0], x)))
+        return compute(c, self._activate(c, self.activation, y))[0]
 
     def compute_output_shape(self, input_shape: Any) -> arguments.Shape:
         shape = common_shape(input_shape)

@@ -4,12 +4,12 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.arguments import Shape, move_size
 from keras_fused.layers.convolution_settings import ConvolutionSettings
 from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
-from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Shape, move_size
+from keras_fused.runtime import Computation, compute
 
 
 @keras.saving.register_keras_serializable("keras_fused")
@@ -71,13 +71,13 @@ class FusedBNReLUConv(NormLayer):
         self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: input_shape[self._axis]})
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        x = self._cast(inputs)
-        steps = [Step(Path(self.conv, padding=self._settings.zeros))]
+        x, c, axis = self._cast(inputs), Computation(), self._axis % 4
         if mask is None:
-            steps.insert(0, Step(Path(norm=self.norm, training=bool(training)), self.activation))
+            y = self._normalize(c, self.norm, c.tensor(x), axis, training)
+            y = self._activate(c, self.activation, y)
         else:  # the kernels' statistics take every row
-            x = self.activation(self.norm(x, training=training, mask=mask))
-        return run_steps(steps, [x], self._axis, self.exhaustive_search)
+            y = c.tensor(self.activation(self.norm(x, training=training, mask=mask)))
+        return compute(c, self._convolve(c, self.conv, y, axis, self._settings))[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = self._settings.output_shape(move_size(input_shape, self._axis, -1))

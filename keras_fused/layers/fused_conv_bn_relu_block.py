@@ -5,26 +5,27 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.arguments import Shape, move_size
+from keras_fused.ir.nodes import Add, Value
+from keras_fused.ir.settings import Window
 from keras_fused.layers.convolution_settings import (
     ConvolutionSettings,
     per_convolution,
     pool_of,
 )
 from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
-from keras_fused.layers.steps import Path, Step, run_steps
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Shape, move_size
-from keras_fused.ops.chain.units import Pool
+from keras_fused.runtime import Computation, compute
 
 
 @dataclasses.dataclass(frozen=True)
-class _Plan:
+class _Settings:
     """The block's checked arguments, in an object that Keras does not track."""
 
     chain: list[ConvolutionSettings]
     activations: list[ActivationSetting]
-    pool: Pool | None
+    pool: Window | None
 
     def block(self, repeat: int) -> list[ConvolutionSettings]:
         return [each._replace(strides=(1, 1)) for each in self.chain] if repeat else self.chain
@@ -125,7 +126,9 @@ class FusedConvBNReLUBlock(NormLayer):
             {name: column[i] for name, column in lists.items()} for i in range(len(activations))
         ]
         chain = [ConvolutionSettings.checked(**row) for row in rows]
-        self._plan = _Plan(chain, activations, None if max_pool is None else pool_of(max_pool))
+        self._settings = _Settings(
+            chain, activations, None if max_pool is None else pool_of(max_pool)
+        )
         self.data_format = arguments.standard_data_format(data_format)
         self.shortcut = arguments.flag("shortcut", shortcut)
         self.repeats = arguments.integer("repeats", repeats, 1)
@@ -140,17 +143,17 @@ class FusedConvBNReLUBlock(NormLayer):
         self.activations: list[Any] = []
         self.projection_conv = self.projection_norm = None
         shape = first_shape = move_size(input_shape, self._axis, -1)
-        projection = self._plan.projection()
+        projection = self._settings.projection()
         projects = self.shortcut and (projection.strides, projection.filters) != ((1, 1), shape[-1])
         for repeat in range(self.repeats):
             for settings, activation in zip(
-                self._plan.block(repeat), self._plan.activations, strict=True
+                self._settings.block(repeat), self._settings.activations, strict=True
             ):
                 index = len(self.convs)
                 self.convs.append(self._build_conv(settings, shape, f"conv_{index}"))
                 shape = settings.output_shape(shape)
                 self.norms.append(self._build_norm(shape, f"norm_{index}"))
-                if projects and index == len(self._plan.chain) - 1:
+                if projects and index == len(self._settings.chain) - 1:
                     self.projection_conv = self._build_conv(
                         projection, first_shape, "projection_conv"
                     )
@@ -160,49 +163,59 @@ class FusedConvBNReLUBlock(NormLayer):
         self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: first_shape[-1]})
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        length = len(self._plan.chain)
-        projection = Path(self.projection_conv, self.projection_norm, training=bool(training))
-        steps = []
+        c, axis, chain = Computation(), self._axis % 4, self._settings.chain
+
+        def branch(conv: Any, norm: Any, x: Value, settings: ConvolutionSettings) -> Value:
+            return self._normalize(
+                c, norm, self._convolve(c, conv, x, axis, settings), axis, training
+            )
+
+        x = entering = c.tensor(self._cast(inputs))
         for index, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            main = Path(conv, norm, self._plan.chain[index % length].zeros, bool(training))
-            step = Step(main, self.activations[index])
-            if self.shortcut and (index + 1) % length == 0:
-                shortcut = projection if index < length else Path()
-                step = step._replace(shortcut=shortcut, source=index + 1 - length)
-            steps.append(step)
-        steps[-1] = steps[-1]._replace(pool=self._plan.pool)
-        x = self._cast(inputs)
-        return run_steps(steps, [x], self._axis, self.exhaustive_search)
+            x = branch(conv, norm, x, chain[index % len(chain)])
+            ends_block = (index + 1) % len(chain) == 0
+            if self.shortcut and ends_block:
+                if self.projection_conv is not None and index < len(chain):
+                    projection = self._settings.projection()
+                    entering = branch(
+                        self.projection_conv, self.projection_norm, entering, projection
+                    )
+                x = c.pointwise(Add, x, entering)
+            x = self._activate(c, self.activations[index], x)
+            entering = x if ends_block else entering
+        if pool := self._settings.pool:
+            x = c.pool(x, axis, pool)
+        return compute(c, x)[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = move_size(input_shape, self._axis, -1)
         for repeat in range(self.repeats):
             entering = shape
-            for settings in self._plan.block(repeat):
+            for settings in self._settings.block(repeat):
                 shape = settings.output_shape(shape)
-            added = entering if repeat else self._plan.projection().output_shape(entering)
+            added = entering if repeat else self._settings.projection().output_shape(entering)
             if self.shortcut and added != shape:
-                padding = [each.padding for each in self._plan.chain]
+                padding = [each.padding for each in self._settings.chain]
                 raise ValueError(
                     f"The shortcut has shape {added} and the chain {shape}. Use a `padding` that "
                     f"keeps the size. Received: padding={padding}"
                 )
-        if self._plan.pool:
-            shape = self._plan.pool.output_shape(shape)
+        if self._settings.pool:
+            shape = self._settings.pool.output_shape(shape, shape[-1])
         return move_size(shape, -1, self._axis)
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
         return None
 
     def get_config(self) -> dict[str, Any]:
-        columns = map(list, zip(*self._plan.chain, strict=True))
+        columns = map(list, zip(*self._settings.chain, strict=True))
         return {
             **super().get_config(),
             **dict(zip(ConvolutionSettings._fields, columns, strict=True)),
-            "activation": [each.config() for each in self._plan.activations],
+            "activation": [each.config() for each in self._settings.activations],
             "data_format": self.data_format,
             "shortcut": self.shortcut,
             "repeats": self.repeats,
-            "max_pool": self._plan.pool and tuple(self._plan.pool),
+            "max_pool": self._settings.pool and self._settings.pool[:3],
             "exhaustive_search": self.exhaustive_search,
         }

@@ -1,11 +1,35 @@
-"""For layers that are called on one tensor or on a pair."""
+"""What a layer may be called on: one tensor, or for some a pair."""
 
-from typing import Any
+from typing import Any, ClassVar
 
+import keras
 from keras import ops
 
+from keras_fused.arguments import merged_shape
+from keras_fused.ir.settings import Shape
 from keras_fused.native import Tensor
-from keras_fused.ops.arguments import Shape, merged_shape
+
+
+class CheckedLayer(keras.layers.Layer):
+    """Refuses a missing or a surplus input, built or not."""
+
+    takes_pair: ClassVar[bool] = False
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        inputs: Any = args[0] if args else kwargs.get("inputs")
+        is_list = isinstance(inputs, list | tuple) and any(
+            x is None or hasattr(x, "shape") for x in inputs
+        )
+        given = list(inputs) if is_list else [inputs]
+        counts = (2,) if self.takes_pair and is_list else (1,)
+        is_fine = len(given) in counts and is_list <= self.takes_pair
+        if not is_fine or any(x is None or isinstance(x, dict) for x in given):
+            shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), inputs)
+            raise ValueError(
+                f"`{self.name}`, a `{type(self).__name__}`, takes one tensor"
+                f"{' or a list of two' * self.takes_pair}. Received: inputs={shapes}"
+            )
+        return super().__call__(*args, **kwargs)
 
 
 def is_pair(input_shape: Any) -> bool:

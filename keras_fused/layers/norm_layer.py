@@ -5,15 +5,18 @@ from typing import Any, ClassVar
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.frontend import stock
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import Shape
 from keras_fused.layers.convolution_settings import ConvolutionSettings
+from keras_fused.layers.inputs import CheckedLayer
 from keras_fused.layers.options import KERNEL_OPTIONS, NORM_OPTIONS, inherited, take_options
-from keras_fused.layers.steps import known_activation
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.arguments import Shape
+from keras_fused.runtime import Computation
 
 
-class NormLayer(keras.layers.Layer):
+class NormLayer(CheckedLayer):
     """Keeps batch norm's settings, and builds the stock layers that hold the weights.
 
     It turns off Keras's casting of variables, because the kernels take float32 weights as they are.
@@ -60,7 +63,7 @@ class NormLayer(keras.layers.Layer):
 
     def _build_activation(self, activation: Any, shape: Shape) -> Any:
         """Returns a copy of a layer that the kernels lack, so that each use has its own weights."""
-        if not isinstance(activation, keras.layers.Layer) or known_activation(activation):
+        if not isinstance(activation, keras.layers.Layer) or stock.known_activation(activation):
             return activation
         name = f"{activation.name}_{len(self.weights)}"
         copy = type(activation).from_config(activation.get_config() | inherited(self, name))
@@ -69,6 +72,22 @@ class NormLayer(keras.layers.Layer):
 
     def _cast(self, x: Tensor) -> Tensor:
         return keras.ops.cast(x, self.compute_dtype)
+
+    def _convolve(
+        self, c: Computation, conv: Any, x: Value, axis: int, settings: ConvolutionSettings
+    ) -> Value:
+        """Adds the nodes of a convolution that `_build_conv` made, and of its padding."""
+        c.name = conv.name
+        x = x if isinstance(settings.padding, str) else c.pad(x, axis, settings.padding)
+        return stock.convolve(c, conv, x, axis, self.exhaustive_search)
+
+    def _normalize(self, c: Computation, norm: Any, x: Value, axis: int, training: Any) -> Value:
+        c.name = norm.name
+        return stock.normalize(c, norm, x, axis, training)
+
+    def _activate(self, c: Computation, activation: Any, x: Value) -> Value:
+        known = stock.known_activation(activation)
+        return stock.activate(c, known, x) if known else c.apply(activation, x)
 
     def get_config(self) -> dict[str, Any]:
         return {

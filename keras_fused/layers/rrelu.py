@@ -4,13 +4,14 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.layers.inputs import CheckedLayer
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.rrelu import rrelu, slope_range
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class RReLU(keras.layers.Layer):
+class RReLU(CheckedLayer):
     """A leaky ReLU that draws a slope for each element in training, and uses the mean otherwise.
 
     No noise tensor is kept for the backward pass, which draws the slopes again.

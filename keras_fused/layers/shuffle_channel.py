@@ -4,13 +4,14 @@ from typing import Any
 
 import keras
 
+from keras_fused import arguments
+from keras_fused.layers.inputs import CheckedLayer
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.shuffle_channel import shuffle_channel, shuffled_axis
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class ShuffleChannel(keras.layers.Layer):
+class ShuffleChannel(CheckedLayer):
     """Interleaves `groups` groups of channels, as in ShuffleNet, in a tensor of rank 2 to 5.
 
     Args:

@@ -4,14 +4,14 @@ from typing import Any
 
 import keras
 
-from keras_fused.layers.inputs import common_mask, common_shape, is_pair
+from keras_fused import arguments
+from keras_fused.layers.inputs import CheckedLayer, common_mask, common_shape, is_pair
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.swiglu import halved_shape, swiglu
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class SwiGLU(keras.layers.Layer):
+class SwiGLU(CheckedLayer):
     """Computes `silu(x) * y`.
 
     Call it on `[x, y]`, of equal shapes, or on one tensor whose first half along `axis` is `x` and
@@ -24,6 +24,8 @@ class SwiGLU(keras.layers.Layer):
         >>> kf.SwiGLU()(keras.Input((256,))).shape
         (None, 128)
     """
+
+    takes_pair = True
 
     def __init__(self, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)

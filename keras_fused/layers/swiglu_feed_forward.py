@@ -1,21 +1,23 @@
 """The gated MLP of a transformer."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import ops
 
-from keras_fused import native
+from keras_fused import arguments, native
+from keras_fused.frontend import stock
+from keras_fused.ir.nodes import Multiply
+from keras_fused.ir.settings import SILU
+from keras_fused.layers.inputs import CheckedLayer
 from keras_fused.layers.options import KERNEL_OPTIONS, inherited, take_options
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.swiglu import swiglu
-from keras_fused.ops.swiglu_feed_forward import swiglu_feed_forward
+from keras_fused.runtime import Computation, compute
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class SwiGLUFeedForward(keras.layers.Layer):
+class SwiGLUFeedForward(CheckedLayer):
     """Computes `down(silu(gate(x)) * up(x))`, and keeps no activated tensor for the backward pass.
 
     `gate`, `up` and `down` are `Dense` layers, in the order that Llama checkpoints store them. If
@@ -63,9 +65,13 @@ class SwiGLUFeedForward(keras.layers.Layer):
         parts = (self.gate, self.up, self.down)
         plain = not any(each.quantization_mode or each.lora_enabled for each in parts)
         alike = all(each.compute_dtype == self.compute_dtype for each in parts)
-        if plain and alike and native.enabled():
-            return run_feed_forward(ops.cast(inputs, self.compute_dtype), parts[:2], self.down)
-        return self.down(swiglu(self.gate(inputs), self.up(inputs)))
+        if not (plain and alike and native.enabled()):
+            return self.down(swiglu(self.gate(inputs), self.up(inputs)))
+        c, axis = Computation(), len(inputs.shape) - 1
+        x = c.tensor(ops.cast(inputs, self.compute_dtype))
+        gate, up = (stock.convolve(c, layer, x, axis) for layer in parts[:2])
+        product = c.pointwise(Multiply, stock.activate(c, SILU, gate), up)
+        return compute(c, stock.convolve(c, self.down, product, axis))[0]
 
     def compute_output_shape(self, input_shape: arguments.Shape) -> arguments.Shape:
         if len(input_shape) < 2 or not input_shape[-1]:
@@ -78,22 +84,3 @@ class SwiGLUFeedForward(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         own = {name: getattr(self, name) for name in ("hidden_dim", "output_dim", "use_bias")}
         return {**super().get_config(), **own, **dict(self._options)}
-
-
-def run_feed_forward(x: Tensor, first: Sequence[Any], down: Any) -> Tensor:
-    """Runs stock `Dense` layers with the kernels. `first` gives the gates, then the values."""
-    dtype = arguments.dtype_of(x)
-
-    def bias_of(layer: Any) -> Tensor:
-        return (
-            arguments.cast(layer.bias, dtype) if layer.use_bias else ops.zeros(layer.units, dtype)
-        )
-
-    matrix = ops.concatenate([arguments.cast(layer.kernel, dtype) for layer in first], 1)
-    has_bias = any(layer.use_bias for layer in first)
-    bias = ops.concatenate([bias_of(layer) for layer in first]) if has_bias else None
-    out = swiglu_feed_forward(x, matrix, arguments.cast(down.kernel, dtype), bias)
-    if not down.use_bias:
-        return out
-    # The bias's gradient is a long sum, which a CPU would take in 16 bits.
-    return ops.cast(arguments.widen(out) + arguments.widen(bias_of(down)), dtype)

@@ -1,6 +1,6 @@
 """Finding, checking, loading and calling the compiled kernels."""
 
-from keras_fused.native.backend import (
+from keras_fused.native.adapter import (
     KernelsUnavailableError,
     Tensor,
     backend,
@@ -9,24 +9,18 @@ from keras_fused.native.backend import (
     real,
     replica,
 )
-from keras_fused.native.library import against_xla, has_gpu, load
-from keras_fused.native.matrix import call_matrix, dense_kernels_serve, matrix_kernels_serve
+from keras_fused.native.library import load
 from keras_fused.native.mode import enabled, kernels
 
 __all__ = [
     "KernelsUnavailableError",
     "Tensor",
-    "against_xla",
     "backend",
     "call",
-    "call_matrix",
-    "dense_kernels_serve",
     "enabled",
     "gradient_of",
-    "has_gpu",
     "kernels",
     "load",
-    "matrix_kernels_serve",
     "real",
     "replica",
 ]

@@ -1,11 +1,11 @@
 """The report of `python -m keras_fused info`."""
 
-import os
 from importlib import metadata
 
 import keras
 
-from keras_fused.native import library, matrix, mode
+from keras_fused.native import library, matrix, mode, settings
+from keras_fused.native.adapter import backend
 
 _LAYOUT_CURE = (
     "XLA copies each float32 convolution to channels-first and back on this GPU. To avoid that, "
@@ -15,6 +15,12 @@ _GRAPPLER_CURE = (
     "Without XLA, TensorFlow copies each float32 convolution to channels-first and back. To avoid "
     'that, call tf.config.optimizer.set_experimental_options({"layout_optimizer": False})'
 )
+_MATRIX_KERNELS = {
+    0: "the backend's, as KERAS_FUSED_MATRIX is off",
+    75: "ours in float16, on the T4's mma.sync",
+    80: "ours, on mma.sync",
+    90: "ours, on TMA and wgmma",
+}
 
 
 def report() -> list[tuple[str, str]]:
@@ -30,32 +36,34 @@ def report() -> list[tuple[str, str]]:
         loaded = library.load()
     except library.KernelsUnavailableError as error:
         return [*lines, ("Kernels", "the reference"), ("Cause", error.cause), ("Cure", error.cure)]
-    facts = loaded.facts
-    cuda = f"nvcc {facts['cuda']} for {facts['architectures']}" if facts["cuda"] else "no CUDA"
     lines += [
         ("Kernels", "compiled, on CUDA and CPU" if loaded.gpus else "compiled, on CPU"),
-        ("Build", f"{_built_for(loaded)}, {cuda}, in {loaded.folder}"),
-        *(("GPU", f"{gpu.name}, sm_{gpu.capability}") for gpu in loaded.gpus),
+        ("Build", _build(loaded)),
     ]
     if not loaded.gpus:
         return [*lines, ("GPU", "none that the backend can use")]
-    return [*lines, ("1x1 convolutions", _matrix_path()), *(("Note", n) for n in _notes(loaded))]
+    for gpu in loaded.gpus:
+        native = loaded.build.has_machine_code(gpu.capability)
+        code = "machine code" if native else f"PTX for sm_{loaded.build.ptx}"
+        lines.append(("GPU", f"{gpu.name}, sm_{gpu.capability}, runs {code}"))
+    if any(limits := loaded.limits):
+        count = f", {limits.multiprocessors} multiprocessors" if limits.multiprocessors else ""
+        lines.append(("Imposed limits", f"{limits.shared_kib} KiB of shared memory{count}"))
+    kernels = "; ".join(_MATRIX_KERNELS[each] for each in sorted(matrix.generations() or {0}))
+    return [*lines, ("1x1 convolutions", kernels), *(("Note", note) for note in _notes(loaded))]
 
 
-def _built_for(loaded: library.Library) -> str:
-    if keras.backend.backend() == "jax":
-        return "FFI {}.{}".format(*loaded.module.ffi_version)
-    return f"TensorFlow {loaded.facts['tensorflow']}"
-
-
-def _matrix_path() -> str:
-    if not matrix.matrix_kernels_serve("bfloat16"):
-        return "the framework's (ours need sm_80, and KERAS_FUSED_MATRIX not set to off)"
-    return "ours, on TMA and wgmma" if matrix.uses_hopper() else "ours, on mma.sync"
+def _build(loaded: library.Library) -> str:
+    build, abi = loaded.build, backend().abi()
+    host = f"TensorFlow {abi}" if abi else "FFI {}.{}".format(*loaded.module.ffi_version)
+    codes = [f"sm_{each}" for each in build.architectures] + ["PTX"] * bool(build.ptx)
+    cuda = f"nvcc {build.cuda} for {' '.join(codes)}" if build.cuda else "no CUDA"
+    return f"{host}, {cuda}, in {build.folder}"
 
 
 def _notes(loaded: library.Library) -> list[str]:
-    flags = os.environ.get("XLA_FLAGS", "")
     older = any(gpu.capability < 90 for gpu in loaded.gpus)
-    copies = "force_conv_nchw" in flags or (older and "force_conv_nhwc" not in flags)
+    copies = settings.xla_flag("xla_gpu_force_conv_nchw") or (
+        older and not settings.xla_flag("xla_gpu_force_conv_nhwc")
+    )
     return [_LAYOUT_CURE] * copies + [_GRAPPLER_CURE] * (keras.backend.backend() == "tensorflow")

@@ -1,88 +1,42 @@
-"""Finds the build that suits this process, and checks it before the backend sees any of it."""
+"""Loads the first build that suits this process, and checks it before the backend sees it."""
 
 import dataclasses
 import functools
-import hashlib
 import importlib.util
-import json
-import os
-import sysconfig
 import threading
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
-import platformdirs
 
-from keras_fused.native.backend import KERNEL_BACKENDS, KernelsUnavailableError, backend
+from keras_fused.native import builds, settings
+from keras_fused.native.adapter import KERNEL_BACKENDS, KernelsUnavailableError, backend
+from keras_fused.native.builds import REBUILD, REBUILD_FOR_GPU, Build
 
-# The compiled code is in site-packages even when this file is not: after an editable install, or
-# when the checkout shadows the installed package.
-_BESIDE = Path(__file__).with_name("lib")
-SHIPPED = (
-    _BESIDE if _BESIDE.is_dir() else Path(sysconfig.get_path("platlib"), "keras_fused/native/lib")
-)
-REBUILD = "install the `build` extra and a C++ compiler, and run `python -m keras_fused build`"
-REBUILD_FOR_GPU = f"put nvcc on PATH, {REBUILD}"
+OLDEST_CAPABILITY = 75
+
+
+class Gpu(NamedTuple):
+    """A GPU that ran a kernel. `architecture` is what the code that runs on it was compiled for."""
+
+    name: str
+    capability: int
+    architecture: int
+    shared_kib: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Library:
-    """A build that is loaded, and the GPUs that it was seen to run on."""
+    """A build that is loaded, the GPUs that it runs on, and the limits imposed on them."""
 
-    folder: Path
-    facts: dict[str, Any]
+    build: Build
     module: Any
-    gpus: list[Any]
+    gpus: list[Gpu]
+    limits: settings.Limits
 
-
-def cache_folder() -> Path:
-    """Returns where rebuilt kernels and search results are kept."""
-    return Path(os.environ.get("KERAS_FUSED_CACHE") or platformdirs.user_cache_dir("keras-fused"))
-
-
-def source_folder() -> Path:
-    """Returns the CMake project: the copy that a wheel ships, or else the checkout."""
-    shipped = Path(__file__).with_name("source")
-    return shipped if shipped.is_dir() else Path(__file__).parents[2]
-
-
-def abi() -> dict[str, Any]:
-    """Returns the facts that a build must share with this process."""
-    return {**backend().abi(), "python": sysconfig.get_config_var("SOABI")}
-
-
-def rebuilt_folder() -> Path:
-    """Returns where `build` puts the kernels of these sources for this ABI."""
-    digest = hashlib.sha256(json.dumps(abi()).encode())
-    for path in sorted(source_folder().glob("cc/**/*.*")):
-        digest.update(path.read_bytes())
-    return cache_folder() / "builds" / digest.hexdigest()[:16]
-
-
-def _check_facts(folder: Path) -> dict[str, Any]:
-    try:
-        facts = json.loads((folder / "build.json").read_text())
-    except (OSError, ValueError):
-        raise KernelsUnavailableError(f"there is no build in {folder}", REBUILD) from None
-    for name, value in abi().items():
-        if facts.get(name) != value:
-            cause = f"they were built for {name} {facts.get(name)}, and this is {name} {value}"
-            raise KernelsUnavailableError(cause, REBUILD)
-    return facts
-
-
-def _probe(module: Any, facts: dict[str, Any], index: int) -> Any:
-    if not facts["cuda"]:
-        raise KernelsUnavailableError("they were built without CUDA", REBUILD_FOR_GPU)
-    try:
-        return module.probe_gpu(index)
-    except RuntimeError as error:
-        cause = (
-            f"GPU {index} does not run code from nvcc {facts['cuda']} for architectures "
-            f"{facts['architectures']} ({error})"
-        )
-        raise KernelsUnavailableError(cause, f"update the driver, or {REBUILD_FOR_GPU}") from None
+    @property
+    def folder(self) -> Path:
+        return self.build.folder
 
 
 def require_kernel_backend() -> None:
@@ -92,44 +46,67 @@ def require_kernel_backend() -> None:
         raise KernelsUnavailableError(cause, f"set KERAS_BACKEND to {' or '.join(KERNEL_BACKENDS)}")
 
 
-def _open() -> Library:
-    require_kernel_backend()
-    rebuilt = rebuilt_folder()
-    folder = rebuilt.resolve() if rebuilt.exists() else SHIPPED
-    facts = _check_facts(folder)
+def _check_gpus(build: Build, capabilities: dict[int, int]) -> None:
+    for index, capability in capabilities.items():
+        if capability < OLDEST_CAPABILITY:
+            raise KernelsUnavailableError(
+                f"GPU {index} is an sm_{capability}, and they need sm_{OLDEST_CAPABILITY} or later",
+                "use a T4 or a newer GPU, or hide this one with CUDA_VISIBLE_DEVICES",
+            )
+        if not build.cuda:
+            raise KernelsUnavailableError("they were built without CUDA", REBUILD_FOR_GPU)
+        if not build.serves(capability):
+            cause = f"they have no code for GPU {index}, an sm_{capability}"
+            raise KernelsUnavailableError(cause, REBUILD_FOR_GPU)
+
+
+def _probe(build: Build, module: Any, index: int, limits: settings.Limits) -> Gpu:
     try:
-        path = folder / f"_kernels.{facts['python']}.so"
-        spec = importlib.util.spec_from_file_location("_kernels", path)
-        assert spec
-        assert spec.loader
-        module = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(module)
-        gpus = [_probe(module, facts, index) for index in backend().gpu_indices()]
-        backend().register(folder, module)
+        gpu = module.probe_gpu(index)
+    except RuntimeError as error:
+        cause = f"GPU {index} does not run code from nvcc {build.cuda} ({error})"
+        raise KernelsUnavailableError(cause, f"update the driver, or {REBUILD_FOR_GPU}") from None
+    own = gpu.shared_bytes >> 10
+    return Gpu(gpu.name, gpu.capability, gpu.code_architecture, min(own, limits.shared_kib or own))
+
+
+def _import(path: Path) -> Any:
+    spec = importlib.util.spec_from_file_location("_kernels", path)
+    assert spec
+    assert spec.loader
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _open(folder: Path, limits: settings.Limits) -> Library:
+    build, capabilities = Build.read(folder), backend().gpus()
+    _check_gpus(build, capabilities)
+    module_path, op_library = build.module(), build.op_library()
+    try:
+        module = _import(module_path)
+        gpus = [_probe(build, module, index, limits) for index in capabilities]
+        backend().register(module, op_library)
     except ImportError as error:
         raise KernelsUnavailableError(f"they do not load ({error})", REBUILD) from None
-    return Library(folder, facts, module, gpus)
+    if gpus:
+        module.impose_limits(limits.shared_kib << 10, limits.multiprocessors)
+    return Library(build, module, gpus, limits)
 
 
 @functools.cache
 def _outcome() -> Library | KernelsUnavailableError:
-    try:
-        return _open()
-    except KernelsUnavailableError as error:
-        return error
+    require_kernel_backend()
+    limits, errors = settings.limits(), []
+    for folder in builds.folders():
+        try:
+            return _open(folder, limits)
+        except KernelsUnavailableError as error:
+            errors.append(error)
+    return errors[0]
 
 
 _LOCK = threading.Lock()
-
-
-def has_gpu() -> bool:
-    """Returns whether the kernels run on a GPU, and a schedule should be chosen for one."""
-    return bool(load().gpus)
-
-
-def against_xla() -> bool:
-    """Returns whether what is being traced will run on a GPU, compiled by XLA."""
-    return has_gpu() and backend().compiling()
 
 
 def load() -> Library:

@@ -6,7 +6,10 @@ import os
 import warnings
 from collections.abc import Iterator
 
+import keras
+
 from keras_fused.native import library
+from keras_fused.native.adapter import KERNEL_BACKENDS, backend
 
 MODES = ("auto", "native", "reference")
 
@@ -58,7 +61,9 @@ def _warn_once(message: str) -> None:
 def enabled() -> bool:
     """Returns whether an op that is called now should use its kernel, which is then loaded."""
     mode = current_mode()
-    if mode == "reference":
+    if mode == "reference" or (
+        keras.backend.backend() in KERNEL_BACKENDS and backend().exporting()
+    ):
         return False
     try:
         library.load()

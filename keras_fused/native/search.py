@@ -10,13 +10,14 @@ from typing import Any
 
 import keras
 
-from keras_fused.native.backend import backend
-from keras_fused.native.library import cache_folder, load
+from keras_fused.ir.printing import NOMINAL_BATCH
+from keras_fused.native.adapter import backend
+from keras_fused.native.builds import cache_folder
+from keras_fused.native.library import load
 
 Tiling = dict[str, int]
 Operands = dict[str, tuple[list[int], str]]
 
-NOMINAL_BATCH = 128  # stands in for a batch size that is unknown while tracing
 _REPEATS = 20
 
 
@@ -33,18 +34,25 @@ def problem_of(kernel: str, arguments: dict[str, Any]) -> tuple[Operands, dict[s
     return operands, {name: int(arguments.get(name, 0)) for name in description.attributes}
 
 
-def fastest(kernel: str, arguments: dict[str, Any], candidates: list[Tiling]) -> Tiling | None:
-    """Returns the best candidate, or `None` if the image size is unknown or memory is short."""
+def candidates_for(attributes: dict[str, int]) -> list[Tiling]:
+    """Returns every tiling that a call may have. Where it may use wgmma, it need not."""
+    return [{"hopper": h, "tile": t} for h in range(attributes["hopper"] + 1) for t in (64, 128)]
+
+
+def fastest(kernel: str, arguments: dict[str, Any]) -> Tiling:
+    """Returns the best tiling, or an empty one where timing is impossible or would mislead."""
     operands, attributes = problem_of(kernel, arguments)
-    if not all(all(shape) for shape, _ in operands.values()):
-        return None
-    problem = json.dumps([kernel, operands, attributes, candidates])
+    # Timings on one GPU serve the others only if they are the same model.
+    alike = len({gpu.name for gpu in load().gpus}) == 1
+    if not alike or backend().deterministic() or not all(all(s) for s, _ in operands.values()):
+        return {}
+    problem = json.dumps([kernel, operands, attributes, candidates_for(attributes)])
     try:
         return _remembered(problem, cache_folder() / "search")
     except Exception as error:
         if not backend().out_of_memory(error):
             raise
-        return None
+        return {}
 
 
 @functools.cache
@@ -68,8 +76,8 @@ def _remembered(problem: str, folder: Path) -> Tiling:
 
 @functools.cache
 def _machine() -> str:
-    code = (load().folder / "libkeras_fused_kernels.so").read_bytes()
-    return load().gpus[0].name + hashlib.sha256(code).hexdigest()
+    code = hashlib.sha256(load().build.library.read_bytes()).hexdigest()
+    return f"{load().gpus[0].name} {tuple(load().limits)} {code}"
 
 
 def time_candidates(

@@ -1,6 +1,8 @@
 """The adapter for TensorFlow: custom ops, their gradients, and autodiff."""
 
+import ctypes
 import functools
+import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,7 +12,9 @@ import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.backend import GRADIENT_RULES, Schedule, Tensor
+from keras_fused.native.adapter import GRADIENT_RULES, Forward, Tensor
+from keras_fused.native.exporting import ADVICE, called_by_exporter
+from keras_fused.native.tensorflow_abi import abi_of
 
 deterministic = is_op_determinism_enabled
 allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
@@ -23,9 +27,20 @@ _REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
 _ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
 
 
-def abi() -> dict[str, Any]:
-    """Returns what a build must have been compiled against."""
-    return {"tensorflow": tf.__version__, "cxx11_abi": tf.sysconfig.CXX11_ABI_FLAG}
+@functools.cache
+def abi() -> str:
+    """Names the op library that this TensorFlow needs."""
+    return abi_of(Path(tf.__file__).parent)
+
+
+def tracing() -> bool:
+    """Returns whether a function is being traced."""
+    return not tf.executing_eagerly()
+
+
+def exporting() -> bool:
+    """Returns whether what is being traced is for a file."""
+    return tracing() and called_by_exporter()
 
 
 def compiling() -> bool:
@@ -51,9 +66,9 @@ def seed_operand(words: Any) -> Tensor:
     return words + tf.cast(number, "int64") * tf.constant([_REPLICA_STRIDE, 0], "int64")
 
 
-def per_shard(function: Callable[[Any, Any, bool], Any], rows: Any, whole: Any) -> Any:
-    """Returns `function(rows, whole, split=False)`. A strategy has split the rows already."""
-    return function(rows, whole, False)
+def shards() -> int:
+    """Returns 1, since a strategy has split the batch already."""
+    return 1
 
 
 def replica() -> Tensor:
@@ -70,31 +85,57 @@ def all_reduce(x: Tensor) -> Tensor:
     return tf.ensure_shape(total, x.shape)
 
 
-def gpu_indices() -> list[int]:
-    """Returns the CUDA indices of the GPUs in use."""
+def gpus() -> dict[int, int]:
+    """Returns the compute capability of each GPU in use, by its CUDA index."""
     tf.config.list_logical_devices()  # TensorFlow must be the first to set up each GPU
-    return [int(gpu.name.rpartition(":")[2]) for gpu in tf.config.get_visible_devices("GPU")]
+    found = {}
+    for gpu in tf.config.get_visible_devices("GPU"):
+        major, minor = tf.config.experimental.get_device_details(gpu)["compute_capability"]
+        found[int(gpu.name.rpartition(":")[2])] = 10 * major + minor
+    return found
 
 
-def register(folder: Path, module: Any) -> None:
+def register(module: Any, op_library: Path) -> None:
     """Loads the op library, and registers a gradient for each op."""
     try:
-        library = tf.load_op_library(str(folder / "libkeras_fused_tensorflow.so"))
+        library = tf.load_op_library(str(op_library))
     except tf.errors.NotFoundError as error:
         raise ImportError(error.message) from None
+    refusal = ctypes.CDLL(str(op_library)).keras_fused_refusal
+    refusal.restype = ctypes.c_char_p
+    if reason := refusal():
+        raise ImportError(f"XLA refused a handler: {reason.decode()}")
     wrappers = {name.replace("_", "").lower(): name for name in dir(library) if name.islower()}
     for name, kernel in module.kernels().items():
         _ops[name] = kernel, getattr(library, wrappers[f"kerasfused{name.lower()}"])
         if name in GRADIENT_RULES:
             tf.RegisterGradient(f"KerasFused>{name}")(functools.partial(_gradient, name))
         else:
-            # A step of a schedule, which `custom_gradient` differentiates as a whole.
+            # A step of a region, which `custom_gradient` differentiates as a whole.
             tf.no_gradient(f"KerasFused>{name}")
+
+
+def _refuse_export(graph: Any) -> None:
+    """Makes the export of a function that is being traced, or of one around it, say what to do."""
+    if not graph.building_function or ADVICE in graph.saving_errors:
+        return
+    graph.mark_as_unsaveable(ADVICE)
+    as_graph_def = graph.as_graph_def
+
+    # The converter for LiteRT overlooks that mark, but cannot do without this method.
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        if called_by_exporter("tensorflow.lite."):
+            raise ValueError(ADVICE)
+        return as_graph_def(*args, **kwargs)
+
+    graph.as_graph_def = checked
+    _refuse_export(graph.outer_graph)
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
     """Runs a kernel as a TensorFlow op."""
     kernel, op = _ops[name]
+    _refuse_export(tf.compat.v1.get_default_graph())
     keywords = dict(arguments)
     for operand in kernel.inputs:
         if operand.optional:
@@ -162,11 +203,11 @@ def with_gradient_of(
 
 
 def custom_gradient(
-    forward: Schedule,
+    forward: Forward,
     reference: Callable[..., tuple[Tensor, Any]],
     inputs: Sequence[Tensor],
 ) -> tuple[Tensor, Any]:
-    """Returns a schedule's output and side results. Higher derivatives are the reference's."""
+    """Returns a pass's output and side results. Higher derivatives are the reference's."""
     if _in_forward_mode(inputs):
         return reference(*inputs)
     side = []
@@ -213,6 +254,28 @@ def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence
     y = tf.slice(y, [0] * 4, tf.shape(y) - empty)
     y.set_shape(shape)
     return y
+
+
+def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns an argument, which fails at run time unless it has these sizes."""
+    if exporting():
+        return x
+    own = tf.unstack(tf.shape(x))
+    wanted = [mine if size is None else size for mine, size in zip(own, shape, strict=True)]
+    if compiling():
+        # XLA drops assertions. But joining two empty tensors compares their shapes, and names both.
+        empty = [tf.zeros([*sizes, 0], x.dtype) for sizes in (wanted, own)]
+        check = tf.concat(empty, -1, "shape_of_" + re.sub(r"\W", "", name))
+    else:
+        texts = [
+            tf.strings.reduce_join(tf.as_string(each), separator=", ") for each in (wanted, own)
+        ]
+        message = tf.strings.join(
+            [f"`{name}` must have shape (", texts[0], "). Received: (", texts[1], ")"]
+        )
+        check = tf.Assert(tf.reduce_all(tf.equal(own, wanted)), [message])
+    with tf.control_dependencies([check]):
+        return tf.identity(x)
 
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from keras_fused.native.backend import Tensor
+from keras_fused.native.adapter import Tensor
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:

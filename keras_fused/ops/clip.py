@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from keras_fused import native
+from keras_fused import arguments, native
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.symbolic import symbolic
 
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from keras import ops
-
+from keras_fused import arguments
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import NO_PADDING, Padding, Window
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.chain.units import NO_PADDING, Convolution, Padding, Weights
+from keras_fused.runtime import Computation
 
 
 def image(name: str, value: Any, axis: int) -> Tensor:
@@ -24,9 +24,8 @@ def convolution_of(
     dilations: Any,
     padding_algorithm: str,
     groups: int,
-    exhaustive_search: bool,
-) -> tuple[Convolution, Tensor]:
-    """Checks a convolution of the channels-last `x`, and returns it and its wide kernel."""
+) -> tuple[Window, Tensor]:
+    """Checks a convolution of the channels-last `x`, and returns its window and its wide kernel."""
     kernel = arguments.shaped("weight", weight, (None,) * 4, arguments.wide_dtype(x))
     groups = arguments.integer("groups", groups, 1)
     if x.shape[-1] not in (None, kernel.shape[2] * groups) or kernel.shape[3] % groups:
@@ -34,14 +33,14 @@ def convolution_of(
             f"`weight` must be (height, width, {x.shape[-1]} / groups, a multiple of groups). "
             f"Received: shape {tuple(kernel.shape)}, groups={groups}"
         )
-    convolution = Convolution(
+    window = Window.of(
+        kernel.shape[:2],
         arguments.pair("strides", strides),
         _padding(paddings, padding_algorithm),
         arguments.pair("dilations", dilations),
-        exhaustive_search=arguments.flag("exhaustive_search", exhaustive_search),
     )
-    convolution.output_size(x.shape[1:3], kernel.shape)
-    return convolution, kernel
+    window.output_shape(x.shape, None)
+    return window, kernel
 
 
 def _padding(paddings: Any, algorithm: str) -> Padding:
@@ -60,8 +59,14 @@ def _padding(paddings: Any, algorithm: str) -> Padding:
     return (height, height), (width, width)
 
 
-def scale_and_bias(suffix: str, scale: Any, bias: Any, x: Tensor) -> Weights:
-    """Returns `x * scale + bias` as a frozen batch norm, for a branch with no epsilon."""
-    scale = arguments.per_channel(f"scale{suffix}", scale, x)
-    bias = arguments.per_channel(f"bias{suffix}", bias, x)
-    return Weights(gamma=scale, beta=bias, mean=ops.zeros_like(bias), variance=ops.ones_like(bias))
+def scale_and_bias(c: Computation, x: Value, suffix: str, scale: Any, bias: Any) -> Value:
+    """Adds `x * scale + bias` as a frozen batch norm that has no epsilon."""
+
+    def vector(name: str, value: Any) -> Value:
+        return c.weight(name, arguments.per_channel(name + suffix, value, c.constants[x]), x)
+
+    gamma, beta = vector("scale", scale), vector("bias", bias)
+    statistics = tuple(
+        c.weight(n, fill, x, gamma.shape) for n, fill in [("mean", 0.0), ("var", 1.0)]
+    )
+    return c.norm(x, len(x.shape) - 1, "frozen", gamma, beta=beta, statistics=statistics).output

@@ -4,19 +4,13 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_fused import native
+from keras_fused import arguments
+from keras_fused.ir.nodes import Activation, Add, Value
+from keras_fused.ir.settings import RELU
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.chain import reference, schedule
-from keras_fused.ops.chain.convolutions import Convolver, choose_convolver
-from keras_fused.ops.chain.direct import DirectRecord, Term
-from keras_fused.ops.chain.gradient import Backflow
-from keras_fused.ops.chain.norm import NormRows
-from keras_fused.ops.chain.units import RELU, Convolution, Weights
 from keras_fused.ops.convolution_arguments import convolution_of, image
-
-# Checked operands by argument name. A shortcut's `residual_input` goes by `bn2_input`.
-_Operands = dict[str, Tensor]
+from keras_fused.runtime import Computation
+from keras_fused.runtime.gradients import compute_gradients
 
 
 class DconvGradients(NamedTuple):
@@ -98,107 +92,45 @@ def fused_dconv_drelu_dbn(
     axis = arguments.channel_axis(data_format)
     first = arguments.floats("bn1_input", bn1_input)
     x = image("bn1_input", first, axis)
-    convolution, kernel = convolution_of(
-        x, weight, strides, paddings, dilations, padding_algorithm, groups, exhaustive_search
+    window, kernel = convolution_of(
+        x, weight, strides, paddings, dilations, padding_algorithm, groups
     )
-    *shape, filters = convolution.output_shape(x.shape, kernel.shape)
-    shape.insert(axis % 4, filters)
+    shape = arguments.move_size(window.output_shape(ops.shape(x), kernel.shape[3]), -1, axis)
     grad = arguments.shaped("grad_output", grad_output, shape, arguments.dtype_of(x))
-    operands = {
-        "grad_output": arguments.move_axis(grad, axis, -1),
-        "weight": kernel,
-        "bn1_input": x,
-    }
+    c = Computation()
+    differentiated: list[Value] = []
 
     def take_image(name: str, value: Tensor) -> Tensor:
         return arguments.move_axis(arguments.like(name, value, first), axis, -1)
 
-    def take_vectors(prefix: str, **values: Tensor) -> None:
-        for name, value in values.items():
-            operands[prefix + name] = arguments.per_channel(prefix + name, value, x)
-
-    take_vectors("bn1_", mean=bn1_mean, inv_std=bn1_inv_std, gamma=bn1_gamma, beta=bn1_beta)
-    if bn1_eqscale is not None or bn1_eqbias is not None:
-        take_vectors("bn1_", eqscale=bn1_eqscale, eqbias=bn1_eqbias)
-    if conv_input is not None:
-        operands["conv_input"] = take_image("conv_input", conv_input)
-    if fuse_shortcut:
-        operands["bn2_input"] = take_image("residual_input", residual_input)
-    if fuse_dual:
-        operands["bn2_input"] = take_image("bn2_input", bn2_input)
-        take_vectors("bn2_", mean=bn2_mean, inv_std=bn2_inv_std, gamma=bn2_gamma, beta=bn2_beta)
-    if fuse_add:
-        operands["grad_output_add"] = take_image("grad_output_add", grad_output_add)
-
-    if native.enabled():
-        grads = native.backend().with_gradient_of(
-            lambda *values: _reference(convolution, dict(zip(operands, values, strict=True))),
-            list(operands.values()),
-            lambda *values: _fused(convolution, dict(zip(operands, values, strict=True))),
+    def normalized(bn: str, tensor: Tensor, **vectors: Tensor) -> Value:
+        y = c.tensor(tensor)
+        gamma, beta, *given = (
+            c.weight(name, arguments.per_channel(f"{bn}_{name}", vector, x), y)
+            for name, vector in vectors.items()
         )
-    else:
-        grads = _reference(convolution, operands)
-    found = DconvGradients(*grads)
+        differentiated.extend([y, gamma, beta])
+        return c.norm(y, 3, "given", gamma, beta=beta, statistics=tuple(given)).output
+
+    vectors = {"gamma": bn1_gamma, "beta": bn1_beta, "mean": bn1_mean, "inv_std": bn1_inv_std}
+    if bn1_eqscale is not None or bn1_eqbias is not None:
+        vectors |= {"eqscale": bn1_eqscale, "eqbias": bn1_eqbias}
+    z = normalized("bn1", x, **vectors)
+    if fuse_shortcut:
+        differentiated.append(c.tensor(take_image("residual_input", residual_input)))
+        z = c.pointwise(Add, z, differentiated[-1])
+    if fuse_dual:
+        vectors = {"gamma": bn2_gamma, "beta": bn2_beta, "mean": bn2_mean, "inv_std": bn2_inv_std}
+        z = c.pointwise(Add, z, normalized("bn2", take_image("bn2_input", bn2_input), **vectors))
+    activated, weights = c.pointwise(Activation, z, function=RELU), c.weight("weight", kernel, z)
+    search = arguments.flag("exhaustive_search", exhaustive_search)
+    output = c.conv(activated, 3, weights, window, exhaustive_search=search)
+    upstream = {output: arguments.move_axis(grad, axis, -1)}
+    if fuse_add:
+        upstream[activated] = take_image("grad_output_add", grad_output_add)
+    known = {} if conv_input is None else {activated: take_image("conv_input", conv_input)}
+    found = DconvGradients(*compute_gradients(c, upstream, known, [weights, *differentiated]))
     return found._replace(
         grad_bn1_input=arguments.move_axis(found.grad_bn1_input, -1, axis),
         grad_bn2_input=arguments.move_axis(found.grad_bn2_input, -1, axis),
     )
-
-
-def _term(operands: _Operands, bn: str) -> Term:
-    x, gamma = operands[f"{bn}_input"], operands.get(f"{bn}_gamma")
-    if gamma is None:
-        return Term(Convolver(), Weights(), x, None)
-    mean, inv_std, beta = (operands[f"{bn}_{name}"] for name in ("mean", "inv_std", "beta"))
-    affine = (mean, gamma * inv_std, beta)
-    if f"{bn}_eqscale" in operands:
-        affine = (ops.zeros_like(mean), operands[f"{bn}_eqscale"], operands[f"{bn}_eqbias"])
-    table = NormRows(*affine, mean, inv_std, variance=ops.zeros_like(mean)).table()
-    return Term(Convolver(), Weights(gamma=gamma, beta=beta), x, table)
-
-
-def _fused(convolution: Convolution, operands: _Operands) -> list[Tensor]:
-    terms = [_term(operands, bn) for bn in ("bn1", "bn2") if f"{bn}_input" in operands]
-    convolver = choose_convolver(convolution, operands["weight"], terms[0].y)
-    backflows = [convolver.backward(operands["grad_output"])]
-    if "grad_output_add" in operands:
-        backflows.append(Backflow.through(operands["grad_output_add"]))
-    record = DirectRecord(terms, RELU, operands.get("conv_input"))
-    (grad_weight, *_), unwound = schedule.dconv_drelu_dbn(backflows, record)
-    grads = [grad_weight]
-    for term, backflow, found in zip(terms, unwound.backflows, unwound.gradients, strict=True):
-        grads += [backflow.to_input(term.y).gated(), found.gamma, found.beta]
-    return [grad for grad in grads if grad is not None]
-
-
-def _normalized(x: Tensor, mean: Tensor, inv_std: Tensor) -> Tensor:
-    """Normalises by the given statistics, which autodiff then treats as those of `x`."""
-
-    def follow(given: Tensor, taken: Tensor) -> Tensor:
-        return ops.stop_gradient(given - taken) + taken
-
-    centered = x - follow(mean, reference.channel_mean(x))
-    return centered * ops.rsqrt(follow(inv_std**-2, reference.channel_mean(ops.square(centered))))
-
-
-def _reference(convolution: Convolution, operands: _Operands) -> list[Tensor]:
-    parts = [f"{bn}_{part}" for bn in ("bn1", "bn2") for part in ("input", "gamma", "beta")]
-    names = [name for name in ("weight", *parts) if name in operands]
-
-    def branch(given: _Operands, bn: str) -> Tensor:
-        x = arguments.widen(given[f"{bn}_input"])
-        if f"{bn}_gamma" not in given:
-            return x
-        normalized = _normalized(x, given[f"{bn}_mean"], given[f"{bn}_inv_std"])
-        return normalized * given[f"{bn}_gamma"] + given[f"{bn}_beta"]
-
-    def forward(*values: Tensor) -> list[Tensor]:
-        given = operands | dict(zip(names, values, strict=True))
-        z = branch(given, "bn1") + (branch(given, "bn2") if "bn2_input" in given else 0)
-        activated = ops.cast(reference.activate(z, RELU), given["bn1_input"].dtype)
-        return [reference.convolve(activated, given["weight"], convolution), activated][
-            : len(upstream)
-        ]
-
-    upstream = [operands[name] for name in ("grad_output", "grad_output_add") if name in operands]
-    return native.backend().vjp(forward, [operands[name] for name in names], upstream)

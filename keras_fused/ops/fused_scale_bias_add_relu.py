@@ -1,11 +1,12 @@
 """The end of a residual block, once its statistics are known."""
 
+from keras_fused import arguments
+from keras_fused.ir.nodes import Activation, Add
+from keras_fused.ir.settings import RELU
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.chain import run_chain
-from keras_fused.ops.chain.units import RELU, Branch, Unit, Weights
 from keras_fused.ops.convolution_arguments import scale_and_bias
 from keras_fused.ops.symbolic import symbolic
+from keras_fused.runtime import Computation, compute
 
 
 @symbolic
@@ -44,9 +45,9 @@ def fused_scale_bias_add_relu(
     x1, x2 = (arguments.move_axis(x, axis, -1) for x in (x1, arguments.like("x2", x2, x1)))
     if fuse_dual is None:
         fuse_dual = scale2 is not None or bias2 is not None
-    weights = [
-        scale_and_bias("1", scale1, bias1, x1),
-        scale_and_bias("2", scale2, bias2, x1) if fuse_dual else Weights(),
-    ]
-    out, _ = run_chain([Unit(Branch(), RELU, shortcut=Branch())], [x2, x1], weights)
+    c = Computation()
+    main, shortcut = scale_and_bias(c, c.tensor(x1), "1", scale1, bias1), c.tensor(x2)
+    if fuse_dual:
+        shortcut = scale_and_bias(c, shortcut, "2", scale2, bias2)
+    (out,) = compute(c, c.pointwise(Activation, c.pointwise(Add, main, shortcut), function=RELU))
     return arguments.move_axis(out, -1, axis)

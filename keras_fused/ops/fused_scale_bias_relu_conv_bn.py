@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_fused import native
+from keras_fused import arguments, native
+from keras_fused.ir.nodes import Activation
+from keras_fused.ir.settings import RELU
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
-from keras_fused.ops.chain import reference, run_chain
-from keras_fused.ops.chain.units import RELU, Branch, Unit, Weights
 from keras_fused.ops.convolution_arguments import convolution_of, image, scale_and_bias
-from keras_fused.ops.moving_average import moving_average
+from keras_fused.runtime import Computation, compute, statistics
 
 
 class ConvBNOutputs(NamedTuple):
@@ -70,9 +69,10 @@ def fused_scale_bias_relu_conv_bn(
     """
     axis = arguments.channel_axis(data_format)
     x = image("x", x, axis)
-    convolution, kernel = convolution_of(
-        x, weight, strides, paddings, dilations, padding_algorithm, groups, exhaustive_search
+    window, kernel = convolution_of(
+        x, weight, strides, paddings, dilations, padding_algorithm, groups
     )
+    search = arguments.flag("exhaustive_search", exhaustive_search)
     momentum = arguments.number("momentum", momentum, 0, 1)
     epsilon = arguments.number("epsilon", epsilon, 0)
     gamma = arguments.per_channel("bn_scale", bn_scale, kernel)
@@ -80,24 +80,26 @@ def fused_scale_bias_relu_conv_bn(
     running_mean = arguments.per_channel("running_mean", running_mean, kernel)
     running_var = arguments.per_channel("running_var", running_var, kernel)
 
-    units = [Unit(Branch(convolution, epsilon), raw=True)]
-    weights = [Weights(kernel, gamma=gamma, beta=beta)]
+    c = Computation()
+    y = c.tensor(x)
     if scale is not None or bias is not None:
-        units.insert(0, Unit(Branch(), RELU))
-        weights.insert(0, scale_and_bias("", scale, bias, x))
-    out, (*_, moments) = run_chain(units, [x], weights)
-    assert moments
-    mean, variance, _ = moments
+        y = c.pointwise(Activation, scale_and_bias(c, y, "", scale, bias), function=RELU)
+    y = c.conv(y, 3, c.weight("weight", kernel, y), window, exhaustive_search=search)
+    weights = {"gamma": c.weight("bn_scale", gamma, y), "beta": c.weight("bn_bias", beta, y)}
+    norm = c.norm(y, 3, "measure", **weights, epsilon=epsilon)
+    assert norm.moments
+    out, *measured, rows = compute(c, norm.output, *norm.moments)
+    mean, variance = measured
     if native.enabled():
         mean, variance = native.backend().with_gradient_of(
-            lambda y: list(reference.moments(arguments.widen(y))[:2]), [out], lambda _: moments[:2]
+            lambda y: statistics.moments(arguments.widen(y)), [out], lambda _: measured
         )
     inv_std = ops.rsqrt(variance + epsilon)
     eq_scale = gamma * inv_std
     return ConvBNOutputs(
         arguments.move_axis(out, -1, axis),
-        moving_average(running_mean, mean, momentum, ops.shape(out)),
-        moving_average(running_var, variance, momentum, ops.shape(out)),
+        statistics.moving_average(running_mean, mean, momentum, rows),
+        statistics.moving_average(running_var, variance, momentum, rows),
         mean,
         inv_std,
         eq_scale,

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from types import SimpleNamespace
 
-from keras import ops
-
-from keras_fused import native
+from keras_fused import arguments, native
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.symbolic import symbolic
+from keras_fused.runtime.reference import shuffle
 
 
 @symbolic
@@ -29,7 +27,7 @@ def shuffle_channel(x: Tensor, groups: int, data_format: str | None = None) -> T
     axis = shuffled_axis(x.shape, groups, data_format)
     if native.enabled():
         return native.call("ShuffleChannel", x=x, groups=groups, axis=axis)
-    return _reference(x, groups, axis)
+    return shuffle(x, groups, axis)
 
 
 def shuffle_channel_grad(
@@ -40,7 +38,7 @@ def shuffle_channel_grad(
     axis = shuffled_axis(grad.shape, groups, data_format)
     if native.enabled():
         return native.call("ShuffleChannelGrad", x=grad, groups=groups, axis=axis)
-    return native.backend().vjp(lambda x: _reference(x, groups, axis), [grad], grad)[0]
+    return native.backend().vjp(lambda x: shuffle(x, groups, axis), [grad], grad)[0]
 
 
 def shuffled_axis(shape: Sequence[int | None], groups: int, data_format: str | None) -> int:
@@ -54,12 +52,6 @@ def shuffled_axis(shape: Sequence[int | None], groups: int, data_format: str | N
             f"`groups` must divide the {shape[axis]} channels. Received: groups={groups}"
         )
     return axis
-
-
-def _reference(x: Tensor, groups: int, axis: int) -> Tensor:
-    shape = ops.shape(x)
-    grouped = ops.reshape(x, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
-    return ops.reshape(arguments.move_axis(grouped, axis, axis + 1), shape)
 
 
 @native.gradient_of("ShuffleChannel")

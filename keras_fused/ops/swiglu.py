@@ -5,9 +5,8 @@ from types import SimpleNamespace
 
 from keras import ops
 
-from keras_fused import native
+from keras_fused import arguments, native
 from keras_fused.native import Tensor
-from keras_fused.ops import arguments
 from keras_fused.ops.symbolic import symbolic
 
 

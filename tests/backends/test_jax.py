@@ -10,7 +10,7 @@ from portable import assert_near, normal, results, to_numpy
 from samples import every_layer, mobile_network
 
 import keras_fused as kf
-from keras_fused.native import library, mode
+from keras_fused.native import builds, library, mode
 
 if keras.backend.backend() != "jax":
     pytest.skip("needs KERAS_BACKEND=jax", allow_module_level=True)
@@ -89,7 +89,7 @@ def test_the_search_runs_while_tracing(generation):
     block = kf.FusedConvBNReLUBlock(64, 1, exhaustive_search=True, dtype="mixed_bfloat16")
     block.build((8, 8, 8, 16))
     assert np.isfinite(to_numpy(results(block, normal((8, 8, 8, 16)))[0])).all()
-    assert list((library.cache_folder() / "search").glob("*.json"))
+    assert list((builds.cache_folder() / "search").glob("*.json"))
 
 
 @pytest.fixture
@@ -153,7 +153,7 @@ class Tpu:
 @pytest.mark.parametrize(
     ("patch", "cause"),
     [
-        ((calls, "ffi_version", lambda: (0, 1)), "JAX has 0.1"),
+        ((calls, "ffi_version", lambda: (0, 0)), "JAX has 0.0"),
         ((calls, "ffi_version", lambda: (1, 9)), "JAX has 1.9"),
         ((jax, "local_devices", lambda: [Tpu]), "TPU v5"),
     ],

@@ -86,6 +86,7 @@ def test_a_mask_runs_the_stock_batch_norm(mode):
     assert_near(kf.FusedBatchNormReLU()(x, training=True), stock)
 
 
+@pytest.mark.release
 def test_demo(capsys):
     main(["demo", "--epochs", "4"])
     found = re.findall(r"(\w+): test accuracy ([\d.]+)%, [\d.]+ ms a step", capsys.readouterr().out)
@@ -94,6 +95,7 @@ def test_demo(capsys):
 
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch has only the reference")
 @pytest.mark.parametrize("options", [["swiglu", "rrelu", "tiny"], ["tiny", "--fuse", "--predict"]])
+@pytest.mark.release
 def test_bench(options, monkeypatch, tmp_path, capsys):
     from keras_fused.bench import measure, networks
 

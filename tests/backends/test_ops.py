@@ -7,7 +7,7 @@ from keras import ops
 from portable import assert_near, normal, to_numpy, with_gradients
 
 import keras_fused as kf
-from keras_fused.ops.arguments import cast
+from keras_fused.arguments import cast
 
 X, Y = normal((4, 3, 5, 12)), normal((4, 3, 5, 12), 1)
 VECTORS = [normal(12, seed) for seed in range(4)]

@@ -47,6 +47,7 @@ main(["info"])
 @pytest.mark.parametrize(
     "other", sorted({"tensorflow", "jax", "torch"} - {keras.backend.backend()})
 )
+@pytest.mark.release
 def test_a_model_loads_on_another_backend(other, tmp_path):
     if not importlib.util.find_spec(other):
         pytest.skip(f"needs {other}")

@@ -7,14 +7,24 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import assert_same, batch_for, check_fused, conv_norm, kernels_of, model_of, results
+from fusing import (
+    assert_same,
+    batch_for,
+    check_fused,
+    conv_norm,
+    kernels_of,
+    model_of,
+    patterns,
+    results,
+)
 from helpers import assert_close, graph_ops, kernels_in, normal
 from keras import layers, ops
 from processes import python
 
 import keras_fused as kf
+from keras_fused.bench.kits import stock_swiglu
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 
 def classifier(**conv_options):
@@ -102,9 +112,10 @@ def test_nothing_else_about_the_model_changes(tmp_path):
     stock = described(model, "stock")
     kf.fuse(model)(normal((2, 6, 6, 8), "float64"))
     assert described(model, "fused") == stock
-    assert not {"call", "export"} & {*vars(kf.unfuse(model)), *vars(model.layers[0])}
+    assert "call" not in {*vars(kf.unfuse(model)), *vars(model.layers[0])}
 
 
+@pytest.mark.release
 def test_checkpoints_load_without_the_package(tmp_path):
     model, paths = kf.fuse(classifier()), [tmp_path / "a.keras", tmp_path / "a.weights.h5"]
     savers = [
@@ -150,13 +161,17 @@ def add_lora(model):
         add_lora,
         lambda model: setattr(model.layers[2], "activity_regularizer", keras.regularizers.L2()),
         lambda model: setattr(model.layers[2], "momentum", 0.1),
+        lambda model: setattr(model.layers[2], "scale", False),
+        lambda model: setattr(model.layers[7], "use_bias", False),
+        lambda model: setattr(model.layers[1], "activation", keras.activations.tanh),
+        lambda model: setattr(model.layers[1], "convolution_op", lambda x, kernel: x),
         lambda model: setattr(model.get_layer("inner"), "negative_slope", 0.5),
     ],
 )
 def test_changes_after_fuse(change):
     model = kf.fuse(classifier())
     x = batch_for(model)
-    model(x)
+    results(model, x, True)
     change(model)
     ours, losses = results(model, x, True), model.losses
     assert_same(ours, results(kf.unfuse(model), x, True))
@@ -166,12 +181,15 @@ def test_changes_after_fuse(change):
 def test_quantizing_after_fuse():
     keras.config.set_dtype_policy("float32")
     keras.config.set_floatx("float32")
-    model = kf.fuse(
-        model_of(lambda x: ops.relu(layers.BatchNormalization()(layers.Dense(8)(x))), (8,))
-    )
-    model.quantize("int8")
+    model = model_of(lambda x: layers.Dense(8)(stock_swiglu(layers.Dense(32)(x))), (8,))
     x = batch_for(model)
-    assert_close(model(x), kf.unfuse(model)(x), 1e-5)
+    before = kf.fuse(model)(x)
+    model.compile(jit_compile=False)
+    assert patterns(kf.fusion_report(model)) == ["gated MLP"]
+    model.quantize("int8")
+    assert patterns(kf.fusion_report(model)) == ["SwiGLU"]
+    ours, stock = model(x), kf.unfuse(model)(x)
+    assert np.linalg.norm(ours - stock) < 0.1 * np.linalg.norm(before - stock)
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float32"])

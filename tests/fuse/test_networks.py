@@ -14,7 +14,7 @@ from twin import POLICIES, watch_units
 
 import keras_fused as kf
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 
 def application(name):
@@ -50,7 +50,9 @@ NETWORKS["U-Net"] = lambda: model_of(unet, (16, 16, 3))
 NETWORKS["subclassed"] = lambda: model_of(lambda x: Residual(16)(Residual(16, 2)(Residual()(x))))
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.release] * (name in NAMES)) for name in NETWORKS]
+)
 def test_network(name):
     model = NETWORKS[name]()
     report = check_fused(model, inside=[Residual], tolerance=1e-6)
@@ -157,6 +159,7 @@ def imagenet_resnet50(weights):
         *((p, d) for d, p in POLICIES.items() if p != "float32"),
     ],
 )
+@pytest.mark.release
 def test_imagenet_weights_on_photographs(policy, precision):
     import huggingface_hub
     import safetensors.numpy

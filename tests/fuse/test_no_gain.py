@@ -1,5 +1,7 @@
 """What `fuse` leaves because the framework runs it as fast."""
 
+import dataclasses
+
 import pytest
 from fusing import (
     assert_same,
@@ -15,10 +17,8 @@ from helpers import HAS_GPU
 from keras import layers, ops
 
 import keras_fused as kf
-from keras_fused import native
 from keras_fused.bench.kits import stock_shuffle, stock_swiglu
-from keras_fused.rewrite import replay
-from keras_fused.rewrite.group import against_onednn
+from keras_fused.native import library
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -28,7 +28,8 @@ def norm(x):
 
 
 def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
-    monkeypatch.setattr(native, "has_gpu", lambda: True)
+    loaded = dataclasses.replace(library.load(), gpus=[library.Gpu("A100", 80, 80, 164)])
+    monkeypatch.setattr(library, "_outcome", lambda: loaded)
 
     def network(x):
         return stock_swiglu(stock_shuffle(ops.relu(conv_norm(x, 8, 3)), 4))
@@ -49,7 +50,7 @@ def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
         (2, "2 convolutions, batch norm, activation"),
     ],
 )
-def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
+def test_squeeze_and_excite_ends_a_chain(size, pattern, pretend):
     """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
 
     def network(x):
@@ -58,15 +59,13 @@ def test_squeeze_and_excite_ends_a_chain(size, pattern, monkeypatch):
 
     model = model_of(network)
     stock = results(model, batch_for(model), True)
-    monkeypatch.setattr(native, "has_gpu", lambda: True)
-    monkeypatch.setattr(native, "against_xla", lambda: True)
+    pretend(gpu=True, xla=True)
     assert patterns(kf.fusion_report(model)) == [pattern]
     assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions(monkeypatch):
-    monkeypatch.setattr(replay, "against_onednn", against_onednn)
+def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions():
     dense = kf.fuse(model_of(conv_norm))
     mobile = kf.fuse(model_of(lambda x: norm(layers.DepthwiseConv2D(3)(conv_norm(x)))))
     assert kernels_of(dense, batch_for(dense), training=True)

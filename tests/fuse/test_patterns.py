@@ -15,7 +15,7 @@ from fusing import (
 )
 from keras import layers, ops
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 UNIT = "convolution, batch norm, activation"
 
@@ -190,6 +190,11 @@ class OwnConv(layers.Conv2D):
         return 2 * super().call(x)
 
 
+class OwnNorm(layers.BatchNormalization):
+    def call(self, x, training=None):
+        return super().call(x + 1, training=False)
+
+
 def with_lora(x):
     conv = layers.Conv2D(8, 1, lora_rank=2)
     return norm(conv(x))
@@ -207,6 +212,7 @@ def read_twice(x):
         (lambda x: [y := layers.Conv2D(8, 1)(x), norm(y)], ["something else reads its output"]),
         (with_lora, ["it uses LoRA"]),
         (lambda x: norm(OwnConv(8, 1)(x)), ["it is not a stock layer"]),
+        (lambda x: conv_norm(OwnNorm()(x)), ["it is not a stock layer"]),
         (lambda x: conv_norm(x, activity_regularizer="l2"), ["it has an activity regularizer"]),
         (lambda x: conv_norm(x, activation="relu"), ["it has an activation of its own"]),
         (

@@ -16,7 +16,7 @@ from keras import layers, ops
 import keras_fused as kf
 from keras_fused.bench.kits import stock_shuffle
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 SHUFFLES = {
     "layers": lambda x: layers.Reshape((6, 6, 8))(
@@ -87,7 +87,8 @@ def dense(x, units=12, **options):
         (lambda x: dense(halves(dense(x), 0, axis=1)), "SwiGLU"),
         (lambda x: dense(ops.silu(dense(x)) * dense(x + 1)), "SwiGLU"),
         (lambda x: dense(halves(dense(x, lora_rank=2), 0)), "SwiGLU"),
-        (lambda x: dense(halves(dense(x), 0), activation="relu"), "SwiGLU"),
+        (lambda x: dense(halves(dense(x), 0), activation="relu"), "gated MLP"),
+        (lambda x: dense(halves(dense(x), 0), activation="gelu"), "SwiGLU"),
         (lambda x: [y := halves(dense(x), 0), dense(y)], "SwiGLU"),
     ],
 )

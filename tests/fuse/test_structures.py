@@ -1,6 +1,9 @@
 """Each way to put a model together, and each bad input."""
 
+import concurrent.futures
+import functools
 import sys
+import warnings
 
 import keras
 import numpy as np
@@ -15,16 +18,15 @@ from fusing import (
     kernels_of,
     model_of,
     patterns,
-    reasons,
     results,
 )
 from helpers import normal
 from keras import layers, ops
-from samples import randomize
 
 import keras_fused as kf
+from keras_fused.frontend import behaviour
 
-pytestmark = pytest.mark.usefixtures("float64")
+pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 X = (4, 6, 6, 8)
 
@@ -40,8 +42,8 @@ def sequential(*extra):
 
 def test_sequential_with_a_nested_backbone():
     report = check_fused(sequential(inner := backbone((None, None, 8))), normal(X, "float64"))
-    assert len(report.fused) == 2
-    assert all(name.startswith(f"{inner.name}/") for name in report.fused[1].layers)
+    (chain,) = report.fused
+    assert [name.startswith(f"{inner.name}/") for name in chain.layers] == [False] * 3 + [True] * 7
 
 
 class Task(keras.Model):
@@ -75,7 +77,7 @@ def test_a_functional_subclass_keeps_its_call():
         def call(self, x, training=None):
             return 2 * super().call(x)
 
-    assert "inside=[Doubled]" in reasons(check_fused(Doubled()))[0]
+    assert patterns(check_fused(Doubled())) == ["3 convolutions, 3 batch norms, sum, 2 activations"]
 
 
 @pytest.mark.parametrize("pack", [list, tuple, lambda xs: dict(zip("ba", xs, strict=True))])
@@ -157,85 +159,48 @@ def test_a_sum_of_two_dtypes_is_promoted_as_in_stock():
     np.testing.assert_allclose(ours, stock, atol=1e-5)
 
 
-def test_subclassed_blocks():
-    model = model_of(lambda x: Residual()(Residual(8, 2)(x)))
-    hidden = reasons(kf.fusion_report(model))
-    assert hidden == ["it is hidden in a subclassed layer: pass inside=[Residual]"] * 9
-    assert len(kf.fusion_report(model, [Residual]).fused) == 2
-    assert not kernels_of(model, batch_for(model))
-    report = check_fused(model, inside=[Residual])
-    assert patterns(report)[0] == "3 convolutions, 2 batch norms, sum, 2 activations"
-    assert not report.left
-    assert not kernels_of(kf.unfuse(model), batch_for(model))
-
-
-def test_a_subclassed_model_and_a_setting_that_changes():
-    class Net(keras.Model):
+def test_a_gan_without_a_call():
+    class Gan(keras.Model):
         def __init__(self):
             super().__init__()
-            self.norm, self.block = layers.BatchNormalization(), Residual()
+            self.generator, self.critic = backbone(), backbone()
 
-        def call(self, x, training=False):
-            y = self.block(self.norm(x["image"]))
-            return {"y": y * 2 if training else y}
-
-    model, x = Net(), {"image": normal(X, "float64")}
-    model(x)
-    randomize(model)
-    assert len(check_fused(model, x, (Net, Residual)).fused) == 2
-    model.block.adds = False
-    ours = results(model, x, True)
-    assert_same(ours, results(kf.unfuse(model), x, True))
+    gan = kf.fuse(Gan())
+    assert kernels_of(gan.generator, batch_for(gan.generator))
+    assert kernels_of(gan.critic, batch_for(gan.critic))
+    report = kf.fusion_report(gan)
+    assert (len(report.fused), report.active) == (2, True)
 
 
-class Untraceable(Residual):
-    def __init__(self, action):
-        super().__init__()
-        self.action, self.count = action, self.add_weight((), trainable=False)
+def test_threads_leave_python_and_keras_as_they_were():
+    def state():
+        return sys.getrecursionlimit(), *(dict(vars(c)) for c in (keras.Layer, keras.Operation))
 
-    def build(self, input_shape):
-        Residual.call(self, keras.Input(batch_shape=input_shape))
-
-    def call(self, x, training=None):
-        extra = self.action(self, x)
-        return super().call(x, training) + (extra if ops.is_tensor(extra) else 0)
+    models, before = [model_of(Residual()) for _ in range(8)], state()
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        reports = list(pool.map(lambda model: kf.fusion_report(kf.fuse(model)), models))
+    assert [len(report.fused) for report in reports] == [1] * 8
+    assert state() == before
 
 
-@pytest.mark.parametrize(
-    ("action", "cause"),
-    [
-        (lambda self, x: tf.tanh(x), "KerasTensor"),
-        (lambda self, x: keras.random.normal((), dtype="float64", seed=1), "does not stem"),
-        (lambda self, x: self.count.assign_add(1) is None, "it changes"),
-        (
-            lambda self, x: isinstance(x, keras.KerasTensor) and vars(self).update(last=x),
-            "it changes `last`",
-        ),
-        (lambda self, x: self.add_loss(ops.sum(x)), "add_loss"),
-    ],
-)
-def test_a_class_that_cannot_be_traced(action, cause):
-    model = model_of(lambda x: Untraceable(action)(conv_norm(x)))
-    before = [dict(vars(each)) for each in (model, model.layers[-1])]
-    with pytest.raises(ValueError, match=f"(?s)Leave it out of `inside`.*{cause}"):
-        kf.fuse(model, [Untraceable])
-    for each, attributes in zip((model, model.layers[-1]), before, strict=True):
-        assert all(attributes[name] is value for name, value in vars(each).items())
-    assert not kernels_of(model, batch_for(model))
-
-
-def test_a_call_for_its_side_effect_cannot_be_traced():
-    class Watching(layers.Layer):
-        def build(self, input_shape):
-            self.norm = layers.BatchNormalization(name="watcher")
-            self.norm.build(input_shape)
-
-        def call(self, x):
-            self.norm(x)
-            return x * 2
-
-    with pytest.raises(ValueError, match="calls `watcher` and drops the result"):
-        kf.fuse(model_of(Watching()), Watching)
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_newer_keras_is_checked_once(breaks, monkeypatch):
+    monkeypatch.setattr(keras, "__version__", "3.99.0")
+    monkeypatch.setattr(
+        behaviour, "is_as_expected", functools.cache(behaviour.is_as_expected.__wrapped__)
+    )
+    if breaks:
+        call = layers.BatchNormalization.call
+        monkeypatch.setattr(
+            layers.BatchNormalization,
+            "call",
+            lambda self, x, training=None, mask=None: 2 * call(self, x),
+        )
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        models = [kf.fuse(backbone()) for _ in range(2)]
+    assert ["Keras 3.99.0" in str(each.message) for each in caught] == [True] * breaks
+    assert [kf.fusion_report(model).active for model in models] == [not breaks] * 2
+    assert bool(kernels_of(models[0], batch_for(models[0]))) != breaks
 
 
 @pytest.mark.parametrize("function", [kf.fuse, kf.fusion_report])

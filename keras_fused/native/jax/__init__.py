@@ -1,6 +1,5 @@
 """The adapter for JAX."""
 
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,18 +7,21 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from keras_fused.native.backend import Tensor
+from keras_fused.native import settings
+from keras_fused.native.adapter import Tensor
+from keras_fused.native.exporting import called_by_exporter
 from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_of
-from keras_fused.native.jax.calls import call, gpu_indices, register
-from keras_fused.native.jax.sharding import all_reduce, per_shard
+from keras_fused.native.jax.calls import call, gpus, register
+from keras_fused.native.jax.sharding import all_reduce, per_shard, shards
 
 __all__ = [
     "all_reduce",
     "call",
     "custom_gradient",
-    "gpu_indices",
+    "gpus",
     "per_shard",
     "register",
+    "shards",
     "vjp",
     "with_gradient_of",
 ]
@@ -27,20 +29,27 @@ __all__ = [
 name_scope = jax.named_scope
 
 
-def abi() -> dict[str, Any]:
-    """Returns nothing: the FFI is stable, and `register` checks its version."""
-    return {}
+def abi() -> None:
+    """Returns nothing: the pybind11 module holds the handlers."""
 
 
-def compiling() -> bool:
-    """Returns whether XLA compiles what is being traced, which on JAX is the rule."""
-    return True
+def tracing() -> bool:
+    """Returns whether `jax.jit` is tracing, under which even a constant's sum is a tracer."""
+    return isinstance(jax.lax.add(np.float32(0), np.float32(0)), jax.core.Tracer)
+
+
+compiling = tracing
+
+
+def exporting() -> bool:
+    """Returns whether what is being traced is for a file."""
+    return called_by_exporter()
 
 
 def deterministic() -> bool:
     """Returns whether the user asked for results that repeat bit for bit."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    return "deterministic_ops" in flags
+    flags = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
+    return any(map(settings.xla_flag, flags))
 
 
 def allows_tf32() -> bool:
@@ -74,6 +83,11 @@ def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequenc
 def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:
     """Returns `function(x)`. JAX knows every shape while it traces."""
     return function(x)
+
+
+def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns `x`, whose shape was compared while tracing."""
+    return x
 
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:

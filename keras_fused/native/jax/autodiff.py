@@ -1,4 +1,4 @@
-"""Schedules with their own backward pass, under JAX's transformations."""
+"""Forward passes with their own backward pass, under JAX's transformations."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_fused.native.backend import Schedule, Tensor
+from keras_fused.native.adapter import Forward, Tensor
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -60,9 +60,9 @@ def with_gradient_of(
 
 
 def custom_gradient(
-    forward: Schedule, reference: Callable[..., tuple[Tensor, Any]], inputs: Sequence[Tensor]
+    forward: Forward, reference: Callable[..., tuple[Tensor, Any]], inputs: Sequence[Tensor]
 ) -> tuple[Tensor, Any]:
-    """Returns a schedule's output and side results. Higher derivatives are the reference's."""
+    """Returns a pass's output and side results. Higher derivatives are the reference's."""
 
     def output_of(*tensors: Tensor) -> Tensor:
         return reference(*tensors)[0]

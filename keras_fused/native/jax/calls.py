@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
-from keras_fused.native.backend import GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.jax import sharding
 from keras_fused.native.jax.autodiff import reverse_only
 
@@ -19,15 +19,15 @@ _TARGET = "KerasFused"
 _loaded = SimpleNamespace()
 
 
-def gpu_indices() -> list[int]:
-    """Returns the CUDA indices of the GPUs in use."""
+def gpus() -> dict[int, int]:
+    """Returns the compute capability of each GPU in use, by its CUDA index."""
     devices = jax.local_devices()
     if devices[0].platform == "cpu":
-        return []
+        return {}
     if "cuda" not in devices[0].client.platform_version:
         cause = f"JAX runs on a {devices[0].device_kind}"
         raise KernelsUnavailableError(cause, "use a CPU or an NVIDIA GPU")
-    return [device.local_hardware_id for device in devices]
+    return {d.local_hardware_id: int(d.compute_capability.replace(".", "")) for d in devices}
 
 
 def ffi_version() -> tuple[int, ...]:
@@ -36,7 +36,7 @@ def ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M\w+ (\d+)", header)))
 
 
-def register(folder: Path, module: Any) -> None:
+def register(module: Any, op_library: None) -> None:
     """Hands the handlers to XLA, unless they are too new: one such would break all of JAX."""
     ours, theirs = module.ffi_version, ffi_version()
     cause = "they were built for XLA's FFI {}.{}, and JAX has {}.{}".format(*ours, *theirs)
@@ -44,7 +44,7 @@ def register(folder: Path, module: Any) -> None:
     if ours[0] != theirs[0] or ours[1] > theirs[1]:
         raise KernelsUnavailableError(cause, cure)
     try:
-        for platform in ["cpu", "CUDA"] if gpu_indices() else ["cpu"]:
+        for platform in ["cpu", "CUDA"] if gpus() else ["cpu"]:
             jax.ffi.register_ffi_target(_TARGET, module.ffi_handler(platform == "CUDA"), platform)
     except jax.errors.JaxRuntimeError:  # this JAX has dropped our version
         raise KernelsUnavailableError(cause, cure) from None
@@ -58,7 +58,7 @@ def call(name: str, arguments: dict[str, Any]) -> Any:
     attributes = {each: int(arguments.get(each, 0)) for each in kernel.attributes}
     if name in GRADIENT_RULES:
         outputs = _on_shards(name, attributes, inputs)
-    else:  # a step of a schedule, which `custom_gradient` differentiates as a whole
+    else:  # a step of a region, which `custom_gradient` differentiates as a whole
         outputs = _launch(name, attributes, inputs)
     found = _outputs_of(name)(*(outputs.get(each.name) for each in kernel.outputs))
     return found[0] if len(found) == 1 else found
@@ -90,13 +90,16 @@ def _on_shards(name: str, attributes: dict[str, int], inputs: dict[str, Tensor])
     if attributes.get("axis") == 0 and "y" not in inputs:
         return _differentiable(name, attributes, inputs)
 
-    def run(rows: dict[str, Tensor], whole: dict[str, Tensor], split: bool) -> tuple[Any, None]:
-        if split and "seed" in whole:
+    def run(rows: dict[str, Tensor], whole: dict[str, Tensor]) -> tuple[Any, None]:
+        if "seed" in whole:
             whole = whole | {"seed": whole["seed"].at[0, 1].add(sharding.index())}
         return _differentiable(name, attributes, rows | whole), None
 
     whole = {operand: x for operand, x in inputs.items() if operand == "seed" or not x.ndim}
     rows = {operand: x for operand, x in inputs.items() if operand not in whole}
+    shards = sharding.shards()
+    if shards == 1 or not rows or any(x.ndim < 2 or len(x) % shards for x in rows.values()):
+        return _differentiable(name, attributes, inputs)
     return sharding.per_shard(run, rows, whole)[0]
 
 

@@ -10,7 +10,7 @@ import jax
 import keras
 from jax.sharding import PartitionSpec
 
-from keras_fused.native.backend import Tensor
+from keras_fused.native.adapter import Tensor
 
 
 def _axis() -> str:
@@ -27,25 +27,17 @@ def all_reduce(x: Tensor) -> Tensor:
     return jax.lax.psum(x, _axis())
 
 
-def per_shard(function: Callable[[Any, Any, bool], Any], rows: Any, whole: Any) -> Any:
-    """Returns `function(rows, whole, split)`: a pair of tensors by rows and of whole ones.
-
-    `split` says whether it sees just one shard of the rows. It does not when there is no
-    distribution, when the caller has split them already, or when they do not divide evenly.
-    """
+def shards() -> int:
+    """Returns how many ways the batch is to be split, which is 1 if the caller has split it."""
     distribution = keras.distribution.distribution()
     if distribution is None or jax.sharding.get_abstract_mesh().manual_axes:
-        return function(rows, whole, False)
-    mesh, leaves = distribution.device_mesh.backend_mesh, jax.tree.leaves(rows)
-    shards = mesh.shape[_axis()]
-    if shards == 1 or not leaves or any(x.ndim < 2 or len(x) % shards for x in leaves):
-        return function(rows, whole, False)
+        return 1
+    return int(distribution.device_mesh.backend_mesh.shape[_axis()])
+
+
+def per_shard(function: Callable[[Any, Any], Any], rows: Any, whole: Any) -> Any:
+    """Runs `function(rows, whole)` on each shard of the rows. It returns such a pair too."""
+    mesh = keras.distribution.distribution().device_mesh.backend_mesh
     specs = (PartitionSpec(_axis()), PartitionSpec())
-    split = jax.shard_map(
-        lambda x, y: function(x, y, True),
-        mesh=mesh,
-        in_specs=specs,
-        out_specs=specs,
-        check_vma=False,
-    )
+    split = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
     return split(rows, whole)

@@ -1,0 +1,195 @@
+"""`benchmark`: a user's own model, stock and fused in turns."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops, tree
+
+from keras_fused import arguments, native
+from keras_fused.bench import batches, measure
+from keras_fused.frontend import api, hooks, kinds
+from keras_fused.frontend.state import Snapshot
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class BenchmarkResult:
+    """The result of `benchmark`. It prints as a table.
+
+    Attributes:
+        stock_ms: The median time of a step, as is `fused_ms`. It is `None` if memory ran out.
+        stock_bytes: The most GPU memory in use during a step, as is `fused_bytes`. Both are `None`
+            where the backend cannot tell.
+        difference: The distance between the two sides' outputs, as a share of stock's 2-norm.
+        setting: What was timed.
+    """
+
+    stock_ms: float | None
+    fused_ms: float
+    stock_bytes: int | None
+    fused_bytes: int | None
+    difference: float | None
+    setting: str
+
+    @property
+    def speedup(self) -> float | None:
+        """How many times as fast the fused step is."""
+        return self.stock_ms and self.stock_ms / self.fused_ms
+
+    def __repr__(self) -> str:
+        def row(side: str, ms: float | None, count: int | None) -> str:
+            memory = "unknown" if count is None else f"{count / 2**30:.2f} GiB"
+            return f"{side:8}{ms:10.2f} ms{memory:>13}" if ms else f"{side:8}ran out of memory"
+
+        lines = [self.setting, f"{'Step':>21}{'Memory':>13}"]
+        lines += [row("stock", self.stock_ms, self.stock_bytes)]
+        lines += [row("fused", self.fused_ms, self.fused_bytes)]
+        if self.speedup and self.difference is not None:
+            lines.append(
+                f"{self.speedup:.2f}x the speed. The outputs differ by {self.difference:.1e}."
+            )
+        return "\n".join(lines)
+
+
+def benchmark(
+    model: keras.Model,
+    x: Any = None,
+    y: Any = None,
+    *,
+    batch_size: int | None = None,
+    training: bool = True,
+    verbose: int | str = "auto",
+) -> BenchmarkResult:
+    """Times a model's own step, stock and fused in turns, compiled as it is.
+
+    Afterwards its weights, optimizer, metrics, seeds and fused state are as they were, also after
+    an interrupt. A model that is not compiled gets a stand-in loss and SGD.
+
+    Args:
+        model: A built model, fused or not.
+        x: One batch as `fit` takes it, or a dataset, of which the first batch is used. Without it,
+            random inputs of the model's shapes are drawn.
+        y: The targets. Without them, random ones are drawn.
+        batch_size: The most rows to take. Drawn inputs have 32 by default.
+        training: Whether to time the step of `fit`, or that of `predict`.
+        verbose: 0 hides the progress bar.
+
+    Raises:
+        KernelsUnavailableError: If the kernels cannot run here.
+
+    Example:
+        >>> layers = [keras.layers.Conv2D(8, 3), keras.layers.BatchNormalization()]
+        >>> model = keras.Sequential([keras.Input((8, 8, 3)), *layers])
+        >>> kf.benchmark(model, verbose=0).difference < 1e-2
+        True
+    """
+    options = api.checked(model, (), ())
+    training = arguments.flag("training", training)
+    batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
+    if verbose not in ("auto", 0, 1, 2):
+        raise ValueError(f'`verbose` must be "auto", 0, 1 or 2. Received: verbose={verbose!r}')
+    native.load()
+    x, y, weights = batches.batch_of(model, x, y, batch_size)
+    progress = keras.utils.Progbar(3 + measure.ROUNDS, verbose=1 if verbose == "auto" else verbose)
+
+    def attempt(sides: tuple[str, ...]) -> BenchmarkResult:
+        with native.kernels("native"), _restored(model):
+            if training and not model.compiled:
+                compile_stand_in(model)
+            model.steps_per_execution = 1
+            api.install(model, api.options_of(model) or options)
+            draws = training and y is None and model.loss is not None
+            targets = batches.random_targets(model, x) if draws else y
+            return _compare(model, (x, targets, weights) if training else (x,), sides, progress)
+
+    progress.update(0)
+    try:
+        return attempt(("stock", "fused"))
+    except Exception as error:
+        if not native.backend().out_of_memory(error):
+            raise
+    return attempt(("fused",))
+
+
+def compile_stand_in(model: keras.Model) -> None:
+    """Gives a model a loss that any output has, and steps too small to overflow it."""
+    model.compile(keras.optimizers.SGD(1e-6), lambda _, output: ops.mean(ops.square(output)))
+
+
+@contextlib.contextmanager
+def _restored(model: keras.Model) -> Iterator[None]:
+    snapshot = Snapshot(model, bookkeeping=True)
+    variables = [*snapshot.variables, *hooks.global_seeds()]
+    values = [variable.numpy().copy() for variable in variables]
+    try:
+        yield
+    finally:
+        snapshot.undo()
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+
+def _switch(model: keras.Model) -> Callable[[str], None]:
+    """Returns what makes a fused model stock or fused again, and keeps its plans."""
+    held = (each for each, _ in kinds.nested_layers(model))
+    calls = [(layer, call) for layer in held if (call := api.installed(layer))]
+
+    def switch(side: str) -> None:
+        for layer, call in calls:
+            vars(layer).update(call=call) if side == "fused" else vars(layer).pop("call", None)
+
+    return switch
+
+
+def _compare(
+    model: keras.Model, batch: tuple[Any, ...], sides: tuple[str, ...], progress: Any
+) -> BenchmarkResult:
+    driver, switch, training = measure.driver(), _switch(model), len(batch) > 1
+    stepper, steps, outputs = driver.Stepper(model, batch), {}, {}
+    for side in sides:
+        switch(side)
+        with _restored(model):
+            outputs[side] = _outputs(model, batch)
+    progress.update(1)
+    for count, side in enumerate(sides, 2):
+        switch(side)
+        steps[side] = stepper.start()
+        progress.update(count)
+    held, peaks = [*batch, *Snapshot(model, bookkeeping=True).variables], {}
+    for side, step in steps.items():
+        switch(side)
+        peaks[side] = driver.peak_bytes(step, [x for x in tree.flatten(held) if x is not None])
+    ms = measure.milliseconds(steps, switch, lambda done: progress.update(3 + done))
+    setting = (
+        f"{model.name}: {'training' if training else 'inference'} on a batch of "
+        f"{len(tree.flatten(batch[0])[0])}, XLA {'on' if model.jit_compile else 'off'}"
+    )
+    difference = _distance(outputs["fused"], outputs["stock"]) if "stock" in sides else None
+    return BenchmarkResult(
+        ms.get("stock"), ms["fused"], peaks.get("stock"), peaks["fused"], difference, setting
+    )
+
+
+def _outputs(model: keras.Model, batch: tuple[Any, ...]) -> Any:
+    """Those of a model without a `call` are what a step logs."""
+    if type(model).call is keras.Model.call:
+        step = measure.driver().Stepper(model, batch).start()
+        return tree.map_structure(ops.convert_to_numpy, step())
+    variables, training = model.variables, len(batch) > 1
+
+    def forward(values: list[Any], x: Any) -> Any:
+        with keras.StatelessScope(list(zip(variables, values, strict=True))):
+            return model(x, training=training)
+
+    run = forward if model.run_eagerly else measure.driver().compiled(forward, model.jit_compile)
+    return tree.map_structure(ops.convert_to_numpy, run([v.value for v in variables], batch[0]))
+
+
+def _distance(ours: Any, stock: Any) -> float:
+    a, b = ([np.asarray(x, "float64") for x in tree.flatten(each)] for each in (ours, stock))
+    error = math.hypot(*(np.linalg.norm(x - y) for x, y in zip(a, b, strict=True)))
+    return error / (math.hypot(*map(np.linalg.norm, b)) or 1)

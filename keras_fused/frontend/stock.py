@@ -1,0 +1,83 @@
+"""Turns stock layers into nodes, from their weights and settings."""
+
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_fused import native
+from keras_fused.ir.nodes import Activation, Bias, Value
+from keras_fused.ir.settings import LINEAR, RELU, SILU, Function, Window
+from keras_fused.runtime.computation import Computation, MovingStatistics
+
+_KNOWN_FUNCTIONS = {
+    None: LINEAR,
+    keras.activations.linear: LINEAR,
+    keras.activations.relu: RELU,
+    keras.activations.relu6: Function(ceiling=6.0),
+    keras.activations.leaky_relu: Function(slope=0.2),
+    keras.activations.silu: SILU,
+    keras.activations.hard_silu: Function("hard_silu"),
+}
+
+
+def rectifier(slope: Any, ceiling: Any = None, threshold: Any = 0) -> Function | None:
+    """Returns what the kernels call a ReLU with these settings, or `None` if they lack it."""
+    if keras.ops.is_tensor(slope) or keras.ops.is_tensor(ceiling) or threshold != 0:
+        return None
+    if ceiling is None:
+        return Function(slope=float(slope))
+    return Function(ceiling=float(ceiling)) if slope == 0 and ceiling > 0 else None
+
+
+def known_activation(activation: Any) -> Function | None:
+    """Returns what the kernels call an activation function or layer, or `None` if they lack it."""
+    if type(activation) is layers.Activation:
+        return known_activation(activation.activation)
+    if type(activation) is layers.LeakyReLU:
+        return rectifier(activation.negative_slope)
+    if type(activation) is layers.ReLU:
+        return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
+    return next((known for f, known in _KNOWN_FUNCTIONS.items() if f is activation), None)
+
+
+def activate(c: Computation, function: Function, x: Value) -> Value:
+    return x if function == LINEAR else c.pointwise(Activation, x, function=function)
+
+
+def convolve(c: Computation, layer: Any, x: Value, axis: int, search: bool = False) -> Value:
+    """Adds a convolution or a `Dense` layer of any kind and rank, but not its activation."""
+
+    def add(name: str, x: Value, window: Window, depthwise: bool = False) -> Value:
+        kernel = c.weight(name, getattr(layer, name), x)
+        return c.conv(x, axis, kernel, window, depthwise=depthwise, exhaustive_search=search)
+
+    if isinstance(layer, layers.Dense):
+        y, has_bias = add("kernel", x, Window()), layer.bias is not None
+    else:
+        is_separable, has_bias = hasattr(layer, "pointwise_kernel"), layer.use_bias
+        first = "depthwise_kernel" if is_separable else "kernel"
+        size = tuple(getattr(layer, first).shape[:-2])
+        window = Window.of(size, layer.strides, layer.padding, layer.dilation_rate)
+        y = add(first, x, window, hasattr(layer, "depth_multiplier"))
+        if is_separable:
+            y = add("pointwise_kernel", y, Window.of([1] * len(size), [1] * len(size), "valid"))
+    return c.pointwise(Bias, y, axis=axis, bias=c.weight("bias", layer.bias, y)) if has_bias else y
+
+
+def normalize(c: Computation, layer: Any, x: Value, axis: int, training: Any) -> Value:
+    """Adds a `BatchNormalization` layer."""
+    shape = tuple(layer.moving_mean.shape)
+    settings: dict[str, Any] = {
+        "gamma": c.weight("gamma", layer.gamma if layer.scale else 1.0, x, shape),
+        "beta": c.weight("beta", layer.beta if layer.center else 0.0, x, shape),
+        "epsilon": float(layer.epsilon),
+    }
+    if not (training and layer.trainable):
+        names = ("moving_mean", "moving_variance")
+        statistics = tuple(c.weight(name, getattr(layer, name), x) for name in names)
+        return c.norm(x, axis, "frozen", **settings, statistics=statistics).output
+    synchronized = layer.synchronized and native.replica() is not None
+    norm = c.norm(x, axis, "batch", **settings, synchronized=synchronized)
+    c.moving[norm] = MovingStatistics(layer.moving_mean, layer.moving_variance, layer.momentum)
+    return norm.output

@@ -1,0 +1,52 @@
+"""A list of nodes, and who reads what."""
+
+import collections
+import math
+from collections.abc import Iterable, Mapping, Sequence
+
+from keras_fused.ir.nodes import Cast, Node, Value
+
+
+class Graph:
+    """Nodes in the order that the stock model runs them, and the values that the caller reads.
+
+    A node's deadline is a later node that shares state with it, and that it must run before.
+    """
+
+    def __init__(
+        self, nodes: Sequence[Node], outputs: Sequence[Value], deadlines: Mapping[Node, Node]
+    ) -> None:
+        self.nodes, self.outputs, self.deadlines = list(nodes), list(outputs), deadlines
+        self.positions = {node: position for position, node in enumerate(nodes)}
+        self.producers = {x: node for node in nodes for x in node.outputs}
+        # `None` stands for the caller.
+        self.readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
+        for node in nodes:
+            for x in node.inputs:
+                self.readers[x].append(node)
+        for x in outputs:
+            self.readers[x].append(None)
+
+    def after(self, x: Value) -> Node | None:
+        """Returns the node that reads `x`, if nothing else does."""
+        return self.readers[x][0] if len(self.readers[x]) == 1 else None
+
+    def before(self, x: Value) -> Node | None:
+        """Returns the node that computes `x`, if just one node reads it."""
+        return self.producers.get(x) if self.after(x) else None
+
+    def readers_past_casts(self, x: Value) -> list[Node | None]:
+        """Returns the nodes that read `x` in any dtype."""
+        found = self.readers[x]
+        casts = [node for node in found if isinstance(node, Cast)]
+        later = [reader for node in casts for reader in self.readers_past_casts(node.output)]
+        return [node for node in found if node not in casts] + later
+
+    def deadline(self, nodes: Iterable[Node]) -> float:
+        """Returns the position before which all these nodes must have run."""
+        later = (self.deadlines[node] for node in nodes if node in self.deadlines)
+        return min((self.positions[node] for node in later), default=math.inf)
+
+    def ordered(self, *nodes: Node | None) -> tuple[Node, ...]:
+        """Returns those of the nodes that exist, in the graph's order."""
+        return tuple(sorted(filter(None, nodes), key=self.positions.__getitem__))

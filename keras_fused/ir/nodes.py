@@ -1,0 +1,186 @@
+"""The nodes of a graph. Each holds its settings, and refers to its operands and weights."""
+
+import dataclasses
+from typing import Literal, NamedTuple
+
+from keras_fused.ir.settings import Function, Shape, Window
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Value:
+    """Stands for a tensor. Only weights and the inputs of a graph have names."""
+
+    shape: Shape
+    dtype: str
+    name: str = ""
+
+    @property
+    def wide(self) -> str:
+        """The dtype that arithmetic on it is done in."""
+        return "float64" if self.dtype == "float64" else "float32"
+
+    def like(self, shape: Shape | None = None, dtype: str | None = None) -> "Value":
+        """Returns a new value, which differs from this one in what is given."""
+        return Value(self.shape if shape is None else tuple(shape), dtype or self.dtype)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Node:
+    """One step of a computation. `name` is that of the layer, which may have several nodes."""
+
+    name: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @property
+    def input(self) -> Value:
+        return self.inputs[0]
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def weights(self) -> list[Value]:
+        return []
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Conv(Node):
+    """A convolution of any rank, with the channels along `axis`. Of rank zero, it is a `Dense`."""
+
+    axis: int
+    kernel: Value
+    window: Window
+    depthwise: bool = False
+    exhaustive_search: bool = False
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.kernel]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Bias(Node):
+    """Adds a number to each channel."""
+
+    axis: int
+    bias: Value
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.bias]
+
+
+class Moments(NamedTuple):
+    """What a batch norm measures: each channel's mean and biased variance.
+
+    `rows` is zero if the batch was empty.
+    """
+
+    mean: Value
+    variance: Value
+    rows: Value
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Norm(Node):
+    """Batch norm, in one of four modes.
+
+    Attributes:
+        mode: `"batch"` normalises by the batch's moments, and `"measure"` only takes them.
+            `"frozen"` normalises by `statistics`, a mean and a variance. `"given"` is told the
+            batch's mean and inverse deviation there, and optionally its own scale and offset.
+        moments: Where the first two modes leave what they measured.
+        synchronized: Whether the batch is that of all replicas.
+    """
+
+    axis: int
+    mode: Literal["batch", "measure", "frozen", "given"]
+    gamma: Value
+    beta: Value
+    epsilon: float = 0.0
+    statistics: tuple[Value, ...] = ()
+    moments: Moments | None = None
+    synchronized: bool = False
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.gamma, self.beta, *self.statistics]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Activation(Node):
+    function: Function
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Add(Node):
+    """The sum of two tensors of one shape. Where the batch is unknown, one's may turn out 1."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Multiply(Node):
+    """Their product."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pad(Node):
+    """Zeros around the spatial axes."""
+
+    axis: int
+    zeros: tuple[tuple[int, int], ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Pool(Node):
+    """A max-pool. Explicit padding in its window is zeros, as from a `Pad`."""
+
+    axis: int
+    window: Window
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Concat(Node):
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Split(Node):
+    """Cuts a tensor into equal slices."""
+
+    axis: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Shuffle(Node):
+    axis: int
+    groups: int
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reshape(Node):
+    """Gives each sample the output's shape."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Transpose(Node):
+    order: tuple[int, ...]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Cast(Node):
+    """Converts to the output's dtype."""
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Opaque(Node):
+    """Anything else. It runs as it was written, and `reason` says why.
+
+    `kind` tells the planner what XLA could merge with it, and the report what is worth a line.
+    """
+
+    reason: str = "the kernels have no form of it"
+    kind: Literal["", "activation", "product", "norm", "notable"] = ""

@@ -1,0 +1,105 @@
+"""A plan: which nodes run as regions of kernel calls, and why the others do not."""
+
+import dataclasses
+import functools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from keras_fused.ir.graph import Graph
+from keras_fused.ir.nodes import Node, Norm, Value
+
+
+class Call(NamedTuple):
+    """A call of a kernel, whose name has a capital, or of one of `runtime.operations`.
+
+    Attributes:
+        operands: Of one named `like`, only the shape is read.
+        search: Whether the runtime times the kernel's tilings, in place of those in `settings`.
+        scope: A name for profilers.
+    """
+
+    name: str
+    operands: dict[str, Value]
+    settings: dict[str, Any]
+    results: dict[str, Value]
+    search: bool = False
+    scope: str = ""
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.name[0].isupper()
+
+
+def pruned(
+    calls: Sequence[Call], wanted: Iterable[Value], known: Collection[Value] = ()
+) -> list[Call]:
+    """Returns the calls that it takes to get from the known values to the wanted ones."""
+    needed, kept = set(wanted), []
+    for call in reversed(calls):
+        if any(x in needed and x not in known for x in call.results.values()):
+            kept.append(call)
+            needed.update(call.operands.values())
+    return kept[::-1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Region:
+    """Nodes that the kernels compute together, and that are differentiated as a whole.
+
+    Attributes:
+        anchor: The node at whose turn the region runs.
+        inputs: The tensors that it reads, besides the weights of its nodes.
+        output: The one value of its nodes that anything outside reads.
+        results: Where `forward` leaves the output, and the moments of each batch norm. Their
+            `rows` are there only if they were counted over several replicas.
+        upstream: Where `backward` finds the gradient of the output.
+        gradients: Where it leaves that of each input and weight, unless that is zero.
+        split: Whether it runs on each shard of the batch, with its statistics taken over all.
+    """
+
+    pattern: str
+    nodes: tuple[Node, ...]
+    anchor: Node
+    inputs: tuple[Value, ...]
+    output: Value
+    forward: list[Call]
+    results: dict[Value, Value]
+    backward: list[Call]
+    upstream: Value
+    gradients: dict[Value, Value]
+    split: bool = False
+
+    @functools.cached_property
+    def weights(self) -> list[Value]:
+        return [weight for node in self.nodes for weight in node.weights]
+
+    @functools.cached_property
+    def measuring(self) -> list[Norm]:
+        return [node for node in self.nodes if isinstance(node, Norm) and node.moments]
+
+    @functools.cached_property
+    def kept(self) -> list[Value]:
+        """What the forward pass must leave for the backward pass."""
+        made = {self.upstream, *(x for call in self.backward for x in call.results.values())}
+        read = [*(x for c in self.backward for x in c.operands.values()), *self.gradients.values()]
+        return [x for x in dict.fromkeys(read) if x not in made]
+
+
+class Left(NamedTuple):
+    """Nodes that a rule knows and does not take."""
+
+    nodes: tuple[Node, ...]
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Plan:
+    """Every node that is in no region runs as in the stock model."""
+
+    graph: Graph
+    regions: list[Region]
+    left: list[Left]
+
+    @functools.cached_property
+    def owners(self) -> dict[Node, Region]:
+        return {node: region for region in self.regions for node in region.nodes}

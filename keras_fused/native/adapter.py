@@ -1,0 +1,159 @@
+"""What the package needs of a Keras backend, and the way to the adapter that gives it."""
+
+import functools
+import importlib
+import struct
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, Protocol, cast
+
+import keras
+
+Tensor = Any
+
+# A rule takes the call's inputs and attributes, its outputs' gradients, and the names of the inputs
+# whose gradient is wanted. It returns gradients by input name.
+GradientRule = Callable[[SimpleNamespace, SimpleNamespace, set[str]], dict[str, Tensor]]
+GRADIENT_RULES: dict[str, GradientRule] = {}
+
+# Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
+Forward = Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]]
+
+KERNEL_BACKENDS = ("tensorflow", "jax")
+
+
+class KernelsUnavailableError(RuntimeError):
+    """The compiled kernels cannot run in this process. The message gives the cause and the cure."""
+
+    def __init__(self, cause: str, cure: str) -> None:
+        super().__init__(cause, cure)
+        self.cause, self.cure = cause, cure
+
+    def __str__(self) -> str:
+        return f"keras-fused cannot use its compiled kernels: {self.cause}. To fix it, {self.cure}."
+
+
+class Adapter(Protocol):
+    """The functions of the modules `native.tensorflow` and `native.jax`."""
+
+    def abi(self) -> str | None:
+        """Names the op library that this backend needs, if it needs one."""
+
+    def gpus(self) -> dict[int, int]:
+        """Returns the compute capability of each GPU in use, such as 75, by its CUDA index."""
+
+    def register(self, module: Any, op_library: Path | None) -> None:
+        """Hands the kernels to the backend, or raises `KernelsUnavailableError`."""
+
+    def call(self, name: str, arguments: dict[str, Any]) -> Any:
+        """Runs a kernel."""
+
+    def tracing(self) -> bool:
+        """Returns whether a function is being traced, and not run eagerly."""
+
+    def compiling(self) -> bool:
+        """Returns whether XLA will compile what is being traced."""
+
+    def exporting(self) -> bool:
+        """Returns whether what is being traced is for a file that must hold standard ops."""
+
+    def deterministic(self) -> bool:
+        """Returns whether the user asked for results that repeat bit for bit."""
+
+    def allows_tf32(self) -> bool:
+        """Returns whether a float32 product may round its operands."""
+
+    def has_float64(self) -> bool:
+        """Returns whether tensors can have 64 bits."""
+
+    def out_of_memory(self, error: Exception) -> bool:
+        """Returns whether an error says that the device's memory ran out."""
+
+    def vjp(self, function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> Any:
+        """Returns the gradients of `function(*inputs)`, given those of its outputs."""
+
+    def with_gradient_of(
+        self,
+        reference: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        compute: Callable[..., Any],
+    ) -> list[Tensor]:
+        """Returns `compute(*inputs)`, which equals and is differentiated as the reference."""
+
+    def custom_gradient(
+        self,
+        forward: Forward,
+        reference: Callable[..., tuple[Tensor, Any]],
+        inputs: Sequence[Tensor],
+    ) -> tuple[Tensor, Any]:
+        """Returns a pass's output and side results. Higher derivatives are the reference's."""
+
+    def replica(self) -> Tensor:
+        """As `native.replica`."""
+
+    def shards(self) -> int:
+        """Returns how many ways a `keras.distribution` splits a batch that is still whole here."""
+
+    def per_shard(self, function: Callable[[Any, Any], Any], rows: Any, whole: Any) -> Any:
+        """Runs `function(rows, whole)` on each shard of the rows. It returns such a pair too."""
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """Sums a tensor over the replicas or shards."""
+
+    def seed_operand(self, words: Any) -> Tensor:
+        """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
+
+    def uniform(self, shape: Any, seed: Tensor, low: float, high: float, dtype: str) -> Tensor:
+        """Draws from a seed operand. Only a backend that has replicas needs it."""
+
+    def padded_conv(
+        self, x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]
+    ) -> Tensor:
+        """Convolves with zeros on both sides of the height and the width, and no padded copy."""
+
+    def never_empty(
+        self, function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]
+    ) -> Tensor:
+        """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time."""
+
+    def with_shape(self, name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
+        """Returns an argument, which fails at run time unless it has these sizes."""
+
+    def scratch(self, shape: Sequence[int], dtype: str) -> Any:
+        """Returns a DLPack capsule of random numbers on the first GPU, also while tracing."""
+
+    def name_scope(self, name: str) -> AbstractContextManager[Any]:
+        """Names the ops within it for a profiler."""
+
+
+@functools.cache
+def backend() -> Adapter:
+    """Returns the adapter for the Keras backend in use. PyTorch's has only `vjp`."""
+    if (name := keras.backend.backend()) not in (*KERNEL_BACKENDS, "torch"):
+        raise NotImplementedError(f"This needs a backend with gradients. Received: {name}")
+    return cast(Adapter, importlib.import_module(f"keras_fused.native.{name}"))
+
+
+def call(kernel: str, **arguments: Any) -> Any:
+    """Runs a kernel on its inputs and attributes, and returns its outputs as a named tuple.
+
+    An input that is left out or `None` is absent, and an attribute that is left out is zero.
+    """
+    return backend().call(kernel, arguments)
+
+
+def replica() -> Tensor:
+    """Returns the number of the `tf.distribute` replica that is running, or `None` if alone."""
+    return backend().replica() if keras.backend.backend() == "tensorflow" else None
+
+
+def gradient_of(kernel: str) -> Callable[[GradientRule], GradientRule]:
+    """Registers the decorated function as a kernel's gradient."""
+    return lambda rule: GRADIENT_RULES.setdefault(kernel, rule)
+
+
+def real(value: float) -> int:
+    """Encodes a real attribute, which travels as the bits of its float64."""
+    return int(struct.unpack("q", struct.pack("d", value))[0])

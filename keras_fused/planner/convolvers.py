@@ -1,0 +1,195 @@
+"""Who computes a branch's convolution: our kernels, the backend, or nobody."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import LINEAR, Function
+from keras_fused.planner.gradient import Backflow, Gradient, subsample
+from keras_fused.planner.program import Program, Results
+from keras_fused.planner.units import Branch
+
+TABLE_ROWS = 6
+
+
+class Source(NamedTuple):
+    """What a branch reads: `function(table(x))`.
+
+    If it is `pending`, the convolution computes that as it loads. Otherwise it is `x` itself.
+    """
+
+    x: Value
+    table: Value | None = None
+    function: Function = LINEAR
+    pending: bool = False
+
+
+def vector_for(x: Value) -> Value:
+    """Returns a new value with a number for each of a tensor's channels."""
+    return Value(x.shape[-1:], x.wide)
+
+
+def table_for(x: Value) -> Value:
+    """Returns a new value for the table of per-channel constants that stands for a batch norm."""
+    return Value((TABLE_ROWS, x.shape[-1]), x.wide)
+
+
+class Convolver:
+    """The convolution of a branch that has none. `y` is its output, once a pass has written it."""
+
+    def __init__(self, program: Program, source: Source) -> None:
+        self.program, self.source, self.x, self.y = program, source, source.x, source.x
+
+    def forward(self) -> None:
+        """Writes `y`."""
+
+    def measure(self, **norm: Any) -> Value:
+        """Writes `y`, and returns the table for it."""
+        self.forward()
+        return self.program.call("Statistics", {"norm": table_for(self.y)}, x=self.y, **norm)[
+            "norm"
+        ]
+
+    def backward(self, grad: Value) -> Backflow:
+        return Backflow.through(self.program, grad)
+
+
+class _Windowed(Convolver):
+    def __init__(self, program: Program, source: Source, branch: Branch, kernel: Value) -> None:
+        super().__init__(program, source)
+        assert branch.conv
+        self.conv, self.window, self.kernel = branch.conv, branch.window, kernel
+        channels, filters = (size or 0 for size in kernel.shape[2:])
+        width = channels * filters if self.conv.depthwise else filters
+        self.y = self.x.like(self.window.output_shape(self.x.shape, width))
+
+
+class BackendConvolver(_Windowed):
+    """Any convolution that the kernels lack, with the backend's own gradients."""
+
+    def _call(self, name: str, result: Value, **operands: Any) -> Value:
+        settings = {"window": self.window, "depthwise": self.conv.depthwise, "form": self._form()}
+        return self.program.call(name, result, **operands, kernel=self.kernel, **settings)
+
+    def _form(self) -> str:
+        """Names the fastest of the equal forms in `runtime.convolution`."""
+        window, (*_, height, width, channels), target = (
+            self.window,
+            self.x.shape,
+            self.program.target,
+        )
+        plain = window.dilation == (1, 1) and not self.conv.depthwise
+        if (
+            not (plain and channels == self.kernel.shape[2] and height and width)
+            or 0 in self.y.shape
+        ):
+            return "plain"
+        if not target.gpu:
+            return "product" if window.is_pointwise and window.strides == (1, 1) else "plain"
+        is_stem = (channels or 0) <= 4 and min(window.size) >= 3 and window.strides == (2, 2)
+        return "blocks" if is_stem and target.multiplies(self.x.dtype) else "even"
+
+    def forward(self) -> None:
+        self._call("conv", self.y, x=self.x)
+
+    def backward(self, grad: Value) -> Backflow:
+        return Backflow(
+            lambda like: Gradient.of(
+                self.program, self._call("conv_input_grad", like.like(), grad=grad, like=like)
+            ),
+            lambda x: {
+                self.conv.kernel: self._call("conv_kernel_grad", self.kernel.like(), grad=grad, x=x)
+            },
+        )
+
+
+class MatrixConvolver(_Windowed):
+    """A 1x1 convolution, whose products the kernels on either side of it compute."""
+
+    def __init__(self, program: Program, source: Source, branch: Branch, kernel: Value) -> None:
+        super().__init__(program, source, branch, kernel)
+        self.matrix = program.reshape(kernel, kernel.shape[2:])
+        self.pixels = subsample(program, self.x, self.window.strides)
+
+    def _input(self, x: Value) -> dict[str, Any]:
+        if self.source.pending:
+            settings = self.source.function.rectifier_attributes()
+            return {"x": self.x, "x_norm": self.source.table, **settings}
+        return {
+            "x": self.pixels if x is self.x else subsample(self.program, x, self.window.strides)
+        }
+
+    def call(self, kernel: str, results: Results, **arguments: Any) -> Results:
+        """Adds a matrix kernel with this convolution's search setting."""
+        return self.program.multiply(kernel, results, self.conv.exhaustive_search, **arguments)
+
+    def product(self, **source: Value) -> Gradient:
+        """Returns the input gradient that these operands multiply out to."""
+        search = self.conv.exhaustive_search
+        return Gradient(self.program, self.pixels, source, self.window.strides, search=search)
+
+    def as_kernel(self, matrix: Value) -> dict[Value, Value]:
+        return {self.conv.kernel: self.program.reshape(matrix, self.kernel.shape)}
+
+    def forward(self) -> None:
+        linear = LINEAR.rectifier_attributes()
+        self.call("Project", self.y, x=self.pixels, weight=self.matrix, **linear)
+
+    def measure(self, **norm: Any) -> Value:
+        results = {"out": self.y, "norm": table_for(self.y)}
+        self.call("Statistics", results, **self._input(self.x), weight=self.matrix, **norm)
+        return results["norm"]
+
+    def backward(self, grad: Value) -> Backflow:
+        def to_kernel(x: Value) -> dict[Value, Value]:
+            results = {"grad_weight": self.matrix.like()}
+            self.call("WeightGrad", results, **self._input(x), grad=grad)
+            return self.as_kernel(results["grad_weight"])
+
+        return Backflow(lambda _: self.product(grad=grad, weight=self.matrix), to_kernel)
+
+
+class DepthwiseConvolver(_Windowed):
+    """A depthwise convolution. It keeps its input, which may be pending."""
+
+    def _call(self, name: str, results: Results, **arguments: Any) -> Results:
+        arguments |= self.window.attributes() | self.source.function.attributes()
+        operands = {"x": self.x, "x_norm": self.source.table, "weight": self.kernel}
+        return self.program.call(name, results, **operands, **arguments)
+
+    def forward(self) -> None:
+        self._call("Depthwise", self.y)
+
+    def measure(self, **norm: Any) -> Value:
+        return self._call("Depthwise", {"out": self.y, "norm": table_for(self.y)}, **norm)["norm"]
+
+    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+        """With the operands of the batch norm after it, `grad` is the gradient of that."""
+        gated, grad_kernel = self.x.like(), self.kernel.like()
+        sums = (vector_for(self.x), vector_for(self.x)) if self.source.pending else None
+        results = {"gated": gated, "grad_weight": grad_kernel}
+        results |= {"x_grad_gamma": sums[0], "x_grad_beta": sums[1]} if sums else {}
+        self._call("DepthwiseGrad", results, grad=grad, **norm)
+        return Backflow(
+            lambda _: Gradient(self.program, gated, {"grad": gated}, sums=sums),
+            lambda _: {self.conv.kernel: grad_kernel},
+        )
+
+
+def multiplies(program: Program, branch: Branch, values: Mapping[Value, Value]) -> bool:
+    """Returns whether the matrix kernels serve a branch's convolution."""
+    if not branch.conv or not branch.is_pointwise:
+        return False
+    depth, width = values[branch.conv.kernel].shape[2:]
+    return program.target.gains_by_multiplying(branch.source.dtype, depth, width)
+
+
+def choose_convolver(
+    program: Program, branch: Branch, source: Source, values: Mapping[Value, Value]
+) -> Convolver:
+    """Picks by shape, dtype and device. `values` holds each weight as the kernels take it."""
+    if branch.conv is None:
+        return Convolver(program, source)
+    kind = MatrixConvolver if multiplies(program, branch, values) else BackendConvolver
+    chosen = DepthwiseConvolver if branch.slides else kind
+    return chosen(program, source, branch, values[branch.conv.kernel])

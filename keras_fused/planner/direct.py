@@ -1,0 +1,185 @@
+"""The direct route: each convolution's output is written, measured, and then normalised."""
+
+import enum
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import LINEAR, Function, pads_nothing
+from keras_fused.planner.convolvers import Convolver, DepthwiseConvolver, Source, vector_for
+from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.norms import Normalizer
+from keras_fused.planner.program import Program
+from keras_fused.planner.units import Unit
+
+
+class Writer(enum.Enum):
+    """Who applies a unit's batch norm and activation."""
+
+    KERNEL = enum.auto()
+    READER = enum.auto()  # the convolution after it
+    XLA = enum.auto()  # which merges it into whatever follows the chain
+
+
+class Unwound(NamedTuple):
+    """A unit's backward pass down to its convolutions."""
+
+    backflows: list[Backflow]  # one for each branch
+    gradients: dict[Value, Value]  # of the weights but the kernels
+    output: Value  # the unit's forward output, kept or rebuilt
+
+
+class Route(Protocol):
+    """One way to compute a unit. Making one adds its forward pass to the program."""
+
+    result: Source
+
+    @property
+    def like(self) -> Value:
+        """A kept tensor with the shape of the unit's output."""
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        """Takes the output's gradient back through the pool, the activation and the batch norms."""
+
+
+def _convolve(convolver: Convolver, normalizer: Normalizer) -> None:
+    if normalizer.takes_moments:
+        normalizer.measured(convolver.measure(**normalizer.arguments), convolver.y)
+    else:
+        convolver.forward()
+        normalizer.prepare(convolver.y)
+
+
+class Raw:
+    """The route of a convolution alone."""
+
+    def __init__(self, convolver: Convolver, normalizer: Normalizer) -> None:
+        _convolve(convolver, normalizer)
+        self.convolver, self.like, self.result = convolver, convolver.y, Source(convolver.y)
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        return Unwound([self.convolver.backward(gradient.gated())], {}, self.like)
+
+
+class Direct:
+    """The route of any unit. If `dropped` is set, the backward pass writes its output again."""
+
+    def __init__(
+        self,
+        program: Program,
+        unit: Unit,
+        convolvers: Sequence[Convolver],
+        normalizers: Sequence[Normalizer],
+        writer: Writer,
+    ) -> None:
+        self.program, self.function, self.pool = program, unit.function, unit.pool_window
+        self.branches = list(zip(convolvers, normalizers, strict=True))
+        self.dropped = False
+        self.floor: Value | None = None
+        for branch in self.branches:
+            _convolve(*branch)
+        self.y, table = convolvers[0].y, normalizers[0].table
+        self.operands: dict[str, Any] = {"x": self.y, "norm": table}
+        if unit.shortcut:
+            self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
+        if writer is Writer.READER:
+            self.result = Source(self.y, table, self.function, pending=True)
+        elif self.pool:
+            self.result = Source(self._pooled())
+        elif writer is Writer.XLA and not unit.shortcut:
+            out = program.call("normalize", self.y.like(), **self.operands, function=self.function)
+            self.result = Source(out)
+        else:
+            self.result = Source(self._normalized())
+
+    @property
+    def like(self) -> Value:
+        return self.y if self.dropped else self.result.x
+
+    def _normalized(self) -> Value:
+        settings = self.function.attributes()
+        return self.program.call("Normalize", self.y.like(), **self.operands, **settings)
+
+    def _pooled(self) -> Value:
+        assert self.pool
+        out = self.y.like(self.pool.output_shape(self.y.shape, self.y.shape[-1]))
+        self.winners, self.taps = out.like(), out.like(dtype="uint8")
+        settings = self.pool.attributes() | self.function.rectifier_attributes()
+        results = {"out": out, "winners": self.winners, "taps": self.taps}
+        self.program.call("NormalizePool", results, **self.operands, **settings)
+        if (
+            not self.function.slope
+            or self.pool.padding == "same"
+            or pads_nothing(self.pool.padding)
+        ):
+            return out
+        # The kernel skips the padding, whose zeros can win where the activation goes below zero.
+        self.floor = out.like((*out.shape[1:3], 1))
+        results = {"out": out.like(), "floor": self.floor}
+        return self.program.call("floor", results, x=out, like=self.y, window=self.pool)["out"]
+
+    def unwind(self, gradient: Gradient) -> Unwound:
+        program, output = self.program, self.result.x
+        if gradient.sums:
+            return self._through_norms(
+                gradient.gated(), LINEAR, gradient.sums[:1], gradient.sums[1]
+            )
+        if self.floor:
+            operands = {"grad": gradient.gated(), "x": output, "floor": self.floor}
+            gradient = Gradient.of(program, program.call("above", output.like(), **operands))
+        needs_own_pass = self.dropped or not self.function.is_rectifier
+        if gradient.halved or (gradient.is_product and needs_own_pass):
+            gradient = gradient.written()
+        # A plain gradient is cheaper to gate again than to write.
+        plain = len(self.branches) == 1 and not self.pool and not gradient.addend
+        gates_twice = plain and not gradient.is_product and not self._merges(self.branches[0][0])
+        sums = {name: vector_for(self.y) for name in ("grad_beta", "grad_gamma")}
+        sums |= {"grad_gamma2": vector_for(self.y)} if self.operands.get("norm2") else {}
+        sums |= {} if gates_twice else {"gated": output.like()}
+        sums |= {"activated": output.like()} if self.dropped else {}
+        gradient.call(
+            "NormalizeSums",
+            sums,
+            **self.operands | ({"x": self.winners} if self.pool else {}),
+            **self.function.attributes(),
+            want_gated=not gates_twice,
+            want_activated=self.dropped,
+        )
+        unwound = self._through_norms(
+            gradient.source["grad"] if gates_twice else sums["gated"],
+            self.function if gates_twice else LINEAR,
+            [sums["grad_gamma"], sums.get("grad_gamma2", sums["grad_gamma"])],
+            sums["grad_beta"],
+        )
+        return unwound._replace(output=sums.get("activated", output))
+
+    def _merges(self, convolver: Convolver) -> bool:
+        """Whether the convolution's backward kernel also goes through the batch norm."""
+        return isinstance(convolver, DepthwiseConvolver) and not self.pool
+
+    def _through_norms(
+        self, grad: Value, function: Function, grad_gammas: Sequence[Value], grad_beta: Value
+    ) -> Unwound:
+        unwound = Unwound([], {}, self.result.x)
+        for (convolver, normalizer), grad_gamma in zip(self.branches, grad_gammas, strict=False):
+            norm: dict[str, Any] = {"norm": normalizer.table}
+            if normalizer.branch.measures:
+                norm["grad_gamma"], norm["grad_beta"] = normalizer.shared(grad_gamma, grad_beta)
+            unwound.backflows.append(self._backflow(convolver, norm, grad, function))
+            unwound.gradients.update(normalizer.gradients(grad_gamma, grad_beta))
+        return unwound
+
+    def _backflow(
+        self, convolver: Convolver, norm: dict[str, Any], grad: Value, function: Function
+    ) -> Backflow:
+        y, call = convolver.y, self.program.call
+        if not norm["norm"]:
+            return convolver.backward(grad)
+        if self._merges(convolver):
+            assert isinstance(convolver, DepthwiseConvolver)
+            return convolver.backward(grad, y=y if "grad_gamma" in norm else None, **norm)
+        if self.pool:
+            norm |= {"taps": self.taps, **self.pool.attributes()}
+            return convolver.backward(call("NormalizePoolGrad", y.like(), gated=grad, x=y, **norm))
+        norm |= function.attributes()
+        return convolver.backward(call("NormalizeGrad", y.like(), grad=grad, x=y, **norm))

@@ -1,0 +1,99 @@
+"""A gradient that is not computed yet, so that the kernel which takes it can compute it."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import LINEAR, Function, Window
+from keras_fused.planner.program import Program, Results
+
+
+def subsample(program: Program, x: Value, strides: tuple[int, ...]) -> Value:
+    """Returns the pixels that a 1x1 convolution with these strides reads."""
+    if strides == (1, 1):
+        return x
+    shape = Window.of((1, 1), strides, "valid").output_shape(x.shape, x.shape[-1])
+    return program.call("subsample", x.like(shape), x=x, strides=strides)
+
+
+@dataclasses.dataclass(frozen=True)
+class Gradient:
+    """A tensor, or a product that stands for one, plus an optional addend.
+
+    Attributes:
+        like: Has the gradient's shape.
+        source: `grad` alone, or with the `weight` and other operands of a product.
+        strides: The gradient covers only the pixels that these strides keep.
+        halved: The addend covers only the even rows and columns.
+        sums: Those of gamma and beta, if the gradient has been taken through the activation.
+    """
+
+    program: Program
+    like: Value
+    source: dict[str, Value]
+    strides: tuple[int, ...] = (1, 1)
+    addend: Value | None = None
+    halved: bool = False
+    search: bool = False
+    sums: tuple[Value, Value] | None = None
+
+    @classmethod
+    def of(cls, program: Program, grad: Value) -> "Gradient":
+        return cls(program, grad, {"grad": grad})
+
+    @property
+    def is_product(self) -> bool:
+        return "weight" in self.source
+
+    def call(self, kernel: str, results: Results, **arguments: Any) -> Results:
+        """Adds a backward kernel that starts from this gradient."""
+        arguments |= {**self.source, "addend": self.addend}
+        if self.is_product:
+            return self.program.multiply(kernel, results, self.search, **arguments)
+        return self.program.call(kernel, results, **arguments)
+
+    def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:
+        """Computes the gradient at its own strides, taken back through a rectifier's mask."""
+        if self.is_product or mask:
+            settings = function.rectifier_attributes()
+            return self.call("Gate", self.like.like(), mask=mask, halved=self.halved, **settings)
+        grad = self.source["grad"]
+        return self.program.call("add", grad.like(), x=grad, y=self.addend) if self.addend else grad
+
+    def written(self) -> "Gradient":
+        """Returns the same gradient as a plain tensor."""
+        return dataclasses.replace(Gradient.of(self.program, self.gated()), strides=self.strides)
+
+    def whole(self, like: Value) -> "Gradient":
+        """Returns the gradient over every pixel of a tensor shaped like `like`."""
+        if self.strides == (1, 1):
+            return self
+        operands = {"grad": self.gated(), "like": like, "strides": self.strides}
+        return Gradient.of(self.program, self.program.call("spread", like.like(), **operands))
+
+    def plus(self, other: "Gradient", like: Value) -> "Gradient":
+        """Adds another gradient of the tensor shaped like `like`."""
+        first = self.written() if self.addend else self
+        halved = first.is_product and (first.strides, other.strides) == ((1, 1), (2, 2))
+        if first.strides != other.strides and not halved:
+            first, other = first.whole(like), other.whole(like)
+        return dataclasses.replace(first, addend=other.gated(), halved=halved)
+
+
+class Backflow(NamedTuple):
+    """The backward pass of a branch's convolution, which waits for the branch's input.
+
+    Attributes:
+        to_input: Takes any tensor shaped like the input.
+        to_kernel: Takes the input itself, which may have to be rebuilt first. It returns the
+            gradient by the node's kernel.
+    """
+
+    to_input: Callable[[Value], Gradient]
+    to_kernel: Callable[[Value], dict[Value, Value]] = lambda _: {}
+
+    @classmethod
+    def through(cls, program: Program, grad: Value) -> "Backflow":
+        """Returns that of a branch without a convolution."""
+        return cls(lambda _: Gradient.of(program, grad))

@@ -1,0 +1,69 @@
+"""What a rule gives the planner: a match, and the calls that compute it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from keras_fused.ir.nodes import Node, Value
+from keras_fused.ir.plan import Call
+from keras_fused.planner.target import Target
+
+Results = TypeVar("Results", Value, dict[str, Value])
+
+XLA_IS_AS_FAST = "XLA runs it at least as fast; it is fused when XLA is off"
+
+
+class Program:
+    """A list of calls that grows. With `split`, they run on each shard of the batch."""
+
+    def __init__(self, target: Target, split: bool = False) -> None:
+        self.target, self.split = target, split
+        self.calls: list[Call] = []
+        self.scope = ""
+
+    def call(self, name: str, results: Results, **arguments: Any) -> Results:
+        """Adds a call, and returns its results. An argument that is `None` is left out."""
+        search = arguments.pop("search", False)
+        operands = {key: x for key, x in arguments.items() if isinstance(x, Value)}
+        settings = {k: v for k, v in arguments.items() if v is not None and k not in operands}
+        named: Any = results if isinstance(results, dict) else {"out": results}
+        self.calls.append(Call(name, operands, settings, named, search, self.scope))
+        return results
+
+    def multiply(self, name: str, results: Results, search: bool, **arguments: Any) -> Results:
+        """Adds a call of a matrix kernel."""
+        return self.call(name, results, search=search, **arguments, **self.target.instructions())
+
+    def reshape(self, x: Value, shape: Sequence[int | None]) -> Value:
+        return self.call("reshape", x.like(tuple(shape)), x=x, shape=tuple(shape))
+
+    def cast(self, x: Value, dtype: str) -> Value:
+        return x if x.dtype == dtype else self.call("cast", x.like(dtype=dtype), x=x, dtype=dtype)
+
+
+class Passes(NamedTuple):
+    """A forward pass that has been added to a program.
+
+    Attributes:
+        results: As in `Region`.
+        backward: Adds the backward pass for the output's gradient, and returns `Region.gradients`.
+    """
+
+    results: dict[Value, Value]
+    backward: Callable[[Value], dict[Value, Value]]
+
+
+class Match(NamedTuple):
+    """Nodes that a rule found. They become a `Region`, whose fields these are.
+
+    Attributes:
+        lower: Adds the forward pass to a program.
+        mixes_rows: Whether the batch cannot be split, even with shared statistics.
+    """
+
+    pattern: str
+    nodes: tuple[Node, ...]
+    anchor: Node
+    inputs: tuple[Value, ...]
+    output: Value
+    lower: Callable[[Program], Passes]
+    mixes_rows: bool = False

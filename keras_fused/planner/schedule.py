@@ -1,0 +1,157 @@
+"""The order in which the kernels compute a chain, forward and backward."""
+
+import collections
+import functools
+from collections.abc import Collection, Mapping, Sequence
+
+from keras_fused.ir.graph import Graph
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.plan import Call, pruned
+from keras_fused.ir.settings import LINEAR
+from keras_fused.planner import folded
+from keras_fused.planner.convolvers import (
+    BackendConvolver,
+    Source,
+    choose_convolver,
+    multiplies,
+)
+from keras_fused.planner.direct import Direct, Raw, Route, Writer
+from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.norms import Normalizer
+from keras_fused.planner.program import Program
+from keras_fused.planner.target import Target
+from keras_fused.planner.units import Unit, find_units
+
+
+class Schedule:
+    """Making one adds a chain's forward pass to a program.
+
+    Args:
+        values: Each input and weight of the chain, in the form that the kernels take.
+        trimmed: Whether the output is going to be sliced.
+        drops: Whether to drop a unit's output where that pays, and write it again going backward.
+
+    Attributes:
+        output: Where the chain's output is.
+        moments: Where its batch norms' moments are.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        units: Sequence[Unit],
+        values: Mapping[Value, Value],
+        trimmed: bool = False,
+        drops: bool = True,
+    ) -> None:
+        self.program, self.units, self.values = program, units, values
+        self.shortcut_sources = {unit.shortcut.source for unit in units if unit.shortcut}
+        self.sources = {x: Source(y) for x, y in values.items()}
+        self.routes: list[Route] = []
+        self.moments: dict[Value, Value] = {}
+        for unit, reader in zip(units, [*units[1:], None], strict=True):
+            writer = self._writer(unit, reader) if reader else self._last_writer(unit, trimmed)
+            self.routes.append(self._route(unit, writer, drops))
+            self.sources[unit.output] = self.routes[-1].result
+        self.output = self.routes[-1].result.x
+
+    def _writer(self, unit: Unit, reader: Unit) -> Writer:
+        """A convolution that can applies the batch norm and activation before it as it loads."""
+        main = reader.main
+        if unit.shortcut or unit.is_raw or not main.conv or unit.output in self.shortcut_sources:
+            return Writer.KERNEL
+        # A product has a prologue in 16 bits and in training, and if it is never folded.
+        width, columns = (size or 0 for size in self.values[main.conv.kernel].shape[2:])
+        plain = main.window.strides == (1, 1) and main.measures and columns < 2 * width
+        narrow = unit.output.dtype != "float32" and multiplies(self.program, main, self.values)
+        projected = unit.main.slides and unit.function.is_rectifier and plain and narrow
+        return Writer.READER if main.slides or projected else Writer.KERNEL
+
+    def _last_writer(self, unit: Unit, trimmed: bool) -> Writer:
+        """XLA merges it into a slice, or into the squeeze-and-excite after a smooth activation."""
+        merges = trimmed or not unit.function.is_rectifier
+        return Writer.XLA if merges and self.program.target.xla else Writer.KERNEL
+
+    def _route(self, unit: Unit, writer: Writer, drops: bool) -> Route:
+        program, values = self.program, self.values
+        convolvers = [
+            choose_convolver(program, branch, self.sources[branch.source], values)
+            for branch in unit.branches
+        ]
+        normalizers = [Normalizer(program, branch, values) for branch in unit.branches]
+        function = LINEAR if writer is Writer.READER else unit.function
+        route: Route
+        if folded.serves(unit, function, convolvers):
+            route = folded.Folded(program, function, convolvers, normalizers)
+            if writer is Writer.READER:
+                route.result = Source(route.like, None, unit.function, pending=True)
+        else:
+            if drops:
+                self._drop_input(unit, isinstance(convolvers[0], BackendConvolver))
+            if unit.is_raw:
+                route = Raw(convolvers[0], normalizers[0])
+            else:
+                route = Direct(program, unit, convolvers, normalizers, writer)
+        for normalizer in normalizers:
+            self.moments |= normalizer.moments
+        return route
+
+    def _drop_input(self, unit: Unit, before_backend: bool) -> None:
+        """Before the backend's convolution, writing an output again costs one store.
+
+        Before a product it costs a pass more, which pays only for the wide inputs of a DenseNet.
+        """
+        previous = self.routes[-1] if self.routes else None
+        if isinstance(previous, Direct) and unit.main.source not in self.shortcut_sources:
+            dense = len(self.routes) == 1 and not (self.units[0].main.conv or self.shortcut_sources)
+            previous.dropped = (dense or before_backend) and not previous.result.pending
+
+    def backward(self, upstream: Mapping[Value, Value]) -> dict[Value, Value]:
+        """Adds the backward pass, and returns the gradients of the inputs and weights.
+
+        Each step goes back through whatever reads a unit's output, and then through the unit's
+        activation and batch norms. That is PaddlePaddle's `fused_dconv_drelu_dbn`.
+        """
+        # For each value, what waits to flow back into it. A main branch comes first, as the one
+        # whose product is worth fusing.
+        readers: dict[Value, list[Backflow]] = collections.defaultdict(list)
+        for x, grad in upstream.items():
+            readers[x].append(Backflow.through(self.program, grad))
+        found: dict[Value, Value] = {}
+        self.program.scope = "fused_dconv_drelu_dbn"
+        for unit, route in zip(self.units[::-1], self.routes[::-1], strict=True):
+            backflows = readers.pop(unit.output)
+            unwound = route.unwind(_total(backflows, route.like))
+            found |= unwound.gradients
+            for backflow in backflows:
+                found |= backflow.to_kernel(unwound.output)
+            for branch, backflow in reversed([*zip(unit.branches, unwound.backflows, strict=True)]):
+                readers[branch.source].insert(0, backflow)
+        self.program.scope = ""
+        for x, backflows in readers.items():
+            for backflow in backflows:
+                found |= backflow.to_kernel(self.values[x])
+            found[x] = _total(backflows, self.values[x]).gated()
+        return found
+
+
+def _total(backflows: Sequence[Backflow], like: Value) -> Gradient:
+    first, *others = (backflow.to_input(like) for backflow in backflows)
+    return functools.reduce(lambda a, b: a.plus(b, like), others, first).whole(like)
+
+
+def plan_gradients(
+    graph: Graph, target: Target, upstream: Mapping[Value, Value], known: Collection[Value]
+) -> tuple[list[Call], dict[Value, Value], dict[Value, Value]]:
+    """Plans the backward pass alone, of a graph that is one chain with its channels last.
+
+    Returns:
+        The calls, where they expect each `known` value, and where they leave each gradient.
+    """
+    program, units = Program(target), find_units(graph, insist=True)
+    given = [x for node in graph.nodes for x in (*node.inputs, *node.weights)]
+    values = {x: x for x in given if x not in graph.producers}
+    schedule = Schedule(program, units, values, drops=not known)
+    gradients = schedule.backward(upstream)
+    places = {x: schedule.sources[x].x for x in known}
+    return pruned(program.calls, gradients.values(), places.values()), places, gradients

@@ -1,0 +1,196 @@
+"""Finds units: a convolution and its batch norm, with the sum, activation and pool after them."""
+
+import dataclasses
+from typing import NamedTuple
+
+from keras_fused.ir.graph import Graph
+from keras_fused.ir.nodes import Activation, Add, Bias, Conv, Node, Norm, Pad, Pool, Value
+from keras_fused.ir.settings import LINEAR, Function, Window
+
+_LARGEST_POOL = 16
+
+
+class Branch(NamedTuple):
+    """The nodes between `source` and a unit's sum. Any of them may be missing."""
+
+    source: Value
+    pad: Pad | None = None
+    conv: Conv | None = None
+    bias: Bias | None = None
+    norm: Norm | None = None
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for node in self[1:] if node]
+
+    @property
+    def axis(self) -> int:
+        node = self.norm or self.conv
+        assert node
+        return node.axis
+
+    @property
+    def window(self) -> Window:
+        assert self.conv
+        return _padded(self.conv.window, self.pad)
+
+    @property
+    def measures(self) -> bool:
+        """Whether its batch norm uses the statistics of the batch."""
+        return self.norm is not None and self.norm.mode != "frozen"
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether its convolution is a product of matrices: 1x1, and without groups."""
+        if not self.conv or self.conv.depthwise or not self.window.is_pointwise:
+            return False
+        return self.conv.kernel.shape[2] == self.source.shape[self.axis]
+
+    @property
+    def slides(self) -> bool:
+        """Whether the depthwise kernels serve its convolution."""
+        if not self.conv or not self.conv.depthwise or self.conv.kernel.shape[3] != 1:
+            return False
+        size, strides, _, dilation = window = self.window
+        usual = size in ((3, 3), (5, 5)) and strides in ((1, 1), (2, 2)) and dilation == (1, 1)
+        return usual and window.always_touches_the_image
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Unit:
+    """`pool(activation(main + shortcut))`, of which only the main branch must exist."""
+
+    main: Branch
+    shortcut: Branch | None = None
+    add: Add | None = None
+    activation: Activation | None = None
+    pool_pad: Pad | None = None
+    pool: Pool | None = None
+
+    @property
+    def branches(self) -> list[Branch]:
+        return [self.main, self.shortcut] if self.shortcut else [self.main]
+
+    @property
+    def nodes(self) -> list[Node]:
+        tail = (self.add, self.activation, self.pool_pad, self.pool)
+        return [*(node for branch in self.branches for node in branch.nodes), *filter(None, tail)]
+
+    @property
+    def anchor(self) -> Node:
+        """The last node that needs a tensor from outside, or that changes any state."""
+        return self.add or self.main.nodes[-1]
+
+    @property
+    def output(self) -> Value:
+        return self.nodes[-1].output
+
+    @property
+    def function(self) -> Function:
+        return self.activation.function if self.activation else LINEAR
+
+    @property
+    def pool_window(self) -> Window | None:
+        return _padded(self.pool.window, self.pool_pad) if self.pool else None
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it only convolves. It may measure its output, but does not normalise it."""
+        norm = self.main.norm
+        return self.nodes[-1] is self.main.conv or bool(norm and norm.mode == "measure")
+
+
+def _padded(window: Window, pad: Pad | None) -> Window:
+    return window._replace(padding=pad.zeros) if pad else window
+
+
+def _is_2d(node: Node | None) -> bool:
+    return isinstance(node, Conv | Pool) and len(node.window.size) == 2
+
+
+def _pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
+    """Returns the padding that a convolution or a pool can take as its own."""
+    pad = graph.before(node.input)
+    is_valid = node.window.padding == ((0, 0), (0, 0))
+    return pad if isinstance(pad, Pad) and is_valid and pad.axis == node.axis else None
+
+
+def find_units(graph: Graph, insist: bool) -> list[Unit]:
+    """Returns every unit, in the order of their anchors."""
+    units: dict[Value, Unit] = {}  # by output, so far without activation and pool
+    for node in graph.nodes:
+        if isinstance(node, Conv) and _is_2d(node):
+            pad = _pad_before(graph, node)
+            units[node.output] = Unit(Branch((pad or node).input, pad, node))
+        elif isinstance(node, Bias) and node.input in units:
+            units[node.output] = Unit(units.pop(node.input).main._replace(bias=node))
+        elif isinstance(node, Norm):
+            units[node.output] = Unit(_branch_before(graph, node, units)._replace(norm=node))
+        elif isinstance(node, Add):
+            _join(graph, node, units)
+    found = (_finished(graph, unit, insist) for unit in units.values())
+    return sorted(filter(None, found), key=lambda unit: graph.positions[unit.anchor])
+
+
+def _branch_before(graph: Graph, norm: Norm, units: dict[Value, Unit]) -> Branch:
+    """Takes over the convolution that only this batch norm reads."""
+    unit = units.get(norm.input) if graph.after(norm.input) else None
+    if not unit or unit.add or unit.main.norm or unit.main.axis != norm.axis:
+        return Branch(norm.input)
+    if graph.deadline(unit.nodes) <= graph.positions[norm]:
+        return Branch(norm.input)
+    return units.pop(norm.input).main
+
+
+def _join(graph: Graph, add: Add, units: dict[Value, Unit]) -> None:
+    """Merges the units that only `add` reads into one that ends with it."""
+
+    def joins(x: Value) -> bool:
+        if x not in units or units[x].add or not graph.after(x):
+            return False
+        in_time = graph.deadline(units[x].nodes) > graph.positions[add]
+        return in_time and bool(units[x].main.norm or units[x].main.is_pointwise)
+
+    def rank(x: Value) -> tuple[bool, int]:
+        producer = graph.producers.get(units[x].main.source)
+        return bool(units[x].main.norm), graph.positions[producer] if producer else -1
+
+    if not (ends := sorted(filter(joins, add.inputs), key=rank, reverse=True)):
+        return
+    main = units.pop(ends[0]).main
+    other = next(x for x in add.inputs if x is not ends[0])
+    takes_other = other in ends and units[other].main.axis == main.axis
+    units[add.output] = Unit(main, units.pop(other).main if takes_other else Branch(other), add)
+
+
+def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit | None:
+    """Returns the unit with all that it gains from taking in, or `None` if it gains nothing."""
+    main, whole = unit.main, _with_tail(graph, unit)
+    if insist or main.norm or (main.is_pointwise and not whole.pool):
+        return whole
+    assert main.conv
+    feeds_norm = any(isinstance(node, Norm) for node in graph.readers[whole.output])
+    if whole.pool and feeds_norm and not main.conv.depthwise:
+        return whole  # the stem of a pre-activation network
+    # A bias or an activation would cost any other convolution a pass of its own.
+    return None if main.bias and not main.is_pointwise else unit
+
+
+def _with_tail(graph: Graph, unit: Unit) -> Unit:
+    """Takes in the activation and the max-pool after a unit."""
+    if unit.main.norm and unit.is_raw:
+        return unit
+    node = graph.after(unit.output)
+    if isinstance(node, Activation):
+        unit, node = dataclasses.replace(unit, activation=node), graph.after(node.output)
+    pad = node if isinstance(node, Pad) else None
+    pool = graph.after(pad.output) if pad else node
+    if not isinstance(pool, Pool) or not _is_2d(pool) or _pad_before(graph, pool) is not pad:
+        return unit
+    # The kernel picks before it activates, which is right if the activation never falls.
+    rises = unit.function.is_rectifier and unit.function.slope >= 0
+    window = _padded(pool.window, pad)
+    fits = max(*window.size, *window.strides) <= _LARGEST_POOL and window.always_touches_the_image
+    if rises and fits and not unit.shortcut and pool.axis == unit.main.axis:
+        return dataclasses.replace(unit, pool_pad=pad, pool=pool)
+    return unit

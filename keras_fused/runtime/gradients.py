@@ -1,0 +1,51 @@
+"""Runs the backward pass of a chain by itself, for a caller who has run the forward pass."""
+
+from collections.abc import Mapping, Sequence
+
+from keras_fused import native
+from keras_fused.ir.nodes import Value
+from keras_fused.native import Tensor
+from keras_fused.planner.schedule import plan_gradients
+from keras_fused.runtime import reference
+from keras_fused.runtime.computation import Computation
+from keras_fused.runtime.regions import run_calls
+from keras_fused.runtime.target import current_target
+
+
+def compute_gradients(
+    computation: Computation,
+    upstream: Mapping[Value, Tensor],
+    known: Mapping[Value, Tensor],
+    wanted: Sequence[Value],
+) -> list[Tensor]:
+    """Returns the gradients of some inputs and weights.
+
+    Args:
+        computation: One chain, whose weights are tensors.
+        upstream: The gradient of each output.
+        known: Tensors from the forward pass, which then need not be computed again.
+    """
+    graph, grads = computation.graph(list(upstream)), {x: x.like() for x in upstream}
+    tensors = {**computation.constants, **computation.sources, **known}
+    tensors |= {grads[x]: grad for x, grad in upstream.items()}
+
+    def by_reference(*flat: Tensor) -> list[Tensor]:
+        given = dict(zip(tensors, flat, strict=True))
+
+        def forward(*varied: Tensor) -> list[Tensor]:
+            values = reference.Values(given | dict(zip(wanted, varied, strict=True)))
+            for node in graph.nodes:
+                reference.compute(node, values)
+            return [values[x] for x in upstream]
+
+        primals = [given[x] for x in wanted]
+        return list(native.backend().vjp(forward, primals, [given[x] for x in grads.values()]))
+
+    def by_kernels(*flat: Tensor) -> list[Tensor]:
+        calls, places, found = plan_gradients(graph, current_target(True), grads, known)
+        values = run_calls(calls, {places.get(x, x): y for x, y in zip(tensors, flat, strict=True)})
+        return [values[found[x]] for x in wanted]
+
+    if not native.enabled():
+        return by_reference(*tensors.values())
+    return native.backend().with_gradient_of(by_reference, list(tensors.values()), by_kernels)

@@ -1,0 +1,114 @@
+"""Each node in plain `keras.ops`, for autodiff to differentiate."""
+
+import math
+from typing import Any
+
+from keras import ops
+
+from keras_fused.arguments import move_axis, widen
+from keras_fused.ir import nodes
+from keras_fused.ir.nodes import Node, Value
+from keras_fused.ir.settings import Function
+from keras_fused.native import Tensor
+from keras_fused.runtime import statistics, windows
+
+
+class Values(dict[Value, Tensor]):
+    """Tensors by value. As in the kernels, a bias, a batch norm and a sum pass on more bits."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.unrounded: dict[Value, Tensor] = {}
+
+    def wide(self, x: Value) -> Tensor:
+        return self.unrounded[x] if x in self.unrounded else widen(self[x])
+
+
+def compute(node: Node, values: Values, split: bool = False) -> None:
+    """Adds a node's outputs to the values. With `split`, the inputs are a shard of the batch."""
+    if isinstance(node, nodes.Split):
+        parts = ops.split(values[node.input], len(node.outputs), node.axis)
+        values.update(zip(node.outputs, parts, strict=True))
+        return
+    result = _result(node, values, split)
+    if isinstance(node, nodes.Bias | nodes.Norm | nodes.Add):
+        values.unrounded[node.output] = result
+    values[node.output] = ops.cast(result, node.output.dtype)
+
+
+def _result(node: Node, values: Values, split: bool) -> Tensor:
+    x = values[node.input]
+    match node:
+        case nodes.Conv() if not node.window.size:
+            return ops.matmul(x, ops.cast(values[node.kernel], x.dtype))
+        case nodes.Conv(axis=axis):
+            kernel = values[node.kernel]
+            y = windows.convolve(move_axis(x, axis, -1), kernel, node.window, node.depthwise)
+            return move_axis(y, -1, axis)
+        case nodes.Pool(axis=axis):
+            return move_axis(windows.max_pool(move_axis(x, axis, -1), node.window), -1, axis)
+        case nodes.Pad(axis=axis):
+            return move_axis(windows.pad(move_axis(x, axis, -1), node.zeros), -1, axis)
+        case nodes.Bias(axis=axis):
+            return move_axis(move_axis(widen(x), axis, -1) + values[node.bias], -1, axis)
+        case nodes.Norm(axis=axis):
+            y = _normalize(node, move_axis(values.wide(node.input), axis, -1), values, split)
+            return move_axis(y, -1, axis)
+        case nodes.Activation():
+            return activate(values.wide(node.input), node.function)
+        case nodes.Add():
+            return values.wide(node.input) + values.wide(node.inputs[1])
+        case nodes.Multiply():
+            return x * values[node.inputs[1]]
+        case nodes.Concat():
+            return ops.concatenate([values[each] for each in node.inputs], node.axis)
+        case nodes.Shuffle():
+            return shuffle(x, node.groups, node.axis)
+        case nodes.Reshape():
+            return ops.reshape(x, (ops.shape(x)[0], *node.output.shape[1:]))
+        case nodes.Transpose():
+            return ops.transpose(x, node.order)
+        case nodes.Cast():
+            return x
+    raise TypeError(f"A {type(node).__name__} node has no reference. Received: `{node.name}`")
+
+
+def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tensor:
+    if norm.moments:
+        found = [*statistics.moments(x), statistics.smallest_size(x)]
+        if norm.synchronized or split:
+            found = statistics.pooled(found[0], found[1], x)
+        values.update(zip(norm.moments, found, strict=True))
+    else:
+        found = [ops.stop_gradient(values[each]) for each in norm.statistics]
+    if norm.mode == "measure":
+        return x
+    mean, variance, *_ = found
+    if norm.mode == "given":
+        # Autodiff is to treat the given statistics as those of `x`.
+        def follow(given: Tensor, taken: Tensor) -> Tensor:
+            return ops.stop_gradient(given - taken) + taken
+
+        mean = follow(mean, statistics.channel_mean(x))
+        variance = follow(found[1] ** -2, statistics.channel_mean(ops.square(x - mean)))
+    return (x - mean) * (ops.rsqrt(variance + norm.epsilon) * values[norm.gamma]) + values[
+        norm.beta
+    ]
+
+
+def activate(z: Tensor, function: Function) -> Tensor:
+    """Applies an activation. NaN stays NaN."""
+    if not function.is_rectifier:
+        return ops.silu(z) if function.kind == "silu" else z * ops.relu6(z + 3) / 6
+    if function.slope != 1:
+        z = ops.where(z <= 0, z * function.slope if function.slope else ops.zeros_like(z), z)
+    if math.isfinite(function.ceiling):
+        z = ops.where(z >= function.ceiling, ops.zeros_like(z) + function.ceiling, z)
+    return z
+
+
+def shuffle(x: Tensor, groups: int, axis: int) -> Tensor:
+    """Interleaves groups of channels."""
+    shape = ops.shape(x)
+    grouped = ops.reshape(x, (*shape[:axis], groups, shape[axis] // groups, *shape[axis + 1 :]))
+    return ops.reshape(move_axis(grouped, axis, axis + 1), shape)

@@ -1,0 +1,90 @@
+"""Runs a region's calls as one differentiable function."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from keras import ops
+
+from keras_fused import native
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.plan import Call, Region
+from keras_fused.native import Tensor, search
+from keras_fused.runtime import reference
+from keras_fused.runtime.operations import OPERATIONS
+
+
+def run_calls(calls: Sequence[Call], given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+    """Returns the given values and the results of all calls."""
+    values, backend = dict(given), native.backend()
+    for call in calls:
+        operands = {name: values[x] for name, x in call.operands.items()}
+        with backend.name_scope(call.scope) if call.scope else contextlib.nullcontext():
+            found = _kernel(call, operands) if call.is_kernel else _operation(call, operands)
+        values.update(zip(call.results.values(), found, strict=True))
+    return values
+
+
+def attributes_of(call: Call) -> dict[str, int]:
+    """Returns a kernel call's settings as the kernel takes them."""
+    return {k: native.real(v) if isinstance(v, float) else int(v) for k, v in call.settings.items()}
+
+
+def _kernel(call: Call, operands: dict[str, Tensor]) -> Sequence[Tensor]:
+    arguments = operands | attributes_of(call)
+    if call.search and "hopper" in arguments:
+        arguments |= search.fastest(call.name, arguments)
+    found = native.call(call.name, **arguments)
+    return [getattr(found, name) for name in call.results] if isinstance(found, tuple) else [found]
+
+
+def _operation(call: Call, operands: dict[str, Tensor]) -> Sequence[Tensor]:
+    found = OPERATIONS[call.name](**operands, **call.settings)
+    return found if isinstance(found, tuple) else [found]
+
+
+def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
+    """Returns the region's output, and moments that are not to be differentiated."""
+    given = [*region.inputs, *region.weights]
+    side = [x for x in region.results if x is not region.output]
+
+    def forward(*tensors: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]:
+        values = run_calls(region.forward, dict(zip(given, tensors, strict=True)))
+        kept = {x: values[x] for x in region.kept}
+
+        def backward(grad: Tensor) -> list[Tensor]:
+            found = run_calls(region.backward, kept | {region.upstream: grad})
+            return [
+                found[region.gradients[x]] if x in region.gradients else ops.zeros_like(tensor)
+                for x, tensor in zip(given, tensors, strict=True)
+            ]
+
+        output, *moments = (values[region.results[x]] for x in (region.output, *side))
+        return output, backward, moments
+
+    def by_reference(*tensors: Tensor) -> tuple[Tensor, Any]:
+        values = reference.Values(zip(given, tensors, strict=True))
+        for node in region.nodes:
+            reference.compute(node, values, region.split)
+        return values[region.output], [values[x] for x in side]
+
+    def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[Tensor, Any]:
+        return native.backend().custom_gradient(forward, by_reference, [*rows, *rest])
+
+    rows, rest = _in_one_batch(inputs), list(weights)
+    output, moments = (
+        native.backend().per_shard(whole, rows, rest) if region.split else whole(rows, rest)
+    )
+    return {region.output: output, **dict(zip(side, moments, strict=True))}
+
+
+def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A sum may broadcast a batch that turns out to be 1. Where none does, this copies nothing."""
+    if len(inputs) == 1 or any(len(x.shape) < 2 for x in inputs):
+        return list(inputs)
+    if None not in [x.shape[0] for x in inputs]:
+        return list(inputs)
+    batch = ops.shape(inputs[0])[0]
+    for x in inputs[1:]:
+        batch = ops.where(ops.equal(batch, 1), ops.shape(x)[0], batch)
+    return [ops.broadcast_to(x, (batch, *ops.shape(x)[1:])) for x in inputs]

@@ -1,0 +1,117 @@
+"""KerasHub's models are fused by their patterns. An install test runs this, on Keras 3.15."""
+
+import keras
+import numpy as np
+import pytest
+from portable import assert_near, normal
+
+import keras_fused as kf
+
+models = pytest.importorskip("keras_hub").models
+
+IMAGE = {"image_shape": (32, 32, 3)}
+
+
+def resnet(pre_activation=False):
+    return models.ResNetBackbone(
+        [16], [7], [64, 16], [2, 2], [1, 2], "bottleneck_block", pre_activation, **IMAGE
+    )
+
+
+def mobilenet():
+    return models.MobileNetBackbone(
+        stackwise_expansion=[[24, 32], [40]],
+        stackwise_num_blocks=[2, 1],
+        stackwise_num_filters=[[16, 16], [24]],
+        stackwise_kernel_size=[[3, 3], [5]],
+        stackwise_num_strides=[[2, 1], [1]],
+        stackwise_se_ratio=[[None, None], [0.25]],
+        stackwise_activation=[["relu", "relu"], ["hard_swish"]],
+        stackwise_padding=[[1, 1], [2]],
+        output_num_filters=32,
+        depthwise_filters=8,
+        depthwise_stride=2,
+        depthwise_residual=False,
+        squeeze_and_excite=0.5,
+        last_layer_filter=32,
+        input_activation="hard_swish",
+        output_activation="hard_swish",
+        input_num_filters=16,
+        **IMAGE,
+    )
+
+
+def efficientnet():
+    return models.EfficientNetBackbone(
+        stackwise_kernel_sizes=[3, 3, 5],
+        stackwise_num_repeats=[1, 2, 2],
+        stackwise_input_filters=[16, 16, 24],
+        stackwise_output_filters=[16, 24, 32],
+        stackwise_expansion_ratios=[1, 4, 4],
+        stackwise_squeeze_and_excite_ratios=[0.25, 0, 0.25],
+        stackwise_strides=[1, 2, 1],
+        stackwise_block_types=["v1", "fused", "unfused"],
+        stackwise_width_coefficients=[1.0] * 3,
+        stackwise_depth_coefficients=[1.0] * 3,
+        num_features=32,
+        input_shape=(32, 32, 3),
+    )
+
+
+def deeplab():
+    backbone = models.DeepLabV3Backbone(resnet(), "P3", 2, [2, 3], "P2", **IMAGE)
+    return models.DeepLabV3ImageSegmenter(backbone, 3)
+
+
+VISION = {
+    "ResNet": lambda: models.ResNetImageClassifier(resnet(), 3),
+    "ResNetV2": lambda: resnet(pre_activation=True),
+    "MobileNet": lambda: models.MobileNetImageClassifier(mobilenet(), 3, num_features=16),
+    "EfficientNet": lambda: models.EfficientNetImageClassifier(efficientnet(), 3),
+    "DeepLabV3": deeplab,
+}
+
+
+def trained(build, prepare, x):
+    keras.utils.set_random_seed(0)
+    model = prepare(build())
+    model.compile(optimizer=keras.optimizers.SGD(1e-3), loss="mse", metrics=[], weighted_metrics=[])
+    loss = model.train_on_batch(x, np.zeros(model.predict_on_batch(x).shape, "float32"))
+    weights = np.concatenate([each.ravel() for each in model.get_weights()])
+    return model, [np.asarray(loss), model.predict_on_batch(x), weights]
+
+
+def assert_trains_alike(build, x):
+    model, ours = trained(build, kf.fuse, x)
+    assert_near(ours, trained(build, lambda model: model, x)[1], 1e-3)
+    model.jit_compile = False
+    return model, kf.fusion_report(model)
+
+
+@pytest.mark.parametrize("name", VISION)
+def test_every_batch_norm_is_fused(name):
+    model, report = assert_trains_alike(VISION[name], normal((4, 32, 32, 3)))
+    norms = [x for x in model._flatten_layers() if isinstance(x, keras.layers.BatchNormalization)]
+    fused = [name.rpartition("/")[2] for entry in report.fused for name in entry.layers]
+    idle = [
+        entry.layers[0].rpartition("/")[2] for entry in report.left if "nothing calls" in entry.note
+    ]
+    assert {norm.name for norm in norms} <= {*fused, *idle}, report
+    assert not [entry for entry in report.left if "as written" in entry.note], report
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen"])
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+def test_every_gated_mlp_is_fused(family, policy):
+    def build():
+        sizes = {"num_query_heads": 2, "num_key_value_heads": 1, "hidden_dim": 16}
+        backbone = getattr(models, f"{family}Backbone")(
+            20, 2, **sizes, intermediate_dim=24, dtype=policy
+        )
+        return getattr(models, f"{family}CausalLM")(backbone)
+
+    x = {"token_ids": np.arange(12).reshape(2, 6), "padding_mask": np.ones((2, 6), "int32")}
+    model = assert_trains_alike(build, x)[0] if policy == "float32" else build()
+    model.jit_compile = False
+    report = kf.fusion_report(model)
+    assert [entry.note for entry in report.fused] == ["gated MLP"] * 2, report

@@ -1,0 +1,103 @@
+"""`fusion_report`, and `skip`."""
+
+import keras
+import pytest
+import tensorflow as tf
+from fusing import Residual, batch_for, conv_norm, kernels_of, model_of, patterns, reasons
+from helpers import graph_ops
+from keras import layers, ops
+
+import keras_fused as kf
+
+
+def compiled(model):
+    model.compile(jit_compile=False)
+    return model
+
+
+def test_it_says_whether_the_model_is_fused_now(tmp_path):
+    model = model_of(conv_norm)
+    assert "not fused now" in str(kf.fusion_report(model))
+    assert kf.fusion_report(kf.fuse(model)).active
+    assert "not fused now" not in str(kf.fusion_report(model))
+    model.save(tmp_path / "model.keras")
+    copies = [keras.models.clone_model(model), keras.saving.load_model(tmp_path / "model.keras")]
+    assert not any(kf.fusion_report(each).active for each in [*copies, kf.unfuse(model)])
+
+
+def test_the_plan_has_the_kernels_that_run():
+    model = compiled(kf.fuse(model_of(lambda x: Residual()(layers.MaxPooling2D()(conv_norm(x))))))
+
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        return tape.gradient(y, model.trainable_weights)
+
+    nodes = graph_ops(tf.function(step), batch_for(model))
+    ran = sorted(node.op.partition(">")[2] for node in nodes if "KerasFused" in node.op)
+    plan = kf.fusion_report(model).plan
+    called = (line.partition(" = ")[2].partition("(")[0] for line in plan.splitlines())
+    assert sorted(name for name in called if name[:1].isupper()) == ran
+    assert repr(plan) == str(plan)
+
+
+@pytest.mark.parametrize(
+    ("end", "reason"),
+    [
+        (lambda x: layers.Dropout(0.5, name="end")(x), "active dropout"),
+        (lambda x: layers.PReLU(name="end")(x), "no form"),
+        (lambda x: layers.ReLU(name="end", dtype="float16")(x), "another dtype"),
+        (lambda x: [layers.Flatten(name="end")(x), x], "more than one"),
+    ],
+)
+def test_it_names_the_layer_that_ended_a_chain(end, reason):
+    report = kf.fusion_report(compiled(model_of(lambda x: end(conv_norm(x)))))
+    ((names, note),) = report.ends
+    assert names == ("end",)
+    assert reason in note
+    assert note in str(report)
+
+
+def test_it_is_never_empty_without_a_reason():
+    assert "none of the patterns" in str(kf.fusion_report(model_of(layers.Dense(2))))
+    assert "`skip`" in str(kf.fusion_report(model := model_of(layers.Dense(2)), skip=model))
+
+
+def test_a_model_that_does_not_know_its_arguments():
+    class Pair(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.block, self.built = Residual(), True
+            self.block.build((None, 6, 6, 8))
+            self.block.built = False
+
+        def call(self, x, y):
+            return self.block(x + y)
+
+    model, x = compiled(kf.fuse(Pair())), tf.ones((2, 6, 6, 8))
+    assert "once it is called" in reasons(kf.fusion_report(model))[0]
+    model(x, x)
+    assert len(kf.fusion_report(model).fused) == 1
+
+
+@pytest.mark.parametrize("how", ["layer", "class", "name", "path"])
+def test_skip(how):
+    block = Residual(name="block")
+    inner = keras.Sequential([block], name="inner")
+    model = compiled(model_of(lambda x: inner(ops.relu(conv_norm(x)))))
+    skip = {"layer": [block], "class": Residual, "name": "block", "path": ["inner/block"]}[how]
+    expected = kf.fusion_report(model, skip=skip)
+    assert patterns(expected) == ["convolution, batch norm, activation"]
+    assert expected.left == [(("inner/block",), "it is in `skip`")]
+    kf.fuse(model)
+    assert kf.fusion_report(kf.fuse(model, skip=skip)) == expected
+    assert not kernels_of(inner, batch_for(model))
+    assert kernels_of(model, batch_for(model))
+    kf.fuse(model)
+    assert kernels_of(inner, batch_for(model))
+
+
+@pytest.mark.parametrize("entry", ["nothing", 3, int, layers.ReLU(name="stranger")], ids=repr)
+def test_a_bad_skip_is_named(entry):
+    with pytest.raises(ValueError, match=rf"`skip`.*Received: {entry!r}"):
+        kf.fuse(model_of(conv_norm), skip=[entry])

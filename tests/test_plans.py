@@ -1,0 +1,92 @@
+"""The plans of some blocks, for GPUs that need not be here. To accept a change, run this file."""
+
+from pathlib import Path
+
+import keras
+import pytest
+from keras import layers, ops
+
+from keras_fused import planner
+from keras_fused.frontend.options import Options
+from keras_fused.frontend.survey import survey
+from keras_fused.ir.printing import describe
+
+FOLDER = Path(__file__).with_name("plans")
+H100 = planner.Target(gpu=True, generations=frozenset({90}), xla=True)
+T4 = planner.Target(gpu=True, generations=frozenset({75}), xla=True)
+
+
+def unit(x, name, filters, size, strides=1, activation="relu"):
+    options = {"padding": "same", "use_bias": False, "name": f"{name}_conv"}
+    if filters:
+        x = layers.Conv2D(filters, size, strides, **options)(x)
+    else:
+        x = layers.DepthwiseConv2D(size, strides, **options)(x)
+    x = layers.BatchNormalization(name=f"{name}_norm")(x)
+    return layers.Activation(activation, name=f"{name}_{activation}")(x) if activation else x
+
+
+def summed(x, y):
+    return layers.ReLU(name="out")(layers.Add(name="sum")([x, y]))
+
+
+def basic(x):
+    return summed(x, unit(unit(x, "a", 64, 3), "b", 64, 3, activation=None))
+
+
+def bottleneck(x):
+    y = unit(unit(unit(x, "a", 64, 1), "b", 64, 3, 2), "c", 256, 1, activation=None)
+    return summed(unit(x, "shortcut", 256, 1, 2, None), y)
+
+
+def stem(x):
+    return layers.MaxPooling2D(3, 2, "same", name="pool")(unit(x, "stem", 64, 7, 2))
+
+
+def inverted(x):
+    y = unit(unit(x, "expand", 384, 1, activation="relu6"), "slide", None, 3, activation="relu6")
+    return layers.Add(name="sum")([x, unit(y, "project", 64, 1, activation=None)])
+
+
+def shuffle_branch(x):
+    return unit(unit(unit(x, "a", 58, 1), "b", None, 3, activation=None), "c", 58, 1)
+
+
+def gated_mlp(x):
+    gate, up = (layers.Dense(2816, use_bias=False, name=name)(x) for name in ("gate", "up"))
+    gate = ops.cast(ops.silu(ops.cast(gate, "float32")), up.dtype)
+    return layers.Dense(1024, use_bias=False, name="down")(
+        layers.Multiply(name="times")([up, gate])
+    )
+
+
+IMAGE = (56, 56, 64)
+CASES = {
+    "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
+    "bottleneck_h100": (bottleneck, IMAGE, "mixed_bfloat16", H100),
+    "bottleneck_t4": (bottleneck, IMAGE, "mixed_float16", T4),
+    "bottleneck_t4_float32": (bottleneck, IMAGE, "float32", T4),
+    "bottleneck_cpu": (bottleneck, IMAGE, "float32", planner.Target(onednn=True)),
+    "stem_h100": (stem, (224, 224, 3), "mixed_bfloat16", H100),
+    "inverted_h100": (inverted, IMAGE, "mixed_bfloat16", H100),
+    "shuffle_branch_h100": (shuffle_branch, (28, 28, 58), "mixed_bfloat16", H100),
+    "gated_mlp_h100": (gated_mlp, (128, 1024), "mixed_bfloat16", H100),
+}
+
+
+def plan_of(name):
+    network, shape, policy, target = CASES[name]
+    keras.config.set_dtype_policy(policy)
+    x = keras.Input(shape, 128, dtype=keras.config.dtype_policy().compute_dtype)
+    (part,) = survey(keras.Model(x, network(x)), Options())
+    return describe(planner.plan(part.recording.graph(), target)) + "\n"
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_plan(name):
+    assert plan_of(name) == (FOLDER / f"{name}.txt").read_text()
+
+
+if __name__ == "__main__":
+    for name in CASES:
+        (FOLDER / f"{name}.txt").write_text(plan_of(name))
