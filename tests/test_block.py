@@ -147,6 +147,7 @@ def test_channels_first(mode):
     )
 
 
+@pytest.mark.release
 def test_gradient_penalty(jit):
     block = make_block("float64", SHAPE, **STAGE)
     variables = [weight.value for weight in block.trainable_weights]

@@ -82,6 +82,7 @@ def test_dconv_accuracy(form, dtype, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.release
 def test_dconv_in_the_matrix_kernels(form, precision, generation):
     dtype = precision.replace("tf32", "float32")
     case = random_dconv(form, dtype, channels=136)

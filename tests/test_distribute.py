@@ -52,6 +52,7 @@ def test_every_layer_trains_in_fit(strategy, mode):
 
 
 @pytest.mark.parametrize("synchronized", [False, True])
+@pytest.mark.release
 def test_a_fused_model_trains_as_the_stock_one(synchronized, strategy):
     keras.config.set_dtype_policy("float64")
     x, y = normal((16, 6, 6, 8), "float64"), normal((16, 3, 3, 16), "float64")
@@ -116,6 +117,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("split", [3, 5, 0], ids=["equal", "unequal", "empty"])
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.release
 def test_synchronized_equals_one_replica(name, split, strategy, mode):
     if (name, split, mode) == ("fused", 0, "reference"):
         pytest.skip("these are the stock layers, which fail on an empty batch")

@@ -52,9 +52,8 @@ EXCLUSIVE = [{"depthwise", "groups"}, {"strides", "dilation_rate"}]
 
 
 @pytest.mark.usefixtures("float64")
-@pytest.mark.parametrize(
-    "kind", [kf.FusedBNReLUConv, pytest.param(kf.FusedConvBNReLUBlock, marks=pytest.mark.release)]
-)
+@pytest.mark.release
+@pytest.mark.parametrize("kind", [kf.FusedBNReLUConv, kf.FusedConvBNReLUBlock])
 def test_every_pair_of_options(kind):
     x = normal((2, 4, 4, 4), "float64")
     for first, second in itertools.combinations(OPTIONS, 2):

@@ -82,6 +82,7 @@ def test_a_bad_build_in_the_cache_does_not_hide_a_good_one(build, monkeypatch):
     assert library.load().folder == build
 
 
+@pytest.mark.release
 def test_xla_refuses_a_handler(build):
     """A copy of the op library has handlers of the same names, at other addresses."""
     script = """

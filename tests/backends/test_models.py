@@ -72,6 +72,7 @@ def test_the_matrix_kernels_meet_the_accuracy_rule(policy, route):
     np.testing.assert_array_less(ours, bound)
 
 
+@pytest.mark.release
 def test_every_layer_trains_in_fit(mode):
     model = keras.Sequential([kf.SwiGLUFeedForward(8), every_layer()])
     model.compile("adam", keras.losses.SparseCategoricalCrossentropy(from_logits=True))

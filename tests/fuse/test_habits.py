@@ -52,6 +52,7 @@ def assert_train_alike(stock, fused, **kwargs):
     assert_close(fused.get_weights(), stock.get_weights(), 1e-6)
 
 
+@pytest.mark.release
 def test_freezing_and_unfreezing(jit):
     stock, fused = classifier(), kf.fuse(classifier())
     for model in (stock, fused):

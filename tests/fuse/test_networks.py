@@ -99,6 +99,7 @@ def inverted_residuals(x):
 @pytest.mark.parametrize(
     "network", [bottlenecks, pre_activated, densely_connected, inverted_residuals]
 )
+@pytest.mark.release
 def test_the_matrix_kernels_are_as_accurate_as_stock(network, training, route):
     """Each side's rounding flips other ReLUs, so the rule is applied to all gradients together."""
     keras.config.set_floatx("float32")

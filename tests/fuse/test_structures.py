@@ -224,6 +224,7 @@ def test_fuse_twice_equals_fuse_once():
         kf.unfuse(3)
 
 
+@pytest.mark.release
 def test_the_deepest_model_that_stock_builds():
     x = y = keras.Input((2,))
     outputs = []
