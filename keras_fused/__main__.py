@@ -31,11 +31,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("info", _info, "Say which kernels are in use, or why none are and the cure.")
     demo.add_arguments(add("demo", demo.run, "Train a small model beside its stock twin."))
     bench.add_arguments(add("bench", bench.run, "Time ops and models beside stock Keras."))
-    add("build", _build, "Compile what this TensorFlow, Python or GPU lacks.").add_argument(
-        "--all",
-        action="store_true",
-        help="compile the kernels too, even if they serve this machine",
-    )
+    building = add("build", _build, "Compile what this TensorFlow, Python or GPU lacks.")
+    building.add_argument("--all", action="store_true", help="compile the kernels in any case")
     arguments = parser.parse_args(argv)
     try:
         arguments.run(arguments)

@@ -14,12 +14,12 @@ from keras_fused.native import Tensor
 
 Pair = tuple[int, int]
 
-_DATA_FORMATS = {
-    "channels_last": "channels_last",
-    "channels_first": "channels_first",
-    "NHWC": "channels_last",
-    "NCHW": "channels_first",
-}
+_DATA_FORMATS = ("channels_last", "channels_first", "NHWC", "NCHW")
+
+
+def refusal(name: str, value: Any, wanted: str) -> ValueError:
+    """Returns the error for an argument that is not what is wanted."""
+    return ValueError(f"`{name}` must be {wanted}. Received: {name}={value!r}")
 
 
 def dtype_of(tensor: Tensor) -> str:
@@ -97,24 +97,21 @@ def is_integer(value: Any) -> bool:
 def integer(name: str, value: Any, minimum: int | None = None) -> int:
     """Checks an integer argument."""
     if not is_integer(value) or (minimum is not None and value < minimum):
-        bound = "" if minimum is None else f" of at least {minimum}"
-        raise ValueError(f"`{name}` must be an integer{bound}. Received: {name}={value!r}")
+        raise refusal(name, value, "an integer" + f" of at least {minimum}" * (minimum is not None))
     return int(value)
 
 
 def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf) -> float:
     """Checks a real argument, which is never NaN."""
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
-        raise ValueError(
-            f"`{name}` must be a number in [{low}, {high}]. Received: {name}={value!r}"
-        )
+        raise refusal(name, value, f"a number in [{low}, {high}]")
     return float(value)
 
 
 def flag(name: str, value: Any) -> bool:
     """Checks a boolean argument."""
     if isinstance(value, Sequence) or value not in (True, False):
-        raise ValueError(f"`{name}` must be True or False. Received: {name}={value!r}")
+        raise refusal(name, value, "True or False")
     return bool(value)
 
 
@@ -122,10 +119,7 @@ def pair(name: str, value: Any, minimum: int = 1) -> Pair:
     """Checks an integer or a (height, width) pair, and returns the pair."""
     both = value if isinstance(value, list | tuple) else (value, value)
     if len(both) != 2 or not all(is_integer(each) and each >= minimum for each in both):
-        raise ValueError(
-            f"`{name}` must be an integer of at least {minimum}, or a pair of them. "
-            f"Received: {name}={value!r}"
-        )
+        raise refusal(name, value, f"an integer of at least {minimum}, or a pair of them")
     return int(both[0]), int(both[1])
 
 
@@ -141,11 +135,8 @@ def standard_data_format(data_format: str | None) -> str:
     if data_format is None:
         return keras.config.image_data_format()
     if not isinstance(data_format, str) or data_format not in _DATA_FORMATS:
-        raise ValueError(
-            f"`data_format` must be None or one of {tuple(_DATA_FORMATS)}. "
-            f"Received: data_format={data_format!r}"
-        )
-    return _DATA_FORMATS[data_format]
+        raise refusal("data_format", data_format, f"None or one of {_DATA_FORMATS}")
+    return "channels_last" if data_format in ("channels_last", "NHWC") else "channels_first"
 
 
 def channel_axis(data_format: str | None) -> int:

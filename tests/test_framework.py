@@ -8,7 +8,7 @@ import tensorflow as tf
 from helpers import assert_close, graph_ops, normal, with_gradients
 
 from keras_fused.ir.settings import Window
-from keras_fused.runtime import convolution, windows
+from keras_fused.runtime import windows
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_equals_the_plain_convolution(form, size, channels):
         window = Window.of((size, size), *settings)
         x = normal((2, *rng.integers(7, 18, 2), channels), "float64")
         kernel = normal((size, size, channels, 3), "float64")
-        ours = partial(convolution.convolve, window=window, depthwise=False, form=form)
+        ours = partial(windows.convolve_as, window=window, depthwise=False, form=form)
         with tf.device("CPU"):
             expected = with_gradients(partial(windows.convolve, window=window), [x, kernel])
             # A trace does not see this device, so it pads as for a GPU.
@@ -44,7 +44,7 @@ def test_a_cpu_beside_a_gpu_gets_padding_that_onednn_takes(device, padding):
     @tf.function
     def ours(x, kernel):
         with tf.device(device):
-            return convolution.convolve(x, kernel, window, False, "even")
+            return windows.convolve_as(x, kernel, window, False, "even")
 
     (node,) = (node for node in graph_ops(ours, x, kernel) if node.op == "Conv2D")
     assert node.attr["padding"].s == padding

@@ -85,3 +85,12 @@ def test_a_searched_block_is_right(route):
     tf.function(block).get_concrete_function(tf.TensorSpec((None, *shape[1:]), "bfloat16"))
     assert list((builds.cache_folder() / "search").iterdir())
     compare_with_stock(block, x, "bfloat16")
+
+
+@pytest.mark.parametrize("searches", [False, True])
+def test_only_the_matrix_kernels_of_a_layer_that_asks_are_timed(searches, generation, monkeypatch):
+    timed = []
+    monkeypatch.setattr(search, "fastest", lambda kernel, _: timed.append(kernel) or {"tile": 64})
+    block = make_block("bfloat16", (2, 6, 6, 16), [16, 16], [1, 3], exhaustive_search=searches)
+    compare_with_stock(block, normal((2, 6, 6, 16), "bfloat16"), "bfloat16")
+    assert set(timed) == ({"Statistics", "WeightGrad", "Gate"} if searches else set())

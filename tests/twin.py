@@ -13,8 +13,7 @@ from samples import randomize
 import keras_fused as kf
 from keras_fused.arguments import widen
 from keras_fused.planner import folded, schedule
-from keras_fused.runtime import regions
-from keras_fused.runtime.operations import OPERATIONS
+from keras_fused.runtime import operations, regions
 from keras_fused.runtime.reference import activate
 
 POLICIES = {"float16": "mixed_float16", "bfloat16": "mixed_bfloat16", "tf32": "float32"}
@@ -122,7 +121,7 @@ def watch_units():
             x, table, function, _ = route.result
             output = values[x]
             if table:
-                output = OPERATIONS["normalize"](widen(output), values[table], function)
+                output = operations.normalize(widen(output), values[table], function)
             else:
                 output = activate(output, function)
             seen.append(("folded" if isinstance(route, folded.Folded) else "direct", output))

@@ -54,19 +54,15 @@ def random_inputs(model: keras.Model, batch_size: int | None, side: int | None =
 
     def draw(spec: Any) -> np.ndarray:
         fixed = spec.shape[0] if hasattr(model, "outputs") else None
-        shape: Any = (
-            batch_size or fixed or DEFAULT_BATCH,
-            *(size or side for size in spec.shape[1:]),
-        )
+        shape: Any = (batch_size or fixed or DEFAULT_BATCH, *(n or side for n in spec.shape[1:]))
         if None in shape or spec.dtype == "string":
             raise ValueError(
                 f"`{model.name}` has an input of shape {spec.shape} and dtype {spec.dtype}, which "
                 "cannot be drawn. Pass a batch as `x`."
             )
-        # 1 is a valid token, and masks nothing.
-        return (rng.normal(size=shape) if "float" in spec.dtype else np.ones(shape)).astype(
-            spec.dtype
-        )
+        if "float" in spec.dtype:
+            return rng.normal(size=shape).astype(spec.dtype)
+        return np.ones(shape, spec.dtype)  # a valid token, which masks nothing
 
     return tree.map_structure(draw, [*sample.args, *sample.kwargs.values()][0])
 

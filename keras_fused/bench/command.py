@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 import keras
+from keras.config import backend
 
 from keras_fused import extras, native
 from keras_fused.bench import models, pointwise, report
@@ -16,6 +17,13 @@ _OPS = ("swiglu", "rrelu", "shuffle_channel", "clip")
 _POLICIES = ("float32", "mixed_bfloat16", "mixed_float16")
 _GPU_DEFAULTS = {"policy": "mixed_bfloat16", "jit": True, "batch": 64, "size": 224, "mib": 256}
 _CPU_DEFAULTS = {"policy": "float32", "jit": False, "batch": 16, "size": 112, "mib": 16}
+_SWITCHES = {
+    "fuse": "time a network of stock layers before and after fuse",
+    "predict": "time a model's inference",
+    "frozen": "freeze the batch norms of a model that is fused",
+    "mirrored": "run a model under MirroredStrategy without XLA, with --batch rows on each replica",
+    "kernels": "on a GPU, time a model's kernels one by one instead",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,34 +45,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("batch", "a model's batch size", type=positive)
     option("size", "a model's image height and width", type=positive)
     option("mib", "the size of an op's input", type=positive)
-    parser.add_argument(
-        "--fuse", action="store_true", help="time a network of stock layers before and after fuse"
-    )
-    parser.add_argument("--predict", action="store_true", help="time a model's inference")
-    parser.add_argument(
-        "--frozen", action="store_true", help="freeze the batch norms of a model that is fused"
-    )
-    parser.add_argument(
-        "--mirrored",
-        action="store_true",
-        help="run a model under MirroredStrategy, without XLA, with --batch rows on each replica",
-    )
-    parser.add_argument(
-        "--kernels", action="store_true", help="on a GPU, time a model's kernels one by one instead"
-    )
-    parser.add_argument(
-        "--output",
-        default="keras-fused-bench",
-        help="writes OUTPUT.csv and OUTPUT.png (default: %(default)s)",
-    )
+    for name, meaning in _SWITCHES.items():
+        parser.add_argument(f"--{name}", action="store_true", help=meaning)
+    meaning = "writes OUTPUT.csv and OUTPUT.png (default: %(default)s)"
+    parser.add_argument("--output", default="keras-fused-bench", help=meaning)
 
 
-def run(arguments: argparse.Namespace) -> None:
-    """Runs the cases with the compiled kernels, and saves the results after each."""
-    known = [*_OPS, *NETWORKS]
+def _check(cases: list[str], arguments: argparse.Namespace) -> None:
+    """Refuses a case that is unknown, and an option that does not apply."""
     applications = [name for name in dir(keras.applications) if name[0].isupper()]
-    users = list(filter(models.is_users, arguments.cases))
-    if unknown := [case for case in arguments.cases if case not in known + applications + users]:
+    known, users = [*_OPS, *NETWORKS], list(filter(models.is_users, cases))
+    if unknown := [case for case in cases if case not in known + applications + users]:
         raise ValueError(
             f"The cases are {', '.join(known)}, the models of keras.applications, a .keras file or "
             f"a module:function. Received: {', '.join(unknown)}"
@@ -73,27 +64,20 @@ def run(arguments: argparse.Namespace) -> None:
         raise ValueError(f"--{flags[0]} is not for a model of your own. Received: {users[0]}")
     if arguments.policy and (saved := [case for case in users if case.endswith(".keras")]):
         raise ValueError(f"A saved model has its own policy. Received: --policy with {saved[0]}")
-    draws = not arguments.kernels and len(users) < len(arguments.cases or known)
-    if draws:
+    if arguments.frozen and not arguments.fuse and (own := [c for c in cases if c in known]):
+        raise ValueError(f"--frozen needs --fuse or a Keras application. Received: {own[0]}")
+    if (arguments.mirrored or arguments.kernels) and (name := backend()) != "tensorflow":
+        raise ValueError(f"--mirrored and --kernels need TensorFlow. Received: {name}")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Runs the cases with the compiled kernels, and saves the results after each."""
+    cases, as_given = arguments.cases or [*_OPS, *NETWORKS], copy.copy(arguments)
+    _check(cases, arguments)
+    if draws := not arguments.kernels and not all(map(models.is_users, cases)):
         extras.require("bench", "matplotlib")
-    as_given = copy.copy(arguments)
-    if (
-        arguments.frozen
-        and not arguments.fuse
-        and (others := [c for c in arguments.cases or known if c in known])
-    ):
-        raise ValueError(
-            f"--frozen needs --fuse or a model of keras.applications. Received: {others[0]}"
-        )
-    on_tensorflow = keras.backend.backend() == "tensorflow"
-    if (arguments.mirrored or arguments.kernels) and not on_tensorflow:
-        raise ValueError(
-            f"--mirrored and --kernels need TensorFlow. Received: {keras.backend.backend()}"
-        )
-    if arguments.jit is None and not on_tensorflow:
-        arguments.jit = True
-    if arguments.mirrored:
-        arguments.jit = False
+    if arguments.mirrored or (arguments.jit is None and backend() != "tensorflow"):
+        arguments.jit = not arguments.mirrored
     table, chart = Path(f"{arguments.output}.csv"), Path(f"{arguments.output}.png")
     table.parent.mkdir(parents=True, exist_ok=True)
     gpus = native.load().gpus
@@ -108,14 +92,14 @@ def run(arguments: argparse.Namespace) -> None:
         from keras_fused.bench import profile
 
         with native.kernels("native"):
-            for case in (case for case in arguments.cases or known if case in NETWORKS):
+            for case in (case for case in cases if case in NETWORKS):
                 print(*profile.table(case, arguments), sep="\n")
         return
 
-    results, cases = [], arguments.cases or known
+    results = []
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case}", flush=True)
-        results.append(_compare(case, as_given if case in users else arguments))
+        results.append(_compare(case, as_given if models.is_users(case) else arguments))
         report.write_table(results, device, table)
     if draws:
         report.write_chart(results, device, chart)

@@ -1,7 +1,6 @@
 """`python -m keras_fused demo`: the four layers in a default `model.fit`, beside a stock twin."""
 
 import argparse
-import statistics
 import time
 from typing import Any
 
@@ -16,19 +15,13 @@ from keras_fused.native import info
 BATCH = 64
 
 
-class _StepTimer(keras.callbacks.Callback):
-    """Times whole epochs, because a GPU's steps return before they finish."""
-
-    def __init__(self, steps: int) -> None:
-        super().__init__()
-        self.steps = steps
-        self.milliseconds: list[float] = []
-
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        self.start = time.perf_counter()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        self.milliseconds.append((time.perf_counter() - self.start) * 1000 / self.steps)
+def _fit(model: keras.Model, data: Any, epochs: int) -> tuple[list[float], float]:
+    """Returns the losses, and a step's milliseconds. Only a whole epoch waits for a GPU."""
+    ends = [time.perf_counter()]
+    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
+    losses = model.fit(*data, BATCH, epochs, 0, [clock], shuffle=False).history["loss"]
+    steps = np.diff(ends) * 1000 / (len(data[0]) // BATCH)
+    return losses, np.median(steps[1:] if epochs > 1 else steps)
 
 
 def digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
@@ -58,11 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Training the {side} model on {len(train[0])} digits ...", flush=True)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile("adam", loss, metrics=["accuracy"])
-        timer = _StepTimer(len(train[0]) // BATCH)
-        history = model.fit(*train, BATCH, arguments.epochs, 0, [timer], shuffle=False)
-        losses[side] = history.history["loss"]
+        losses[side], step = _fit(model, train, arguments.epochs)
         accuracy = model.evaluate(*test, len(test[0]), verbose=0)[1]
-        step = statistics.median(timer.milliseconds[1:] or timer.milliseconds)
         xla = "on" if model.jit_compile else "off"
         summaries.append(f"{side}: test accuracy {accuracy:.1%}, {step:.1f} ms a step, XLA {xla}")
     print("\nepoch  stock loss  fused loss")

@@ -19,10 +19,8 @@ def resnet50(kit: StockKit, x: Tensor) -> Tensor:
     """ResNet-50 v1.5."""
     x = kit.block(x, [64], [7], [2], max_pool=(3, 2))
     for stage, repeats in enumerate((3, 4, 6, 3)):
-        width, strides = 64 << stage, [1, 2 if stage else 1, 1]
-        x = kit.block(
-            x, [width, width, 4 * width], [1, 3, 1], strides, shortcut=True, repeats=repeats
-        )
+        filters, strides = [64 << stage, 64 << stage, 256 << stage], [1, 2 if stage else 1, 1]
+        x = kit.block(x, filters, [1, 3, 1], strides, shortcut=True, repeats=repeats)
     return classify(kit, x)
 
 

@@ -78,9 +78,8 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     """Checks and times one op on inputs of `arguments.mib` MiB."""
     op, dtype = OPS[name], keras.DTypePolicy(arguments.policy).compute_dtype
     batch = (arguments.mib << 20) // (_SIDE * _SIDE * _CHANNELS * np.dtype(dtype).itemsize)
-    xs = [
-        keras.random.normal((batch, _SIDE, _SIDE, _CHANNELS), dtype=dtype) for _ in range(_COPIES)
-    ]
+    shape = (batch, _SIDE, _SIDE, _CHANNELS)
+    xs = [keras.random.normal(shape, dtype=dtype) for _ in range(_COPIES)]
     grads = [keras.random.normal(op.fused(x, 0).shape, dtype=dtype) for x in xs]
     steps = {
         "stock": _both_passes(op.stock, xs, grads, arguments.jit),
@@ -96,6 +95,5 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
     ms = measure.milliseconds(steps | {"copy": lambda: copy(xs)})
     share = op.tensors_moved / ms["fused"] / (2 / ms["copy"])
     setting = f"{dtype}, {arguments.mib} MiB, XLA {'on' if arguments.jit else 'off'}"
-    return measure.Result(
-        name, setting, ms["stock"] / _COPIES, ms["fused"] / _COPIES, share_of_copy=share
-    )
+    stock_ms, fused_ms = ms["stock"] / _COPIES, ms["fused"] / _COPIES
+    return measure.Result(name, setting, stock_ms, fused_ms, share_of_copy=share)

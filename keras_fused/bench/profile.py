@@ -50,21 +50,16 @@ def _measure(kernel: str, operands: search.Operands, attributes: dict[str, int])
 
 def table(name: str, arguments: argparse.Namespace) -> list[str]:
     """Returns the lines of a table with a row for each kind of kernel."""
-    copy_bytes, copy_ms, _ = _measure(
-        "Clip", {"x": ([1 << 26], "float32")}, {"gradient_at_bounds": 0}
-    )
+    copy = _measure("Clip", {"x": ([1 << 26], "float32")}, {"gradient_at_bounds": 0})
     rows: dict[str, list[list[float]]] = collections.defaultdict(list)
     for call, count in _calls(name, arguments).items():
         kernel, operands, attributes = json.loads(call)
         multiplies = "weight" in operands and kernel in ("Statistics", "NormalizeSums", "Gate")
-        rows[kernel + " in a product" * multiplies] += [
-            _measure(kernel, operands, attributes)
-        ] * count
+        label = kernel + " in a product" * multiplies
+        rows[label] += [_measure(kernel, operands, attributes)] * count
     lines = [f"{name:28}calls      ms  of a copy's speed  searched ms  worst call"]
     for label, calls in sorted(rows.items(), key=lambda row: -sum(call[1] for call in row[1])):
         moved, ms, best = map(sum, zip(*calls, strict=True))
-        share, worst = moved / ms / (copy_bytes / copy_ms), max(c[1] / c[2] for c in calls)
-        lines.append(
-            f"{label:28}{len(calls):5}{ms:8.2f}{share:19.0%}{best:13.2f}{worst - 1:+12.0%}"
-        )
+        share, worst = moved / ms / (copy[0] / copy[1]), max(c[1] / c[2] for c in calls)
+        lines += [f"{label:28}{len(calls):5}{ms:8.2f}{share:19.0%}{best:13.2f}{worst - 1:+12.0%}"]
     return lines

@@ -46,14 +46,7 @@ def _model() -> keras.Model:
 
     def unit(x: Any, **kwargs: Any) -> Any:
         start = keras.initializers.RandomNormal(stddev=1, seed=1)
-        conv = named(
-            layers.Conv2D,
-            2,
-            3,
-            padding="same",
-            data_format="channels_last",
-            kernel_initializer=start,
-        )
+        conv = named(layers.Conv2D, 2, 3, 1, "same", "channels_last", kernel_initializer=start)
         return named(layers.BatchNormalization, momentum=0.5)(conv(x), **kwargs)
 
     numbers = iter(range(100))

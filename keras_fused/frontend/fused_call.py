@@ -85,10 +85,7 @@ class FusedCall:
             args, kwargs = tree.map_structure(_as_tensor, given)
         tensors = [x for x in tree.flatten((args, kwargs)) if _is_input(x)]
         is_plain = all(is_dense(x) and getattr(x.shape, "rank", 0) is not None for x in tensors)
-        masks = [
-            *tree.flatten(kwargs.get("mask")),
-            *(tree.flatten(args[2:]) if kinds.is_graph(self.layer) else ()),
-        ]
+        masks = tree.flatten([kwargs.get("mask"), args[2:] if kinds.is_graph(self.layer) else ()])
         masked = any(x is not None for x in masks) or hooks.has_mask(tensors)
         return (args, kwargs) if tensors and is_plain and not masked else None
 
@@ -100,9 +97,8 @@ class FusedCall:
             recording = Recorder(self.options).record(self.layer, args, kwargs)
         except Untraceable as error:
             if error.by_nature and isinstance(self.layer, self.options.inside):
-                warnings.warn(
-                    f"{complaint(self.layer, error.reason)} It runs unfused.", stacklevel=3
-                )
+                message = complaint(self.layer, error.reason)
+                warnings.warn(f"{message} It runs unfused.", stacklevel=3)
             return None
         return recording, planner.plan(recording.graph(), self._target(kwargs))
 

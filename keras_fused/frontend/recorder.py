@@ -14,20 +14,13 @@ import keras
 from keras import KerasTensor, ops, tree
 
 from keras_fused import arguments
-from keras_fused.frontend import hooks, kinds, source, spellings
+from keras_fused.frontend import hooks, kinds, source, spellings, symbols
 from keras_fused.frontend.opaque import Inspection, Sample, inspect_call, unwrapped_call
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.recording import Invocation, Recording
 from keras_fused.frontend.shapes import abstractly
 from keras_fused.frontend.state import Snapshot, Unchanging
-from keras_fused.frontend.symbols import (
-    Symbol,
-    UnknownSize,
-    Untraceable,
-    require_plain,
-    spec_of,
-    symbols_in,
-)
+from keras_fused.frontend.symbols import Symbol, Untraceable, spec_of, symbols_in
 from keras_fused.ir.nodes import Value
 
 MASKED = "its input carries a mask"
@@ -50,7 +43,6 @@ class Recorder:
 
     def __init__(self, options: Options, vets: bool = True) -> None:
         self.options, self.vets, self.recording = options, vets, Recording()
-        self.computation = self.recording.computation
         self.prefix = ""
         self.snapshots: list[Snapshot] = []  # one for each subclass that is being recorded
         self.scope = Unchanging(self.recording.stale)
@@ -85,7 +77,7 @@ class Recorder:
         if not isinstance(spec := spec_of(x), KerasTensor):
             return x
         self.recording.inputs.append(value := Value(spec.shape, spec.dtype))
-        self._sizes |= {size: (x, i) for i, size in enumerate(self.computation.sizes(value))}
+        self._sizes |= {size: (x, i) for i, size in enumerate(self.recording.sizes(value))}
         return Symbol(value, self)
 
     def sizes_of(self, x: Value) -> tuple[Any, ...]:
@@ -93,9 +85,9 @@ class Recorder:
 
         def found(size: Any) -> Any:
             tensor, axis = self._sizes.get(size, (None, 0))
-            return UnknownSize() if tensor is None else ops.shape(tensor)[axis]
+            return symbols.UnknownSize() if tensor is None else ops.shape(tensor)[axis]
 
-        return tuple(n if isinstance(n, int) else found(n) for n in self.computation.sizes(x))
+        return tuple(n if isinstance(n, int) else found(n) for n in self.recording.sizes(x))
 
     def _open(self, layer: keras.Layer, args: Any, kwargs: Any) -> Any:
         self.recording.opened.append(layer)
@@ -115,7 +107,7 @@ class Recorder:
             changed = self.snapshots.pop().undo()
         if changed:
             raise Untraceable(f"it changes `{changed}`")
-        require_plain(outputs, "returns")
+        symbols.require_plain(outputs, "returns")
         return tree.map_structure(_read, outputs)
 
     @contextlib.contextmanager
@@ -154,7 +146,7 @@ class Recorder:
             reason = error.reason
         finally:
             self.prefix = prefix
-        self.recording.roll_back(mark)
+        self.recording.forget(mark)
         hooks.restore(call.context)
         self.recording.closed.append(Sample.of(layer, call[1:3], call.context, reason == MASKED))
         return self._closed(call, f"it runs as written, since {reason}")
@@ -178,7 +170,7 @@ class Recorder:
             return proceed()
         if self.snapshots:
             settings = {k: v for k, v in vars(op).items() if not k.startswith("_")}
-            require_plain(settings, f"configures `{type(op).__name__}` with", symbols=False)
+            symbols.require_plain(settings, f"configures `{type(op).__name__}` with", symbols=False)
         return self._operation(self._invocation(op, args, kwargs))
 
     def operate(self, function: Callable[..., Any], *operands: Any) -> Any:
@@ -188,7 +180,7 @@ class Recorder:
     def _invocation(self, op: Any, args: Any, kwargs: Any, context: Any = None) -> Invocation:
         """Copies the arguments. A subclass's variables are read now, in the dtype that it sees."""
         if self.snapshots:
-            require_plain((args, kwargs), "passes on")
+            symbols.require_plain((args, kwargs), "passes on")
         args, kwargs = tree.map_structure(_read if self.snapshots else lambda x: x, (args, kwargs))
         return Invocation(op, args, kwargs, context)
 
@@ -210,7 +202,7 @@ class Recorder:
         name = op.name if isinstance(op, keras.Operation) else op.__name__.strip("_")
         # An op that a subclass has just made has a number that depends on all earlier ones.
         name = re.sub(r"_\d+$", "", name) if self.snapshots else name
-        self.computation.name = self.prefix + name
+        self.recording.name = self.prefix + name
         return self._add(call, None, lambda: spec().shape, inspect)
 
     def _leaf(self, call: Invocation, proceed: Callable[[], Any]) -> Any:
@@ -223,12 +215,12 @@ class Recorder:
         def shape() -> Any:
             return layer.compute_output_shape(call.symbols[0].value.shape)
 
-        self.computation.name = self.prefix + layer.name
+        self.recording.name = self.prefix + layer.name
         return self._add(call, prepared.get("training"), shape, lambda: self._inspect(call))
 
     def _closed(self, call: Invocation, reason: str) -> Any:
         """Records a layer that is skipped, or one that cannot be seen into."""
-        self.computation.name = self.prefix + call.op.name
+        self.recording.name = self.prefix + call.op.name
         kind = spellings.kind_of(call.op) or "notable" * self.options.skips(call.op)
         return self._opaque(call, self._inspect(call), reason, kind)
 
@@ -240,9 +232,9 @@ class Recorder:
     def _add(self, call: Invocation, training: Any, shape: Any, inspect: Any) -> Any:
         mark = self.recording.mark()
         try:
-            values = spellings.spell(self.computation, *call[:3], training, shape)
+            values = spellings.spell(self.recording, *call[:3], training, shape)
         except spellings.NotUnderstood as error:
-            self.recording.roll_back(mark)
+            self.recording.forget(mark)
             found = inspect()
             self.recording.closed += found.samples
             return self._opaque(call, found, str(error), spellings.kind_of(call.op))

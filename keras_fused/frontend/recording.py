@@ -11,7 +11,7 @@ from keras_fused.frontend import hooks
 from keras_fused.frontend.opaque import Sample, unwrapped_call
 from keras_fused.frontend.symbols import Symbol, substitute, symbols_in
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Node, Norm, Opaque, Value
+from keras_fused.ir.nodes import Node, Opaque, Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
 
@@ -42,7 +42,7 @@ class Mark(NamedTuple):
     closed: int
 
 
-class Recording:
+class Recording(runtime.Computation):
     """A computation, and the call that it came from.
 
     Attributes:
@@ -56,7 +56,7 @@ class Recording:
     """
 
     def __init__(self) -> None:
-        self.computation = runtime.Computation()
+        super().__init__()
         self.inputs: list[Value] = []
         self.outputs: Any = None
         self.context: hooks.Context = None
@@ -67,11 +67,11 @@ class Recording:
         self._changes: dict[Node, set[int]] = {}
 
     def mark(self) -> Mark:
-        return Mark(len(self.computation.nodes), len(self.opened), len(self.closed))
+        return Mark(len(self.nodes), len(self.opened), len(self.closed))
 
-    def roll_back(self, mark: Mark) -> None:
+    def forget(self, mark: Mark) -> None:
         """Forgets everything since a mark."""
-        self.computation.roll_back(mark.nodes)
+        self.roll_back(mark.nodes)
         del self.opened[mark.opened :], self.closed[mark.closed :]
 
     def add_call(self, mark: Mark, call: Invocation, outputs: Any) -> None:
@@ -83,16 +83,16 @@ class Recording:
             found = tree.flatten(call.replay(read))
             return [found[i] for i in places]
 
-        self.computation.stock(mark.nodes, [leaves[i].value for i in places], run)
-        for node in self.computation.nodes[mark.nodes :]:
+        self.stock(mark.nodes, [leaves[i].value for i in places], run)
+        for node in self.nodes[mark.nodes :]:
             self.layers[node] = call.op
-            if isinstance(node, Norm) and node in self.computation.moving:
-                self._change(node, self.computation.moving[node][:2])
+            if layer := self.moving.get(node):
+                self._change(node, [layer.moving_mean, layer.moving_variance])
 
     def add_opaque(self, call: Invocation, outputs: Any, variables: Any, **why: str) -> None:
         """Adds a call that runs as it was written, and that may change these variables."""
         mark, inputs = self.mark(), [x.value for x in call.symbols]
-        node = self.computation.node(Opaque, inputs, [x.value for x in symbols_in(outputs)], **why)
+        node = self.node(Opaque, inputs, [x.value for x in symbols_in(outputs)], **why)
         self.add_call(mark, call, outputs)
         self._change(node, variables)
 
@@ -104,22 +104,21 @@ class Recording:
 
     def graph(self) -> Graph:
         """Returns the graph, in which no node may pass another that shares changing state."""
-        computation = self.computation
         next_change: dict[int, int] = {}
         next_use: dict[int, int] = {}
-        for position, node in reversed(list(enumerate(computation.nodes))):
-            reads = {id(computation.sources[weight]) for weight in node.weights}
+        for position, node in reversed(list(enumerate(self.nodes))):
+            reads = {id(self.sources[weight]) for weight in node.weights}
             changes = self._changes.get(node, set())
             later = [next_change[v] for v in reads if v in next_change]
             if later := later + [next_use[v] for v in changes if v in next_use]:
-                computation.deadlines[node] = computation.nodes[min(later)]
+                self.deadlines[node] = self.nodes[min(later)]
             next_change |= dict.fromkeys(changes, position)
             next_use |= dict.fromkeys(reads | changes, position)
-        return computation.graph([x.value for x in symbols_in(self.outputs)])
+        return self.graph_of([x.value for x in symbols_in(self.outputs)])
 
     def run(self, plan: Plan, tensors: Sequence[Tensor]) -> Any:
         """Returns what the call would for these tensors, by a plan of its graph."""
         inputs = dict(zip(self.inputs, tensors, strict=True))
-        found = iter(runtime.execute(self.computation, plan, inputs, hooks.uncast))
+        found = iter(runtime.Execution(self, plan, inputs, hooks.uncast).run())
         hooks.restore(self.context)
         return substitute(self.outputs, lambda _: next(found))

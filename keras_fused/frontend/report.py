@@ -94,25 +94,21 @@ def report_on(
         report.remarks.append(ONEDNN_IS_AS_FAST)
     if not report.fused and not report.left:
         report.remarks.append("All of it is in `skip`." if options.skips(model) else _NO_PATTERN)
-    has_guesses = any("?" in text for text in texts)
-    note = printing.GUESSES
-    return dataclasses.replace(report, plan=Text("\n".join([*texts, *[note] * has_guesses])))
+    texts += [printing.GUESSES] * any("?" in text for text in texts)
+    return dataclasses.replace(report, plan=Text("\n".join(texts)))
 
 
 def _entry(recording: Recording, nodes: Sequence[Node], note: str) -> Entry:
     """A layer is named once for each call, however many nodes that has."""
-    calls = {recording.computation.calls.get(node, node): node.name for node in nodes}
+    calls = {recording.calls.get(node, node): node.name for node in nodes}
     return Entry(tuple(calls.values()), note)
 
 
 def _end(plan: Plan, region: Region) -> Entry:
     readers = plan.graph.readers[region.output]
-    is_chain = any(
-        isinstance(n, Norm) or (isinstance(n, Conv) and n.window.size) for n in region.nodes
-    )
-    names = dict.fromkeys(
-        node.name for node in plan.graph.readers_past_casts(region.output) if node
-    )
+    windows = [node.window.size for node in region.nodes if isinstance(node, Conv)]
+    is_chain = any(windows) or any(isinstance(node, Norm) for node in region.nodes)
+    names = dict.fromkeys(n.name for n in plan.graph.readers_past_casts(region.output) if n)
     if not is_chain or not names:
         return Entry((), "")
     if len(readers) > 1:
@@ -131,19 +127,15 @@ def _end(plan: Plan, region: Region) -> Entry:
 def _unseen(model: keras.Model, parts: Sequence[Part], options: Options) -> Iterator[Entry]:
     """Yields each convolution and batch norm that is in no graph."""
     recordings = [part.recording for part in parts if part.recording]
-    called = {id(r.layers.get(node)) for r in recordings for node in r.computation.nodes}
+    called = {id(r.layers.get(node)) for r in recordings for node in r.nodes}
     opened = {id(layer) for recording in recordings for layer in recording.opened}
     for holder, path in kinds.nested_layers(model):
-        kind = type(holder).__name__
+        closed = f"the `{type(holder).__name__}` around it runs as written"
         if type(holder).__module__.startswith("keras_fused."):
             continue
         for layer in filter(kinds.is_notable, kinds.sublayers(holder)):
             if id(layer) in called or options.skips(holder):
                 continue
             called.add(id(layer))
-            note = (
-                "nothing calls it"
-                if id(holder) in opened
-                else f"the `{kind}` around it runs as written"
-            )
+            note = "nothing calls it" if id(holder) in opened else closed
             yield Entry((f"{path}/{layer.name}".lstrip("/"),), note)

@@ -24,16 +24,7 @@ from keras_fused.runtime import Computation
 
 _NO_FORM = nodes.Opaque.reason
 # The arguments of `__init__` that matter only when weights are made, or outside `call`.
-_HARMLESS = (
-    "_initializer",
-    "_regularizer",
-    "_constraint",
-    "self",
-    "kwargs",
-    "name",
-    "dtype",
-    "seed",
-)
+_HARMLESS = ("initializer", "regularizer", "constraint", "self", "kwargs", "name", "dtype", "seed")
 
 
 class NotUnderstood(Exception):
@@ -201,10 +192,8 @@ def _activation(c: Computation, use: Use) -> Value:
     elif name := _ACTIVATION_OPS.get(type(op).__name__):
         found = stock.known_activation(keras.activations.get(name))
     else:
-        settings = vars(op)
-        found = stock.rectifier(
-            op.negative_slope, settings.get("max_value"), settings.get("threshold", 0)
-        )
+        ceiling, threshold = getattr(op, "max_value", None), getattr(op, "threshold", 0)
+        found = stock.rectifier(op.negative_slope, ceiling, threshold)
     return stock.activate(c, found or _refuse("the kernels lack this activation"), use.x)
 
 
@@ -265,9 +254,8 @@ def _reshape(c: Computation, use: Use) -> Value:
     sizes = [math.prod(size or 0 for size in shape[1:]) for shape in (before, after)]
     if not (before and after and sizes[0]) or sizes[0] != sizes[1]:
         _refuse()
-    return c.node(
-        nodes.Reshape, [use.x], [c.shaped([c.sizes(use.x)[0], *after[1:]], use.x.dtype)]
-    ).output
+    y = c.shaped([c.sizes(use.x)[0], *after[1:]], use.x.dtype)
+    return c.node(nodes.Reshape, [use.x], [y]).output
 
 
 @_spelling("Permute ops.Transpose ops.Swapaxes", "dims axes axis1 axis2")
@@ -276,9 +264,8 @@ def _transpose(c: Computation, use: Use) -> Value:
     if hasattr(op, "axis1"):
         order[op.axis1], order[op.axis2] = order[op.axis2], order[op.axis1]
     else:
-        order = [
-            order[i] for i in ((0, *op.dims) if hasattr(op, "dims") else op.axes or order[::-1])
-        ]
+        axes = (0, *op.dims) if hasattr(op, "dims") else op.axes or order[::-1]
+        order = [order[i] for i in axes]
     y = c.shaped([c.sizes(use.x)[i] for i in order], use.x.dtype)
     return c.node(nodes.Transpose, [use.x], [y], order=tuple(order)).output
 

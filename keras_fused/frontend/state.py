@@ -80,9 +80,8 @@ class Snapshot:
             return [(name, each) for each in x]
         elif isinstance(x, np.ndarray):
             if x.size <= _LARGEST_ARRAY and x.flags.writeable and x.dtype != object:
-                self._watch(
-                    name, x.tobytes, lambda b: np.copyto(x, np.ndarray(x.shape, x.dtype, b))
-                )
+                form = x.shape, x.dtype
+                self._watch(name, x.tobytes, lambda before: np.copyto(x, np.ndarray(*form, before)))
         elif isinstance(x, np.random.Generator):
             bits = x.bit_generator
             self._watch(name, lambda: _Draws(bits.state), lambda b: setattr(bits, "state", b.state))
@@ -114,10 +113,9 @@ class Snapshot:
             now = read()
             for key in now.keys() - before.keys():
                 delattr(x, key) if isinstance(x, type) else vars(x).pop(key)
-            for key in (key for key in before if now.get(key) is not before[key]):
-                setattr(x, key, before[key]) if isinstance(x, type) else vars(x).update(
-                    {key: before[key]}
-                )
+            for key, value in before.items():
+                if now.get(key) is not value:
+                    setattr(x, key, value) if isinstance(x, type) else vars(x).update({key: value})
 
         found = self._watch("", read, write).items()
         return [(k, v) for k, v in found if not (isinstance(x, type) and source.as_function(v))]
@@ -128,9 +126,8 @@ class Snapshot:
         names, scope = source.globals_in(function.__code__), function.__globals__
         self._names |= names
         self._watch("", lambda: {k: scope[k] for k in names & scope.keys()}, scope.update)
-        for key, cell in zip(
-            function.__code__.co_freevars, function.__closure__ or (), strict=True
-        ):
+        cells = function.__closure__ or ()
+        for key, cell in zip(function.__code__.co_freevars, cells, strict=True):
             if cell != types.CellType():
                 self._watch(key, lambda c=cell: [c.cell_contents], lambda b, c=cell: _set(c, b))  # type: ignore[misc]
         if "random" in source.names_in(function.__code__):
@@ -140,9 +137,8 @@ class Snapshot:
         return [(name, each) for each in captured]
 
     def _generator(self, name: str, x: Any) -> None:
-        read, write = (
-            (x.getstate, x.setstate) if hasattr(x, "getstate") else (x.get_state, x.set_state)
-        )
+        is_pythons = hasattr(x, "getstate")
+        read, write = (x.getstate, x.setstate) if is_pythons else (x.get_state, x.set_state)
         self._watch(name, lambda: _Draws(read()), lambda before: write(before.state))
 
 
@@ -196,10 +192,8 @@ class Unchanging(keras.StatelessScope):
 
     def add_update(self, update: tuple[keras.Variable, Any]) -> None:
         if self.stale is not None:
-            name = update[0].name
-            raise Untraceable(
-                "it draws random numbers" if "seed" in name else f"it changes `{name}`"
-            )
+            is_seed = "seed" in (name := update[0].name)
+            raise Untraceable("it draws random numbers" if is_seed else f"it changes `{name}`")
 
     def add_loss(self, loss: Any) -> None:
         raise Untraceable("it adds a loss")

@@ -8,7 +8,7 @@ from keras import layers
 from keras_fused import native
 from keras_fused.ir.nodes import Activation, Bias, Value
 from keras_fused.ir.settings import LINEAR, RELU, SILU, Function, Window
-from keras_fused.runtime.computation import Computation, MovingStatistics
+from keras_fused.runtime import Computation
 
 _KNOWN_FUNCTIONS = {
     None: LINEAR,
@@ -45,12 +45,11 @@ def activate(c: Computation, function: Function, x: Value) -> Value:
     return x if function == LINEAR else c.pointwise(Activation, x, function=function)
 
 
-def convolve(c: Computation, layer: Any, x: Value, axis: int, search: bool = False) -> Value:
+def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
     """Adds a convolution or a `Dense` layer of any kind and rank, but not its activation."""
 
     def add(name: str, x: Value, window: Window, depthwise: bool = False) -> Value:
-        kernel = c.weight(name, getattr(layer, name), x)
-        return c.conv(x, axis, kernel, window, depthwise=depthwise, exhaustive_search=search)
+        return c.conv(x, axis, c.weight(name, getattr(layer, name), x), window, depthwise)
 
     if isinstance(layer, layers.Dense):
         y, has_bias = add("kernel", x, Window()), layer.bias is not None
@@ -61,7 +60,7 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int, search: bool = Fal
         window = Window.of(size, layer.strides, layer.padding, layer.dilation_rate)
         y = add(first, x, window, hasattr(layer, "depth_multiplier"))
         if is_separable:
-            y = add("pointwise_kernel", y, Window.of([1] * len(size), [1] * len(size), "valid"))
+            y = add("pointwise_kernel", y, Window.of([1] * len(size), 1, "valid"))
     return c.pointwise(Bias, y, axis=axis, bias=c.weight("bias", layer.bias, y)) if has_bias else y
 
 
@@ -79,5 +78,5 @@ def normalize(c: Computation, layer: Any, x: Value, axis: int, training: Any) ->
         return c.norm(x, axis, "frozen", **settings, statistics=statistics).output
     synchronized = layer.synchronized and native.replica() is not None
     norm = c.norm(x, axis, "batch", **settings, synchronized=synchronized)
-    c.moving[norm] = MovingStatistics(layer.moving_mean, layer.moving_variance, layer.momentum)
+    c.moving[norm] = layer
     return norm.output

@@ -76,15 +76,11 @@ def sample_of(layer: keras.Layer, training: bool) -> Sample | None:
     elif isinstance(layer, keras.Sequential) and hasattr(layer, "outputs"):
         given = (layer.inputs[0],), {}
     elif shapes := config.get("shapes_dict") or config.get("input_shape"):
-        specs = tree.map_shape_structure(
-            lambda s: KerasTensor(s, layer.input_dtype, name="x"), shapes
-        )
-        named = (
-            {k.removesuffix("_shape"): x for k, x in specs.items()}
-            if "shapes_dict" in config
-            else {}
-        )
-        given = ((), named) if named else ((specs,), {})
+        dtype = layer.input_dtype
+        specs = tree.map_shape_structure(lambda shape: KerasTensor(shape, dtype, name="x"), shapes)
+        given = (specs,), {}
+        if "shapes_dict" in config:
+            given = (), {name.removesuffix("_shape"): x for name, x in specs.items()}
     else:
         return None
     try:
@@ -136,10 +132,7 @@ def _calls_within(sample: Sample, args: Any, kwargs: Any) -> list[Sample]:
 
 def _as_traced(x: Any) -> Any:
     """TensorFlow traces a training step with an unknown batch, and JAX with a known one."""
-    if (
-        isinstance(x, KerasTensor)
-        and x.shape[:1] == (None,)
-        and keras.backend.backend() != "tensorflow"
-    ):
+    is_unknown = isinstance(x, KerasTensor) and x.shape[:1] == (None,)
+    if is_unknown and keras.backend.backend() != "tensorflow":
         return KerasTensor((NOMINAL_BATCH, *x.shape[1:]), x.dtype, name="x")
     return x

@@ -1,8 +1,9 @@
 """Makes a graph one node at a time, and works out each node's output."""
 
 import collections
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Cast, Conv, Moments, Node, Norm, Pad, Pool, Value
@@ -12,22 +13,19 @@ N = TypeVar("N", bound=Node)
 _BITS = {"float16": 16, "bfloat16": 16, "float32": 32, "float64": 64}
 
 
-class _Unknown(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Unknown:
     """A size that is unknown while tracing: `(origin + offset) // divisor`."""
 
     origin: object
     offset: int = 0
     divisor: int = 1
 
-    def after(self, added: int, stride: int = 1) -> "_Unknown":
-        """Returns `(self + added) // stride`."""
-        return _Unknown(self.origin, self.offset + added * self.divisor, self.divisor * stride)
+    def __add__(self, count: int) -> "_Unknown":
+        return _Unknown(self.origin, self.offset + count * self.divisor, self.divisor)
 
-
-def spatial_axes(x: Value, axis: int, count: int) -> range:
-    """Returns the axes that a window slides over, given the channels' axis."""
-    end = len(x.shape) - (axis == len(x.shape) - 1)
-    return range(end - count, end)
+    def __floordiv__(self, stride: int) -> "_Unknown":
+        return _Unknown(self.origin, self.offset, self.divisor * stride)
 
 
 class Builder:
@@ -41,7 +39,7 @@ class Builder:
         self._converted: dict[tuple[Value, str], Value] = {}
         self._sizes: dict[Value, list[Any]] = {}
 
-    def graph(self, outputs: Sequence[Value]) -> Graph:
+    def graph_of(self, outputs: Sequence[Value]) -> Graph:
         """Returns the graph, without the casts that nothing reads."""
         readers = collections.Counter([*outputs, *(x for node in self.nodes for x in node.inputs)])
         nodes = []
@@ -104,21 +102,19 @@ class Builder:
             self.casts[y] = self.node(Cast, [x], [y])
         return self._converted.get((x, dtype), x)
 
-    def conv(self, x: Value, axis: int, kernel: Value, window: Window, **settings: Any) -> Value:
-        *_, channels, filters = kernel.shape
-        assert channels is not None
-        assert filters is not None
-        width = channels * filters if settings.get("depthwise") else filters
-        y = self.resized(x, self._slid(x, axis, window) | {axis: width})
-        return self.node(Conv, [x], [y], axis=axis, kernel=kernel, window=window, **settings).output
+    def conv(
+        self, x: Value, axis: int, kernel: Value, window: Window, depthwise: bool = False
+    ) -> Value:
+        channels, filters = (size or 0 for size in kernel.shape[-2:])
+        y = self._slid(x, axis, window, channels * filters if depthwise else filters)
+        settings = {"kernel": kernel, "window": window, "depthwise": depthwise}
+        return self.node(Conv, [x], [y], axis=axis, **settings).output
 
     def pool(self, x: Value, axis: int, window: Window) -> Value:
-        y = self.resized(x, self._slid(x, axis, window))
-        return self.node(Pool, [x], [y], axis=axis, window=window).output
+        return self.node(Pool, [x], [self._slid(x, axis, window)], axis=axis, window=window).output
 
     def pad(self, x: Value, axis: int, zeros: Sequence[tuple[int, int]]) -> Value:
-        window = Window.of([1] * len(zeros), [1] * len(zeros), tuple(zeros))
-        y = self.resized(x, self._slid(x, axis, window))
+        y = self._slid(x, axis, Window.of([1] * len(zeros), 1, tuple(zeros)))
         return self.node(Pad, [x], [y], axis=axis, zeros=tuple(zeros)).output
 
     def norm(self, x: Value, axis: int, mode: str, gamma: Value, **settings: Any) -> Norm:
@@ -128,13 +124,8 @@ class Builder:
         y = self.resized(x, {})
         return self.node(Norm, [x], [y], axis=axis, mode=mode, gamma=gamma, **settings)
 
-    def _slid(self, x: Value, axis: int, window: Window) -> dict[int, Any]:
-        axes, sizes = spatial_axes(x, axis, len(window.size)), self.sizes(x)
-        counts = window.output_shape([*(x.shape[i] for i in axes), None], None)
-        found: dict[int, Any] = dict(zip(axes, counts, strict=False))
-        for i, (spatial, stride) in enumerate(zip(axes, window.strides, strict=True)):
-            if found[spatial] is None:
-                padding = window.padding
-                lost = 1 if isinstance(padding, str) else window.spans[i] - sum(padding[i])
-                found[spatial] = sizes[spatial].after(stride - lost, stride)
-        return found
+    def _slid(self, x: Value, axis: int, window: Window, width: int | None = None) -> Value:
+        sizes = self.sizes(x)
+        spatial = [i for i in range(1, len(sizes)) if i != axis][: len(window.size)]
+        counts = {i: window.positions(number, sizes[i]) for number, i in enumerate(spatial)}
+        return self.resized(x, counts | {axis: width or sizes[axis]})

@@ -7,6 +7,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from keras_fused.ir.nodes import Cast, Node, Value
 
 
+def inputs_of(nodes: Sequence[Node]) -> list[Value]:
+    """Returns what some nodes read and do not compute, besides their weights."""
+    own = {x for node in nodes for x in node.outputs}
+    return [*dict.fromkeys(x for node in nodes for x in node.inputs if x not in own)]
+
+
 class Graph:
     """Nodes in the order that the stock model runs them, and the values that the caller reads.
 
@@ -19,13 +25,10 @@ class Graph:
         self.nodes, self.outputs, self.deadlines = list(nodes), list(outputs), deadlines
         self.positions = {node: position for position, node in enumerate(nodes)}
         self.producers = {x: node for node in nodes for x in node.outputs}
-        # `None` stands for the caller.
         self.readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for node in nodes:
-            for x in node.inputs:
+        for node in (*nodes, None):  # which stands for the caller
+            for x in node.inputs if node else outputs:
                 self.readers[x].append(node)
-        for x in outputs:
-            self.readers[x].append(None)
 
     def after(self, x: Value) -> Node | None:
         """Returns the node that reads `x`, if nothing else does."""

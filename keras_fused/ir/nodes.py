@@ -1,7 +1,7 @@
 """The nodes of a graph. Each holds its settings, and refers to its operands and weights."""
 
 import dataclasses
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, dataclass_transform
 
 from keras_fused.ir.settings import Function, Shape, Window
 
@@ -26,6 +26,7 @@ class Value:
         return Value(self.shape if shape is None else tuple(shape), dtype or self.dtype)
 
 
+@dataclass_transform(frozen_default=True, eq_default=False)
 @dataclasses.dataclass(frozen=True, eq=False)
 class Node:
     """One step of a computation. `name` is that of the layer, which may have several nodes."""
@@ -33,6 +34,9 @@ class Node:
     name: str
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False)(cls)
 
     @property
     def input(self) -> Value:
@@ -44,10 +48,10 @@ class Node:
 
     @property
     def weights(self) -> list[Value]:
-        return []
+        own = [x for x in vars(self).values() if isinstance(x, Value)]
+        return [*own, *getattr(self, "statistics", ())]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Conv(Node):
     """A convolution of any rank, with the channels along `axis`. Of rank zero, it is a `Dense`."""
 
@@ -55,37 +59,23 @@ class Conv(Node):
     kernel: Value
     window: Window
     depthwise: bool = False
-    exhaustive_search: bool = False
-
-    @property
-    def weights(self) -> list[Value]:
-        return [self.kernel]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Bias(Node):
     """Adds a number to each channel."""
 
     axis: int
     bias: Value
 
-    @property
-    def weights(self) -> list[Value]:
-        return [self.bias]
-
 
 class Moments(NamedTuple):
-    """What a batch norm measures: each channel's mean and biased variance.
-
-    `rows` is zero if the batch was empty.
-    """
+    """Each channel's mean and biased variance. `rows` is zero if the batch was empty."""
 
     mean: Value
     variance: Value
     rows: Value
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Norm(Node):
     """Batch norm, in one of four modes.
 
@@ -106,27 +96,19 @@ class Norm(Node):
     moments: Moments | None = None
     synchronized: bool = False
 
-    @property
-    def weights(self) -> list[Value]:
-        return [self.gamma, self.beta, *self.statistics]
 
-
-@dataclasses.dataclass(frozen=True, eq=False)
 class Activation(Node):
     function: Function
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Add(Node):
     """The sum of two tensors of one shape. Where the batch is unknown, one's may turn out 1."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Multiply(Node):
     """Their product."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Pad(Node):
     """Zeros around the spatial axes."""
 
@@ -134,7 +116,6 @@ class Pad(Node):
     zeros: tuple[tuple[int, int], ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Pool(Node):
     """A max-pool. Explicit padding in its window is zeros, as from a `Pad`."""
 
@@ -142,40 +123,33 @@ class Pool(Node):
     window: Window
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Concat(Node):
     axis: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Split(Node):
     """Cuts a tensor into equal slices."""
 
     axis: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Shuffle(Node):
     axis: int
     groups: int
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Reshape(Node):
     """Gives each sample the output's shape."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Transpose(Node):
     order: tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Cast(Node):
     """Converts to the output's dtype."""
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Opaque(Node):
     """Anything else. It runs as it was written, and `reason` says why.
 

@@ -6,28 +6,20 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Node, Norm, Value
+from keras_fused.ir.nodes import Node, Value
 
 
 class Call(NamedTuple):
     """A call of a kernel, whose name has a capital, or of one of `runtime.operations`.
 
-    Attributes:
-        operands: Of one named `like`, only the shape is read.
-        search: Whether the runtime times the kernel's tilings, in place of those in `settings`.
-        scope: A name for profilers.
+    Of an operand named `like`, only the shape is read. `scope` is a name for profilers.
     """
 
     name: str
     operands: dict[str, Value]
     settings: dict[str, Any]
     results: dict[str, Value]
-    search: bool = False
     scope: str = ""
-
-    @property
-    def is_kernel(self) -> bool:
-        return self.name[0].isupper()
 
 
 def pruned(
@@ -48,8 +40,7 @@ class Region:
 
     Attributes:
         anchor: The node at whose turn the region runs.
-        inputs: The tensors that it reads, besides the weights of its nodes.
-        output: The one value of its nodes that anything outside reads.
+        output: That of its last node, and the only one that anything outside reads.
         results: Where `forward` leaves the output, and the moments of each batch norm. Their
             `rows` are there only if they were counted over several replicas.
         upstream: Where `backward` finds the gradient of the output.
@@ -60,7 +51,7 @@ class Region:
     pattern: str
     nodes: tuple[Node, ...]
     anchor: Node
-    inputs: tuple[Value, ...]
+    inputs: list[Value]
     output: Value
     forward: list[Call]
     results: dict[Value, Value]
@@ -72,10 +63,6 @@ class Region:
     @functools.cached_property
     def weights(self) -> list[Value]:
         return [weight for node in self.nodes for weight in node.weights]
-
-    @functools.cached_property
-    def measuring(self) -> list[Norm]:
-        return [node for node in self.nodes if isinstance(node, Norm) and node.moments]
 
     @functools.cached_property
     def kept(self) -> list[Value]:

@@ -26,10 +26,8 @@ _GENERATIONS = {"hopper": "wgmma", "turing": "sm75"}
 
 def nominal_shape(x: Value) -> list[int]:
     """Returns a shape with the stand-ins filled in."""
-    stand_ins = [NOMINAL_BATCH, *[NOMINAL_SIDE] * len(x.shape)]
-    return [
-        guess if size is None else size for size, guess in zip(x.shape, stand_ins, strict=False)
-    ]
+    guesses = [NOMINAL_BATCH, *[NOMINAL_SIDE] * len(x.shape)]
+    return [guesses[axis] if size is None else size for axis, size in enumerate(x.shape)]
 
 
 def bytes_of(values: Iterable[Value]) -> int:

@@ -8,24 +8,6 @@ Shape = tuple[int | None, ...]
 
 # "same", or the zeros before and after each spatial axis.
 Padding = str | tuple[tuple[int, int], ...]
-NO_PADDING = ((0, 0), (0, 0))
-
-
-def pads_nothing(padding: Padding) -> bool:
-    return not isinstance(padding, str) and not any(map(any, padding))
-
-
-def window_count(length: Any, size: int, stride: int, padding: Padding, axis: int) -> Any:
-    """Returns how many windows fit along a spatial axis. The length may be `None` or a tensor."""
-    if length is None:
-        return None
-    if isinstance(padding, str):
-        return -(-length // stride)
-    if isinstance(length, int) and length + sum(padding[axis]) < size:
-        raise ValueError(
-            f"A window of size {size} does not fit in {length} pixels with padding {padding[axis]}"
-        )
-    return (length + sum(padding[axis]) - size) // stride + 1
 
 
 class Window(NamedTuple):
@@ -38,7 +20,8 @@ class Window(NamedTuple):
 
     @classmethod
     def of(cls, size: Any, strides: Any, padding: Padding, dilation: Any = None) -> "Window":
-        """Takes `"valid"` too, and no dilation."""
+        """Takes `"valid"` too, one stride for all axes, and no dilation."""
+        strides = [strides] * len(size) if isinstance(strides, int) else strides
         zeros = ((0, 0),) * len(size) if padding == "valid" else padding
         return cls(tuple(size), tuple(strides), zeros, tuple(dilation or [1] * len(size)))
 
@@ -47,31 +30,42 @@ class Window(NamedTuple):
         return [(size - 1) * gap + 1 for size, gap in zip(self.size, self.dilation, strict=True)]
 
     @property
+    def zeros(self) -> tuple[tuple[int, int], ...]:
+        """The explicit padding, of which `"same"` has none."""
+        return ((0, 0),) * len(self.size) if isinstance(self.padding, str) else self.padding
+
+    @property
+    def has_zeros(self) -> bool:
+        return any(map(any, self.zeros))
+
+    @property
     def is_pointwise(self) -> bool:
-        """Whether each output pixel comes from one input pixel."""
-        return self.size == (1, 1) and (self.padding == "same" or pads_nothing(self.padding))
+        """Whether it is 2D, and each output pixel comes from one input pixel."""
+        return self.size == (1, 1) and not self.has_zeros
 
     @property
     def always_touches_the_image(self) -> bool:
         """Whether no window is all padding, as the kernels require."""
-        if isinstance(self.padding, str):
-            return True
-        return all(max(zeros) < size for zeros, size in zip(self.padding, self.size, strict=True))
+        return all(max(zeros) < size for zeros, size in zip(self.zeros, self.size, strict=True))
+
+    def positions(self, axis: int, length: Any) -> Any:
+        """Returns how many windows fit along a spatial axis, whose length may be a tensor."""
+        size, stride, zeros = self.spans[axis], self.strides[axis], self.zeros[axis]
+        least = 1 if self.padding == "same" else size - sum(zeros)
+        if isinstance(length, int) and length < least and self.padding != "same":
+            raise ValueError(
+                f"A window of size {size} does not fit in {length} pixels with padding {zeros}"
+            )
+        return None if length is None else (length + (stride - least)) // stride
 
     def output_shape(self, shape: Sequence[Any], channels: int | None) -> Shape:
         """Returns the output's shape for a channels-last input."""
-        first = len(shape) - 1 - len(self.size)
-        sizes = (
-            window_count(shape[first + i], span, self.strides[i], self.padding, i)
-            for i, span in enumerate(self.spans)
-        )
-        return (*shape[:first], *sizes, channels)
+        return (shape[0], *(self.positions(i, n) for i, n in enumerate(shape[1:-1])), channels)
 
     def attributes(self) -> dict[str, int]:
         """Returns a 2D window as the kernels take it."""
-        sides = NO_PADDING if isinstance(self.padding, str) else self.padding
         names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
-        values = (*self.size, *self.strides, *sides[0], *sides[1])
+        values = (*self.size, *self.strides, *self.zeros[0], *self.zeros[1])
         return {**dict(zip(names, values, strict=True)), "same": self.padding == "same"}
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
-"""What a layer may be called on: one tensor, or for some a pair."""
+"""What all layers share: the inputs that they take, and what they hand to their sublayers."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
@@ -9,27 +10,61 @@ from keras_fused.arguments import merged_shape
 from keras_fused.ir.settings import Shape
 from keras_fused.native import Tensor
 
+_KINDS = ("initializer", "regularizer", "constraint")
+KERNEL_OPTIONS = tuple(f"{weight}_{kind}" for kind in _KINDS for weight in ("kernel", "bias"))
+NORM_OPTIONS = tuple(f"{weight}_{kind}" for kind in _KINDS for weight in ("beta", "gamma"))
+NORM_OPTIONS += ("moving_mean_initializer", "moving_variance_initializer")
 
-class CheckedLayer(keras.layers.Layer):
-    """Refuses a missing or a surplus input, built or not."""
+
+class FusedLayer(keras.layers.Layer):
+    """The base of every layer here. It keeps shapes and masks unless a subclass says otherwise.
+
+    Attributes:
+        takes_pair: Whether it may be called on a list of two tensors.
+        saved: The attributes that are in its config.
+        option_names: The initializers, regularizers and constraints that it takes. They are kept
+            as configs, since an initializer object would give every sublayer the same values.
+    """
 
     takes_pair: ClassVar[bool] = False
+    saved: ClassVar[tuple[str, ...]] = ()
+    option_names: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, **kwargs: Any) -> None:
+        given = [(name, kwargs.pop(name, None)) for name in self.option_names]
+        super().__init__(**kwargs)
+        self._options = tuple((name, _config_of(name, v)) for name, v in given if v is not None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs: Any = args[0] if args else kwargs.get("inputs")
-        is_list = isinstance(inputs, list | tuple) and any(
-            x is None or hasattr(x, "shape") for x in inputs
-        )
-        given = list(inputs) if is_list else [inputs]
-        counts = (2,) if self.takes_pair and is_list else (1,)
-        is_fine = len(given) in counts and is_list <= self.takes_pair
-        if not is_fine or any(x is None or isinstance(x, dict) for x in given):
+        entries = inputs if isinstance(inputs, list | tuple) else ()
+        is_list = any(x is None or hasattr(x, "shape") for x in entries)
+        is_fine = not is_list or (self.takes_pair and len(entries) == 2)
+        if not is_fine or any(isinstance(x, dict | None) for x in [inputs, *entries]):
             shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), inputs)
             raise ValueError(
                 f"`{self.name}`, a `{type(self).__name__}`, takes one tensor"
                 f"{' or a list of two' * self.takes_pair}. Received: inputs={shapes}"
             )
         return super().__call__(*args, **kwargs)
+
+    def _for_sublayer(self, name: str, options: Sequence[str] = ()) -> dict[str, Any]:
+        """Returns some options, and the arguments that Keras does not hand down by itself."""
+        own = {key: config for key, config in self._options if key in options}
+        return own | {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
+
+    def compute_output_shape(self, input_shape: Any) -> Shape:
+        return input_shape
+
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
+        """That of a pair is the one that `keras.layers.Add` gives."""
+        if not isinstance(previous_mask, list | tuple):
+            return previous_mask
+        return None if any(m is None for m in previous_mask) else ops.logical_or(*previous_mask)
+
+    def get_config(self) -> dict[str, Any]:
+        saved = {name: getattr(self, name) for name in self.saved}
+        return super().get_config() | saved | dict(self._options)
 
 
 def is_pair(input_shape: Any) -> bool:
@@ -46,8 +81,6 @@ def common_shape(input_shape: Any) -> Shape:
     return merged_shape("inputs[1]", input_shape[1], input_shape[0])
 
 
-def common_mask(mask: Any) -> Tensor:
-    """Returns one input's mask, or for a pair the one that `keras.layers.Add` gives."""
-    if not isinstance(mask, list | tuple):
-        return mask
-    return None if any(each is None for each in mask) else ops.logical_or(*mask)
+def _config_of(name: str, value: Any) -> Any:
+    module = getattr(keras, f"{name.rpartition('_')[2]}s")
+    return module.serialize(module.get(value))

@@ -5,13 +5,13 @@ from typing import Any
 import keras
 
 from keras_fused import arguments
-from keras_fused.layers.inputs import CheckedLayer
+from keras_fused.layers.base import FusedLayer
 from keras_fused.native import Tensor
 from keras_fused.ops.clip import clip, constant_bounds
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class Clip(CheckedLayer):
+class Clip(FusedLayer):
     """Clips its input to `[min_value, max_value]`. NaN stays NaN.
 
     Args:
@@ -26,6 +26,8 @@ class Clip(CheckedLayer):
         array([0. , 0.5, 6. ], dtype=float32)
     """
 
+    saved = ("min_value", "max_value", "gradient_at_bounds")
+
     def __init__(
         self,
         min_value: Any = None,
@@ -36,18 +38,6 @@ class Clip(CheckedLayer):
         super().__init__(**kwargs)
         self.min_value, self.max_value = constant_bounds(min_value, max_value)
         self.gradient_at_bounds = arguments.flag("gradient_at_bounds", gradient_at_bounds)
-        self.supports_masking = True
 
     def call(self, inputs: Tensor) -> Tensor:
         return clip(inputs, self.min_value, self.max_value, self.gradient_at_bounds)
-
-    def compute_output_shape(self, input_shape: arguments.Shape) -> arguments.Shape:
-        return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            "min_value": self.min_value,
-            "max_value": self.max_value,
-            "gradient_at_bounds": self.gradient_at_bounds,
-        }

@@ -15,16 +15,17 @@ class ConvolutionSettings(NamedTuple):
     filters: int
     kernel_size: Pair
     strides: Pair
-    padding: Padding
-    dilation_rate: Pair
-    groups: int
-    depthwise: bool
-    use_bias: bool
+    padding: Padding = "same"
+    dilation_rate: Any = 1
+    groups: int = 1
+    depthwise: bool = False
+    use_bias: bool = False
 
     @classmethod
-    def checked(cls, **given: Any) -> "ConvolutionSettings":
-        """Makes the settings from a user's arguments."""
-        settings = cls(**{name: CHECKS[name](name, value) for name, value in given.items()})
+    def checked(cls, *given: Any) -> "ConvolutionSettings":
+        """Makes the settings from a user's arguments, which come in the fields' order."""
+        values = zip(cls._fields, cls(*given), strict=True)
+        settings = cls(*(_CHECKS[name](name, value) for name, value in values))
         if settings.filters % settings.groups or (settings.depthwise and settings.groups > 1):
             raise ValueError(
                 "`groups` must divide `filters`, and be 1 for a depthwise convolution. "
@@ -50,9 +51,9 @@ class ConvolutionSettings(NamedTuple):
         window = Window.of(self.kernel_size, self.strides, self.padding, self.dilation_rate)
         return window.output_shape(shape, self.filters)
 
-    def build_layer(self, shape: Shape, options: dict[str, Any], **kwargs: Any) -> Any:
+    def build_layer(self, shape: Shape, options: dict[str, Any]) -> Any:
         """Returns the built stock layer for a channels-last input shape."""
-        kwargs |= {
+        kwargs = {
             "kernel_size": self.kernel_size,
             "strides": self.strides,
             "padding": "same" if self.padding == "same" else "valid",
@@ -61,9 +62,7 @@ class ConvolutionSettings(NamedTuple):
             "data_format": "channels_last",
         }
         if self.depthwise:
-            options = {
-                name.replace("kernel", "depthwise"): value for name, value in options.items()
-            }
+            options = {key.replace("kernel", "depthwise"): value for key, value in options.items()}
             multiplier = self.filters // (shape[-1] or 1)
             layer = keras.layers.DepthwiseConv2D(depth_multiplier=multiplier, **options, **kwargs)
         else:
@@ -76,9 +75,7 @@ def padding_of(name: str, value: Any) -> Padding:
     """Checks `"same"`, `"valid"`, or anything that `ZeroPadding2D` takes."""
     if isinstance(value, str):
         if value.lower() not in ("same", "valid"):
-            raise ValueError(
-                f'`{name}` must be "same", "valid" or sizes. Received: {name}={value!r}'
-            )
+            raise arguments.refusal(name, value, '"same", "valid" or sizes')
         return value.lower()
     if isinstance(value, list | tuple) and len(value) == 2:
         return arguments.pair(name, value[0], 0), arguments.pair(name, value[1], 0)
@@ -86,7 +83,7 @@ def padding_of(name: str, value: Any) -> Padding:
     return both, both
 
 
-CHECKS: dict[str, Any] = {
+_CHECKS: dict[str, Any] = {
     "filters": lambda name, value: arguments.integer(name, value, 1),
     "kernel_size": arguments.pair,
     "strides": arguments.pair,
@@ -96,11 +93,19 @@ CHECKS: dict[str, Any] = {
     "depthwise": arguments.flag,
     "use_bias": arguments.flag,
 }
-_TAKE_PAIRS = ("kernel_size", "strides", "padding", "dilation_rate")
 
 
-def per_convolution(name: str, value: Any, count: int) -> list[Any]:
-    """Returns an argument of a chain as one entry for each of its convolutions."""
+def per_convolution(filters: Any, *rest: Any) -> list[tuple[Any, ...]]:
+    """Returns a block's settings and activation as one row for each of its convolutions."""
+    if not isinstance(filters, list | tuple):
+        return [(filters, *rest)]
+    if not filters:
+        raise ValueError(f"`filters` must not be empty. Received: filters={filters!r}")
+    given = zip([*_CHECKS, "activation"], (filters, *rest), strict=True)
+    return list(zip(*(_column(name, value, len(filters)) for name, value in given), strict=True))
+
+
+def _column(name: str, value: Any, count: int) -> list[Any]:
     if not isinstance(value, list | tuple):
         return [value, *[1 if name == "strides" else value] * (count - 1)]
     if len(value) != count:
@@ -109,11 +114,8 @@ def per_convolution(name: str, value: Any, count: int) -> list[Any]:
             f"Received: {name}={value!r}"
         )
     bare_pair = isinstance(value, tuple) and count == 2 and all(map(arguments.is_integer, value))
-    if (
-        name in _TAKE_PAIRS
-        and bare_pair
-        and len({*value, 1 if name == "strides" else value[0]}) > 1
-    ):
+    takes_pairs = name in ("kernel_size", "strides", "padding", "dilation_rate")
+    if takes_pairs and bare_pair and len({*value, 1 if name == "strides" else value[0]}) > 1:
         raise ValueError(
             f"{name}={value!r} could be a (height, width) pair, or an entry for each convolution. "
             f"Write a list, such as {list(value)} or {[value, value]}."
@@ -124,10 +126,7 @@ def per_convolution(name: str, value: Any, count: int) -> list[Any]:
 def pool_of(max_pool: Any) -> Window:
     """Checks `(size, stride)` or `(size, stride, padding)`."""
     if not isinstance(max_pool, list | tuple) or len(max_pool) not in (2, 3):
-        raise ValueError(
-            "`max_pool` must be (size, stride) or (size, stride, padding). "
-            f"Received: max_pool={max_pool!r}"
-        )
+        raise arguments.refusal("max_pool", max_pool, "(size, stride) or (size, stride, padding)")
     padding = padding_of("max_pool", max_pool[2]) if len(max_pool) == 3 else "same"
     size, strides = (arguments.pair("max_pool", value) for value in max_pool[:2])
     return Window.of(size, strides, padding)

@@ -6,9 +6,8 @@ import keras
 
 from keras_fused import arguments
 from keras_fused.ir.nodes import Add
-from keras_fused.layers.inputs import common_mask, common_shape
+from keras_fused.layers.base import common_shape
 from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
-from keras_fused.layers.options import NORM_OPTIONS
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
@@ -34,7 +33,6 @@ class FusedBatchNormReLU(NormLayer):
         (None, 8, 8, 16)
     """
 
-    option_names = NORM_OPTIONS
     takes_pair = True
 
     def __init__(
@@ -51,7 +49,6 @@ class FusedBatchNormReLU(NormLayer):
         super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
         self.axis = arguments.integer("axis", axis)
         self._activation = ActivationSetting(activation)
-        self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
         shape = self.compute_output_shape(input_shape)
@@ -59,13 +56,13 @@ class FusedBatchNormReLU(NormLayer):
         self.activation = self._build_activation(self._activation.value, shape)
 
     def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Tensor:
-        x, *residual = map(self._cast, keras.tree.flatten(inputs))
+        x, *residual = (keras.ops.cast(x, self.compute_dtype) for x in keras.tree.flatten(inputs))
         arguments.merged_shape("inputs", x.shape, self.norm.get_build_config()["input_shape"])
         if (mask := keras.tree.flatten(mask)[0]) is not None:
             # The kernels' statistics take every row.
             return self.activation(sum(residual, self.norm(x, training=training, mask=mask)))
         c = Computation()
-        y = self._normalize(c, self.norm, c.tensor(x), self.axis % len(x.shape), training)
+        y = self._normalize(c, self.norm, c.tensor(x), self.axis, training)
         if residual:
             y = c.pointwise(Add, y, c.tensor(arguments.like("inputs[1]", residual[0], x)))
         return compute(c, self._activate(c, self.activation, y))[0]
@@ -74,9 +71,6 @@ class FusedBatchNormReLU(NormLayer):
         shape = common_shape(input_shape)
         arguments.axis_index(self.axis, shape)
         return shape
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
-        return common_mask(previous_mask)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "axis": self.axis, "activation": self._activation.config()}

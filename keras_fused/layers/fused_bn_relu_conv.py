@@ -4,16 +4,15 @@ from typing import Any
 
 import keras
 
-from keras_fused import arguments
 from keras_fused.arguments import Shape, move_size
 from keras_fused.layers.convolution_settings import ConvolutionSettings
-from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class FusedBNReLUConv(NormLayer):
+class FusedBNReLUConv(ConvLayer):
     """`BatchNormalization`, `ReLU`, `Conv2D(use_bias=False)`: the pre-activation unit.
 
     The arguments are those of `FusedConvBNReLUBlock` for one convolution.
@@ -47,50 +46,32 @@ class FusedBNReLUConv(NormLayer):
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
-        self._settings = ConvolutionSettings.checked(
-            filters=filters,
-            kernel_size=kernel_size,
-            strides=strides,
-            padding=padding,
-            dilation_rate=dilation_rate,
-            groups=groups,
-            depthwise=depthwise,
-            use_bias=use_bias,
-        )
+        norm = (momentum, epsilon, center, scale, synchronized)
+        super().__init__(data_format, exhaustive_search, *norm, **kwargs)
+        window = (kernel_size, strides, padding, dilation_rate)
+        self._settings = ConvolutionSettings.checked(filters, *window, groups, depthwise, use_bias)
         self._activation = ActivationSetting(activation)
-        self.data_format = arguments.standard_data_format(data_format)
-        self.exhaustive_search = arguments.flag("exhaustive_search", exhaustive_search)
-        self._axis = arguments.channel_axis(self.data_format)
 
     def build(self, input_shape: Shape) -> None:
-        self.compute_output_shape(input_shape)
+        shape = self._accept(input_shape)
         self.norm = self._build_norm(input_shape, "norm", self._axis)
         self.activation = self._build_activation(self._activation.value, input_shape)
-        self.conv = self._build_conv(self._settings, move_size(input_shape, self._axis, -1), "conv")
-        self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: input_shape[self._axis]})
+        self.conv = self._build_conv(self._settings, shape, "conv")
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
-        x, c, axis = self._cast(inputs), Computation(), self._axis % 4
+        x, c = keras.ops.cast(inputs, self.compute_dtype), Computation()
         if mask is None:
-            y = self._normalize(c, self.norm, c.tensor(x), axis, training)
+            y = self._normalize(c, self.norm, c.tensor(x), self._axis, training)
             y = self._activate(c, self.activation, y)
         else:  # the kernels' statistics take every row
             y = c.tensor(self.activation(self.norm(x, training=training, mask=mask)))
-        return compute(c, self._convolve(c, self.conv, y, axis, self._settings))[0]
+        y = self._convolve(c, self.conv, y, self._settings.padding)
+        return compute(c, y, search=self.exhaustive_search)[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = self._settings.output_shape(move_size(input_shape, self._axis, -1))
         return move_size(shape, -1, self._axis)
 
-    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
-        return None
-
     def get_config(self) -> dict[str, Any]:
-        return {
-            **super().get_config(),
-            **self._settings._asdict(),
-            "data_format": self.data_format,
-            "activation": self._activation.config(),
-            "exhaustive_search": self.exhaustive_search,
-        }
+        own = self._settings._asdict() | {"activation": self._activation.config()}
+        return super().get_config() | own

@@ -1,6 +1,7 @@
 """The FusedConvBNReLUBlock layer."""
 
 import dataclasses
+import math
 from typing import Any
 
 import keras
@@ -8,13 +9,9 @@ import keras
 from keras_fused import arguments
 from keras_fused.arguments import Shape, move_size
 from keras_fused.ir.nodes import Add, Value
-from keras_fused.ir.settings import Window
-from keras_fused.layers.convolution_settings import (
-    ConvolutionSettings,
-    per_convolution,
-    pool_of,
-)
-from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.ir.settings import Padding, Window
+from keras_fused.layers.convolution_settings import ConvolutionSettings, per_convolution, pool_of
+from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
@@ -31,17 +28,12 @@ class _Settings:
         return [each._replace(strides=(1, 1)) for each in self.chain] if repeat else self.chain
 
     def projection(self) -> ConvolutionSettings:
-        height = width = 1
-        for each in self.chain:
-            height, width = height * each.strides[0], width * each.strides[1]
-        filters = self.chain[-1].filters
-        return ConvolutionSettings(
-            filters, (1, 1), (height, width), "same", (1, 1), 1, False, False
-        )
+        strides = tuple(map(math.prod, zip(*(each.strides for each in self.chain), strict=True)))
+        return ConvolutionSettings.checked(self.chain[-1].filters, 1, strides)
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class FusedConvBNReLUBlock(NormLayer):
+class FusedConvBNReLUBlock(ConvLayer):
     """`Conv2D(use_bias=False)`, `BatchNormalization` and `ReLU`, or a chain of those.
 
     It has the stock layers' outputs, gradients, moving statistics and order of weights. The longer
@@ -80,6 +72,8 @@ class FusedConvBNReLUBlock(NormLayer):
         (None, 56, 56, 256)
     """
 
+    saved = (*ConvLayer.saved, "shortcut", "repeats")
+
     def __init__(
         self,
         filters: Any,
@@ -103,89 +97,56 @@ class FusedConvBNReLUBlock(NormLayer):
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
-        super().__init__(momentum, epsilon, center, scale, synchronized, **kwargs)
-        values = (
-            filters,
-            kernel_size,
-            strides,
-            padding,
-            dilation_rate,
-            groups,
-            depthwise,
-            use_bias,
-        )
-        given = dict(zip(ConvolutionSettings._fields, values, strict=True), activation=activation)
-        if not isinstance(filters, list | tuple):
-            lists = {name: [value] for name, value in given.items()}
-        elif filters:
-            lists = {name: per_convolution(name, v, len(filters)) for name, v in given.items()}
-        else:
-            raise ValueError(f"`filters` must not be empty. Received: filters={filters!r}")
-        activations = [ActivationSetting(each) for each in lists.pop("activation")]
-        rows = [
-            {name: column[i] for name, column in lists.items()} for i in range(len(activations))
-        ]
-        chain = [ConvolutionSettings.checked(**row) for row in rows]
-        self._settings = _Settings(
-            chain, activations, None if max_pool is None else pool_of(max_pool)
-        )
-        self.data_format = arguments.standard_data_format(data_format)
+        norm = (momentum, epsilon, center, scale, synchronized)
+        super().__init__(data_format, exhaustive_search, *norm, **kwargs)
+        window = (kernel_size, strides, padding, dilation_rate)
+        rows = per_convolution(filters, *window, groups, depthwise, use_bias, activation)
+        chain = [ConvolutionSettings.checked(*row[:-1]) for row in rows]
+        pool = None if max_pool is None else pool_of(max_pool)
+        self._settings = _Settings(chain, [ActivationSetting(row[-1]) for row in rows], pool)
         self.shortcut = arguments.flag("shortcut", shortcut)
         self.repeats = arguments.integer("repeats", repeats, 1)
-        self.exhaustive_search = arguments.flag("exhaustive_search", exhaustive_search)
-        self._axis = arguments.channel_axis(self.data_format)
 
     def build(self, input_shape: Shape) -> None:
-        self.compute_output_shape(input_shape)
         # A weights file names each layer by the attribute that holds it.
         self.convs: list[Any] = []
         self.norms: list[Any] = []
         self.activations: list[Any] = []
         self.projection_conv = self.projection_norm = None
-        shape = first_shape = move_size(input_shape, self._axis, -1)
-        projection = self._settings.projection()
-        projects = self.shortcut and (projection.strides, projection.filters) != ((1, 1), shape[-1])
-        for repeat in range(self.repeats):
-            for settings, activation in zip(
-                self._settings.block(repeat), self._settings.activations, strict=True
-            ):
-                index = len(self.convs)
-                self.convs.append(self._build_conv(settings, shape, f"conv_{index}"))
-                shape = settings.output_shape(shape)
-                self.norms.append(self._build_norm(shape, f"norm_{index}"))
-                if projects and index == len(self._settings.chain) - 1:
-                    self.projection_conv = self._build_conv(
-                        projection, first_shape, "projection_conv"
-                    )
-                    self.projection_norm = self._build_norm(shape, "projection_norm")
-                own_shape = move_size(shape, -1, self._axis)
-                self.activations.append(self._build_activation(activation.value, own_shape))
-        self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: first_shape[-1]})
+        shape = first = self._accept(input_shape)
+        projection, templates = self._settings.projection(), self._settings.activations
+        projects = self.shortcut and (max(projection.strides), projection.filters) != (1, shape[-1])
+        convolutions = (each for r in range(self.repeats) for each in self._settings.block(r))
+        for index, settings in enumerate(convolutions):
+            self.convs.append(self._build_conv(settings, shape, f"conv_{index}"))
+            shape = settings.output_shape(shape)
+            self.norms.append(self._build_norm(shape, f"norm_{index}"))
+            if projects and index == len(templates) - 1:
+                self.projection_conv = self._build_conv(projection, first, "projection_conv")
+                self.projection_norm = self._build_norm(shape, "projection_norm")
+            template, own = templates[index % len(templates)], move_size(shape, -1, self._axis)
+            self.activations.append(self._build_activation(template.value, own))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        c, axis, chain = Computation(), self._axis % 4, self._settings.chain
+        c, chain = Computation(), self._settings.chain
 
-        def branch(conv: Any, norm: Any, x: Value, settings: ConvolutionSettings) -> Value:
-            return self._normalize(
-                c, norm, self._convolve(c, conv, x, axis, settings), axis, training
-            )
+        def branch(conv: Any, norm: Any, x: Value, padding: Padding) -> Value:
+            y = self._convolve(c, conv, x, padding)
+            return self._normalize(c, norm, y, self._axis, training)
 
-        x = entering = c.tensor(self._cast(inputs))
+        x = entering = c.tensor(keras.ops.cast(inputs, self.compute_dtype))
         for index, (conv, norm) in enumerate(zip(self.convs, self.norms, strict=True)):
-            x = branch(conv, norm, x, chain[index % len(chain)])
+            x = branch(conv, norm, x, chain[index % len(chain)].padding)
             ends_block = (index + 1) % len(chain) == 0
             if self.shortcut and ends_block:
                 if self.projection_conv is not None and index < len(chain):
-                    projection = self._settings.projection()
-                    entering = branch(
-                        self.projection_conv, self.projection_norm, entering, projection
-                    )
+                    entering = branch(self.projection_conv, self.projection_norm, entering, "same")
                 x = c.pointwise(Add, x, entering)
             x = self._activate(c, self.activations[index], x)
             entering = x if ends_block else entering
         if pool := self._settings.pool:
-            x = c.pool(x, axis, pool)
-        return compute(c, x)[0]
+            x = c.pool(x, self._axis % len(x.shape), pool)
+        return compute(c, x, search=self.exhaustive_search)[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         shape = move_size(input_shape, self._axis, -1)
@@ -204,18 +165,11 @@ class FusedConvBNReLUBlock(NormLayer):
             shape = self._settings.pool.output_shape(shape, shape[-1])
         return move_size(shape, -1, self._axis)
 
-    def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
-        return None
-
     def get_config(self) -> dict[str, Any]:
         columns = map(list, zip(*self._settings.chain, strict=True))
         return {
             **super().get_config(),
             **dict(zip(ConvolutionSettings._fields, columns, strict=True)),
             "activation": [each.config() for each in self._settings.activations],
-            "data_format": self.data_format,
-            "shortcut": self.shortcut,
-            "repeats": self.repeats,
             "max_pool": self._settings.pool and self._settings.pool[:3],
-            "exhaustive_search": self.exhaustive_search,
         }

@@ -5,13 +5,13 @@ from typing import Any
 import keras
 
 from keras_fused import arguments
-from keras_fused.layers.inputs import CheckedLayer
+from keras_fused.layers.base import FusedLayer
 from keras_fused.native import Tensor
 from keras_fused.ops.rrelu import rrelu, slope_range
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class RReLU(CheckedLayer):
+class RReLU(FusedLayer):
     """A leaky ReLU that draws a slope for each element in training, and uses the mean otherwise.
 
     No noise tensor is kept for the backward pass, which draws the slopes again.
@@ -26,6 +26,8 @@ class RReLU(CheckedLayer):
         array([-2.,  4.], dtype=float32)
     """
 
+    saved = ("lower", "upper", "seed")
+
     def __init__(
         self, lower: float = 1 / 8, upper: float = 1 / 3, seed: int | None = None, **kwargs: Any
     ) -> None:
@@ -33,13 +35,6 @@ class RReLU(CheckedLayer):
         self.lower, self.upper = slope_range(lower, upper)
         self.seed = None if seed is None else arguments.integer("seed", seed)
         self.seed_generator = keras.random.SeedGenerator(self.seed)
-        self.supports_masking = True
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
         return rrelu(inputs, self.lower, self.upper, bool(training), self.seed_generator)
-
-    def compute_output_shape(self, input_shape: arguments.Shape) -> arguments.Shape:
-        return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "lower": self.lower, "upper": self.upper, "seed": self.seed}

@@ -5,13 +5,13 @@ from typing import Any
 import keras
 
 from keras_fused import arguments
-from keras_fused.layers.inputs import CheckedLayer, common_mask, common_shape, is_pair
+from keras_fused.layers.base import FusedLayer, common_shape, is_pair
 from keras_fused.native import Tensor
 from keras_fused.ops.swiglu import halved_shape, swiglu
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class SwiGLU(CheckedLayer):
+class SwiGLU(FusedLayer):
     """Computes `silu(x) * y`.
 
     Call it on `[x, y]`, of equal shapes, or on one tensor whose first half along `axis` is `x` and
@@ -25,12 +25,11 @@ class SwiGLU(CheckedLayer):
         (None, 128)
     """
 
-    takes_pair = True
+    takes_pair, saved = True, ("axis",)
 
     def __init__(self, axis: int = -1, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.axis = arguments.integer("axis", axis)
-        self.supports_masking = True
 
     def build(self, input_shape: Any) -> None:
         self.compute_output_shape(input_shape)
@@ -42,9 +41,3 @@ class SwiGLU(CheckedLayer):
     def compute_output_shape(self, input_shape: Any) -> arguments.Shape:
         shape = common_shape(input_shape)
         return shape if is_pair(input_shape) else halved_shape(shape, self.axis)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Tensor:
-        return common_mask(previous_mask)
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "axis": self.axis}

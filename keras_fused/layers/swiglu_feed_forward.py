@@ -5,19 +5,19 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fused import arguments, native
+from keras_fused import native
+from keras_fused.arguments import Shape, flag, integer
 from keras_fused.frontend import stock
 from keras_fused.ir.nodes import Multiply
 from keras_fused.ir.settings import SILU
-from keras_fused.layers.inputs import CheckedLayer
-from keras_fused.layers.options import KERNEL_OPTIONS, inherited, take_options
+from keras_fused.layers.base import KERNEL_OPTIONS, FusedLayer
 from keras_fused.native import Tensor
 from keras_fused.ops.swiglu import swiglu
 from keras_fused.runtime import Computation, compute
 
 
 @keras.saving.register_keras_serializable("keras_fused")
-class SwiGLUFeedForward(CheckedLayer):
+class SwiGLUFeedForward(FusedLayer):
     """Computes `down(silu(gate(x)) * up(x))`, and keeps no activated tensor for the backward pass.
 
     `gate`, `up` and `down` are `Dense` layers, in the order that Llama checkpoints store them. If
@@ -35,22 +35,20 @@ class SwiGLUFeedForward(CheckedLayer):
         ((None, 10, 32), TensorShape([32, 96]))
     """
 
+    saved = ("hidden_dim", "output_dim", "use_bias")
+    option_names = KERNEL_OPTIONS
+
     def __init__(
         self, hidden_dim: int, output_dim: int | None = None, use_bias: bool = False, **kwargs: Any
     ) -> None:
-        options = take_options(kwargs, KERNEL_OPTIONS)
         super().__init__(**kwargs)
-        self.hidden_dim = arguments.integer("hidden_dim", hidden_dim, 1)
-        self.output_dim = (
-            None if output_dim is None else arguments.integer("output_dim", output_dim, 1)
-        )
-        self.use_bias = arguments.flag("use_bias", use_bias)
-        self._options = options
-        self.supports_masking = True
+        self.hidden_dim = integer("hidden_dim", hidden_dim, 1)
+        self.output_dim = output_dim if output_dim is None else integer("output_dim", output_dim, 1)
+        self.use_bias = flag("use_bias", use_bias)
 
-    def build(self, input_shape: arguments.Shape) -> None:
+    def build(self, input_shape: Shape) -> None:
         def dense(name: str, width: int | None, units: int | None) -> keras.layers.Dense:
-            options = dict(self._options) | inherited(self, name)
+            options = self._for_sublayer(name, KERNEL_OPTIONS)
             layer = keras.layers.Dense(units, use_bias=self.use_bias, **options)
             layer.build((*input_shape[:-1], width))
             return layer
@@ -73,14 +71,8 @@ class SwiGLUFeedForward(CheckedLayer):
         product = c.pointwise(Multiply, stock.activate(c, SILU, gate), up)
         return compute(c, stock.convolve(c, self.down, product, axis))[0]
 
-    def compute_output_shape(self, input_shape: arguments.Shape) -> arguments.Shape:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         if len(input_shape) < 2 or not input_shape[-1]:
-            raise ValueError(
-                "The input needs a batch axis and a known width. "
-                f"Received: shape {tuple(input_shape)}"
-            )
+            shape = tuple(input_shape)
+            raise ValueError(f"The input needs a batch axis and a known width. Received: {shape}")
         return (*input_shape[:-1], self.output_dim or input_shape[-1])
-
-    def get_config(self) -> dict[str, Any]:
-        own = {name: getattr(self, name) for name in ("hidden_dim", "output_dim", "use_bias")}
-        return {**super().get_config(), **own, **dict(self._options)}

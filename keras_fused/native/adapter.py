@@ -20,6 +20,7 @@ GRADIENT_RULES: dict[str, GradientRule] = {}
 
 # Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
 Forward = Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]]
+Reference = Callable[..., Any]  # the same in `keras.ops`, without the backward pass
 
 KERNEL_BACKENDS = ("tensorflow", "jax")
 
@@ -75,19 +76,13 @@ class Adapter(Protocol):
         """Returns the gradients of `function(*inputs)`, given those of its outputs."""
 
     def with_gradient_of(
-        self,
-        reference: Callable[..., list[Tensor]],
-        inputs: Sequence[Tensor],
-        compute: Callable[..., Any],
+        self, reference: Reference, inputs: Sequence[Tensor], compute: Any
     ) -> list[Tensor]:
         """Returns `compute(*inputs)`, which equals and is differentiated as the reference."""
 
     def custom_gradient(
-        self,
-        forward: Forward,
-        reference: Callable[..., tuple[Tensor, Any]],
-        inputs: Sequence[Tensor],
-    ) -> tuple[Tensor, Any]:
+        self, forward: Forward, reference: Reference, inputs: Sequence[Tensor]
+    ) -> Any:
         """Returns a pass's output and side results. Higher derivatives are the reference's."""
 
     def replica(self) -> Tensor:
@@ -113,9 +108,7 @@ class Adapter(Protocol):
     ) -> Tensor:
         """Convolves with zeros on both sides of the height and the width, and no padded copy."""
 
-    def never_empty(
-        self, function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]
-    ) -> Tensor:
+    def never_empty(self, function: Callable[..., Any], x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time."""
 
     def with_shape(self, name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -14,13 +14,7 @@ def architectures() -> set[int]:
     }
 
 
-def generation_of(architecture: int) -> int:
-    """Returns 75, 80 or 90 for the kernels that such a GPU gets, or 0 if they are turned off."""
-    own = architecture if architecture in (75, 90) else 80
-    return min(own, {"auto": 90, "sm80": 80, "sm75": 75, "off": 0}[settings.matrix()])
-
-
 def generations() -> frozenset[int]:
-    """Returns the generation of each GPU that has one."""
-    settings.matrix()  # a bad value is an error without a GPU too
-    return frozenset(map(generation_of, architectures())) - {0}
+    """Returns 75, 80 or 90 for the kernels that each GPU gets, unless they are turned off."""
+    most = {"auto": 90, "sm80": 80, "sm75": 75, "off": 0}[settings.matrix()]
+    return frozenset(min(a if a in (75, 90) else 80, most) for a in architectures()) - {0}

@@ -61,9 +61,8 @@ def _warn_once(message: str) -> None:
 def enabled() -> bool:
     """Returns whether an op that is called now should use its kernel, which is then loaded."""
     mode = current_mode()
-    if mode == "reference" or (
-        keras.backend.backend() in KERNEL_BACKENDS and backend().exporting()
-    ):
+    has_adapter = keras.backend.backend() in KERNEL_BACKENDS
+    if mode == "reference" or (has_adapter and backend().exporting()):
         return False
     try:
         library.load()

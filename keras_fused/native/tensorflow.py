@@ -1,4 +1,4 @@
-"""The adapter for TensorFlow: custom ops, their gradients, and autodiff."""
+"""The `Adapter` for TensorFlow: custom ops, their gradients, and autodiff."""
 
 import ctypes
 import functools
@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.adapter import GRADIENT_RULES, Forward, Tensor
+from keras_fused.native.adapter import GRADIENT_RULES, Forward, Reference, Tensor
 from keras_fused.native.exporting import ADVICE, called_by_exporter
 from keras_fused.native.tensorflow_abi import abi_of
 
@@ -29,37 +29,30 @@ _ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
 
 @functools.cache
 def abi() -> str:
-    """Names the op library that this TensorFlow needs."""
     return abi_of(Path(tf.__file__).parent)
 
 
 def tracing() -> bool:
-    """Returns whether a function is being traced."""
     return not tf.executing_eagerly()
 
 
 def exporting() -> bool:
-    """Returns whether what is being traced is for a file."""
     return tracing() and called_by_exporter()
 
 
 def compiling() -> bool:
-    """Returns whether the function that is being traced will be compiled by XLA."""
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
 def has_float64() -> bool:
-    """Returns whether tensors can have 64 bits."""
     return True
 
 
 def out_of_memory(error: Exception) -> bool:
-    """Returns whether an error says that the device's memory ran out."""
     return isinstance(error, tf.errors.ResourceExhaustedError)
 
 
 def seed_operand(words: Any) -> Tensor:
-    """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
     words = tf.constant(words, "int64") if isinstance(words, list) else tf.cast(words, "int64")
     if (number := replica()) is None:
         return words
@@ -72,21 +65,17 @@ def shards() -> int:
 
 
 def replica() -> Tensor:
-    """Returns the number of the replica that is running, or `None` unless there are several."""
     context = tf.distribute.get_replica_context()
-    return (
-        context.replica_id_in_sync_group if context and context.num_replicas_in_sync > 1 else None
-    )
+    is_one_of_many = context and context.num_replicas_in_sync > 1
+    return context.replica_id_in_sync_group if is_one_of_many else None
 
 
 def all_reduce(x: Tensor) -> Tensor:
-    """Sums a tensor over the replicas, by the strategy's own means."""
     total = tf.distribute.get_replica_context().all_reduce("SUM", x)
     return tf.ensure_shape(total, x.shape)
 
 
 def gpus() -> dict[int, int]:
-    """Returns the compute capability of each GPU in use, by its CUDA index."""
     tf.config.list_logical_devices()  # TensorFlow must be the first to set up each GPU
     found = {}
     for gpu in tf.config.get_visible_devices("GPU"):
@@ -133,17 +122,11 @@ def _refuse_export(graph: Any) -> None:
 
 
 def call(name: str, arguments: dict[str, Any]) -> Any:
-    """Runs a kernel as a TensorFlow op."""
     kernel, op = _ops[name]
     _refuse_export(tf.compat.v1.get_default_graph())
-    keywords = dict(arguments)
-    for operand in kernel.inputs:
-        if operand.optional:
-            tensor = arguments.get(operand.name)
-            keywords[operand.name] = [] if tensor is None else [tensor]
-    for attribute in kernel.attributes:
-        keywords[attribute] = int(arguments.get(attribute, 0))
-    return op(**keywords)
+    optional = {o.name: arguments.get(o.name) for o in kernel.inputs if o.optional}
+    lists = {name: [] if tensor is None else [tensor] for name, tensor in optional.items()}
+    return op(**arguments | lists | {a: int(arguments.get(a, 0)) for a in kernel.attributes})
 
 
 def arguments_of(name: str, op: Any) -> SimpleNamespace:
@@ -169,7 +152,6 @@ def _gradient(name: str, op: Any, *grads: Tensor) -> list[Tensor]:
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
-    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
     # The copies keep apart two inputs that are one tensor, or of which one stems from the other.
     copies = [tf.identity(tensor) for tensor in inputs]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
@@ -183,10 +165,7 @@ def _in_forward_mode(inputs: Sequence[Tensor]) -> bool:
     return bool(pack_tangents(list(inputs))[1])
 
 
-def with_gradient_of(
-    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[..., Any]
-) -> list[Tensor]:
-    """Returns `compute(*inputs)`, which equals and is differentiated as `reference(*inputs)`."""
+def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: Any) -> list[Tensor]:
     if _in_forward_mode(inputs):
         return reference(*inputs)
 
@@ -202,12 +181,7 @@ def with_gradient_of(
     return run(*inputs)
 
 
-def custom_gradient(
-    forward: Forward,
-    reference: Callable[..., tuple[Tensor, Any]],
-    inputs: Sequence[Tensor],
-) -> tuple[Tensor, Any]:
-    """Returns a pass's output and side results. Higher derivatives are the reference's."""
+def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
     if _in_forward_mode(inputs):
         return reference(*inputs)
     side = []
@@ -231,7 +205,6 @@ def custom_gradient(
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:
-    """Convolves with zeros on both sides of the height and the width, on a GPU without a copy."""
     padding = [[0, 0], *([pad, pad] for pad in pads), [0, 0]]
     # oneDNN takes no explicit padding, and the kernel that does has a coarser 16-bit gradient.
     if tf.DeviceSpec.from_string(tf.identity(kernel).device).device_type == "CPU":
@@ -240,11 +213,8 @@ def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequenc
 
 
 def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:
-    """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time.
-
-    On an empty input, oneDNN's convolution gives the wrong shape and its pool ends the process. So
-    such an input gets a pixel, which is cut off again. On others, nothing is copied.
-    """
+    # On an empty input, oneDNN's convolution gives the wrong shape and its pool ends the process.
+    # So such an input gets a pixel, which is cut off again. On others, nothing is copied.
     if x.shape.is_fully_defined() or tf.config.get_visible_devices("GPU"):
         return function(x)
     empty = tf.cast(tf.shape(x) == 0, "int32")
@@ -257,7 +227,6 @@ def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence
 
 
 def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
-    """Returns an argument, which fails at run time unless it has these sizes."""
     if exporting():
         return x
     own = tf.unstack(tf.shape(x))
@@ -267,22 +236,16 @@ def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
         empty = [tf.zeros([*sizes, 0], x.dtype) for sizes in (wanted, own)]
         check = tf.concat(empty, -1, "shape_of_" + re.sub(r"\W", "", name))
     else:
-        texts = [
-            tf.strings.reduce_join(tf.as_string(each), separator=", ") for each in (wanted, own)
-        ]
-        message = tf.strings.join(
-            [f"`{name}` must have shape (", texts[0], "). Received: (", texts[1], ")"]
-        )
+        a, b = (tf.strings.reduce_join(tf.as_string(s), separator=", ") for s in (wanted, own))
+        message = tf.strings.join([f"`{name}` must have shape (", a, "). Received: (", b, ")"])
         check = tf.Assert(tf.reduce_all(tf.equal(own, wanted)), [message])
     with tf.control_dependencies([check]):
         return tf.identity(x)
 
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:
-    """Returns a DLPack capsule of random numbers on the first GPU, also while tracing."""
     with tf.init_scope(), tf.device("GPU:0"):
         if dtype == "uint8":
             return tf.experimental.dlpack.to_dlpack(tf.fill(shape, tf.constant(0x5A, dtype)))
-        return tf.experimental.dlpack.to_dlpack(
-            tf.random.stateless_normal(shape, (1, 2), dtype=dtype)
-        )
+        numbers = tf.random.stateless_normal(shape, (1, 2), dtype=dtype)
+        return tf.experimental.dlpack.to_dlpack(numbers)

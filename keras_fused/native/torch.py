@@ -9,5 +9,4 @@ from keras_fused.native.adapter import Tensor
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
-    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
     return list(torch.func.vjp(function, *inputs)[1](upstream))

@@ -28,10 +28,8 @@ def clip(
         >>> kf.ops.clip([-2.0, 0.5, 9.0], 0, 6).numpy()
         array([0. , 0.5, 6. ], dtype=float32)
     """
-    x, low, high = _operands(x, min_value, max_value)
-    if native.enabled():
-        return native.call("Clip", x=x, low=low, high=high, gradient_at_bounds=gradient_at_bounds)
-    return _reference(x, low, high, gradient_at_bounds)
+    given = _operands(x, min_value, max_value) | {"gradient_at_bounds": gradient_at_bounds}
+    return native.call("Clip", **given) if native.enabled() else _reference(**given)
 
 
 def clip_grad(
@@ -42,15 +40,11 @@ def clip_grad(
     gradient_at_bounds: bool = True,
 ) -> Tensor:
     """Computes the gradient of `clip(x, ...)` from that of its output."""
-    x, low, high = _operands(x, min_value, max_value)
-    grad = arguments.like("grad_output", grad_output, x)
+    given = _operands(x, min_value, max_value) | {"gradient_at_bounds": gradient_at_bounds}
+    grad = arguments.like("grad_output", grad_output, given["x"])
     if native.enabled():
-        return native.call(
-            "ClipGrad", grad=grad, x=x, low=low, high=high, gradient_at_bounds=gradient_at_bounds
-        )
-    return native.backend().vjp(lambda x: _reference(x, low, high, gradient_at_bounds), [x], grad)[
-        0
-    ]
+        return native.call("ClipGrad", grad=grad, **given)
+    return native.backend().vjp(lambda x: _reference(**given | {"x": x}), [given["x"]], grad)[0]
 
 
 def constant_bounds(min_value: Any, max_value: Any) -> tuple[float | None, float | None]:
@@ -70,15 +64,16 @@ def constant_bounds(min_value: Any, max_value: Any) -> tuple[float | None, float
     return low, high
 
 
-def _operands(x: Tensor, min_value: Any, max_value: Any) -> list[Tensor]:
+def _operands(x: Tensor, min_value: Any, max_value: Any) -> dict[str, Any]:
     x = arguments.floats("x", x)
     bounds = {"min_value": min_value, "max_value": max_value}
     constant_bounds(*(b if isinstance(b, numbers.Real | str) else None for b in bounds.values()))
     wide = arguments.wide_dtype(x)
-    return [x] + [
+    low, high = (
         None if bound is None else ops.cast(arguments.shaped(name, bound, (), wide), x.dtype)
         for name, bound in bounds.items()
-    ]
+    )
+    return {"x": x, "low": low, "high": high}
 
 
 def _reference(x: Tensor, low: Tensor, high: Tensor, gradient_at_bounds: bool) -> Tensor:

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras_fused import arguments
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import NO_PADDING, Padding, Window
+from keras_fused.ir.settings import Padding, Window
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation
 
@@ -17,13 +17,7 @@ def image(name: str, value: Any, axis: int) -> Tensor:
 
 
 def convolution_of(
-    x: Tensor,
-    weight: Any,
-    strides: Any,
-    paddings: Any,
-    dilations: Any,
-    padding_algorithm: str,
-    groups: int,
+    x: Tensor, weight: Any, strides: Any, paddings: Any, dilations: Any, algorithm: str, groups: int
 ) -> tuple[Window, Tensor]:
     """Checks a convolution of the channels-last `x`, and returns its window and its wide kernel."""
     kernel = arguments.shaped("weight", weight, (None,) * 4, arguments.wide_dtype(x))
@@ -33,30 +27,20 @@ def convolution_of(
             f"`weight` must be (height, width, {x.shape[-1]} / groups, a multiple of groups). "
             f"Received: shape {tuple(kernel.shape)}, groups={groups}"
         )
-    window = Window.of(
-        kernel.shape[:2],
-        arguments.pair("strides", strides),
-        _padding(paddings, padding_algorithm),
-        arguments.pair("dilations", dilations),
-    )
+    strides, dilations = arguments.pair("strides", strides), arguments.pair("dilations", dilations)
+    window = Window.of(kernel.shape[:2], strides, _padding(paddings, algorithm), dilations)
     window.output_shape(x.shape, None)
     return window, kernel
 
 
 def _padding(paddings: Any, algorithm: str) -> Padding:
     if algorithm in ("SAME", "VALID"):
-        return "same" if algorithm == "SAME" else NO_PADDING
+        return algorithm.lower()
     if algorithm != "EXPLICIT":
-        raise ValueError(
-            '`padding_algorithm` must be "EXPLICIT", "SAME" or "VALID". '
-            f"Received: padding_algorithm={algorithm!r}"
-        )
+        raise arguments.refusal("padding_algorithm", algorithm, '"EXPLICIT", "SAME" or "VALID"')
     if isinstance(paddings, list | tuple) and len(paddings) == 4:
-        return arguments.pair("paddings", paddings[:2], 0), arguments.pair(
-            "paddings", paddings[2:], 0
-        )
-    height, width = arguments.pair("paddings", paddings, 0)
-    return (height, height), (width, width)
+        return tuple(arguments.pair("paddings", paddings[i : i + 2], 0) for i in (0, 2))
+    return tuple((zeros, zeros) for zeros in arguments.pair("paddings", paddings, 0))
 
 
 def scale_and_bias(c: Computation, x: Value, suffix: str, scale: Any, bias: Any) -> Value:
@@ -66,7 +50,5 @@ def scale_and_bias(c: Computation, x: Value, suffix: str, scale: Any, bias: Any)
         return c.weight(name, arguments.per_channel(name + suffix, value, c.constants[x]), x)
 
     gamma, beta = vector("scale", scale), vector("bias", bias)
-    statistics = tuple(
-        c.weight(n, fill, x, gamma.shape) for n, fill in [("mean", 0.0), ("var", 1.0)]
-    )
+    statistics = c.weight("mean", 0.0, x, gamma.shape), c.weight("variance", 1.0, x, gamma.shape)
     return c.norm(x, len(x.shape) - 1, "frozen", gamma, beta=beta, statistics=statistics).output

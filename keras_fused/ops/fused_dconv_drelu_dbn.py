@@ -92,9 +92,8 @@ def fused_dconv_drelu_dbn(
     axis = arguments.channel_axis(data_format)
     first = arguments.floats("bn1_input", bn1_input)
     x = image("bn1_input", first, axis)
-    window, kernel = convolution_of(
-        x, weight, strides, paddings, dilations, padding_algorithm, groups
-    )
+    geometry = (strides, paddings, dilations, padding_algorithm, groups)
+    window, kernel = convolution_of(x, weight, *geometry)
     shape = arguments.move_size(window.output_shape(ops.shape(x), kernel.shape[3]), -1, axis)
     grad = arguments.shaped("grad_output", grad_output, shape, arguments.dtype_of(x))
     c = Computation()
@@ -124,12 +123,13 @@ def fused_dconv_drelu_dbn(
         z = c.pointwise(Add, z, normalized("bn2", take_image("bn2_input", bn2_input), **vectors))
     activated, weights = c.pointwise(Activation, z, function=RELU), c.weight("weight", kernel, z)
     search = arguments.flag("exhaustive_search", exhaustive_search)
-    output = c.conv(activated, 3, weights, window, exhaustive_search=search)
+    output = c.conv(activated, 3, weights, window)
     upstream = {output: arguments.move_axis(grad, axis, -1)}
     if fuse_add:
         upstream[activated] = take_image("grad_output_add", grad_output_add)
     known = {} if conv_input is None else {activated: take_image("conv_input", conv_input)}
-    found = DconvGradients(*compute_gradients(c, upstream, known, [weights, *differentiated]))
+    wanted = [weights, *differentiated]
+    found = DconvGradients(*compute_gradients(c, upstream, known, wanted, search))
     return found._replace(
         grad_bn1_input=arguments.move_axis(found.grad_bn1_input, -1, axis),
         grad_bn2_input=arguments.move_axis(found.grad_bn2_input, -1, axis),

@@ -69,9 +69,8 @@ def fused_scale_bias_relu_conv_bn(
     """
     axis = arguments.channel_axis(data_format)
     x = image("x", x, axis)
-    window, kernel = convolution_of(
-        x, weight, strides, paddings, dilations, padding_algorithm, groups
-    )
+    geometry = (strides, paddings, dilations, padding_algorithm, groups)
+    window, kernel = convolution_of(x, weight, *geometry)
     search = arguments.flag("exhaustive_search", exhaustive_search)
     momentum = arguments.number("momentum", momentum, 0, 1)
     epsilon = arguments.number("epsilon", epsilon, 0)
@@ -84,11 +83,11 @@ def fused_scale_bias_relu_conv_bn(
     y = c.tensor(x)
     if scale is not None or bias is not None:
         y = c.pointwise(Activation, scale_and_bias(c, y, "", scale, bias), function=RELU)
-    y = c.conv(y, 3, c.weight("weight", kernel, y), window, exhaustive_search=search)
+    y = c.conv(y, 3, c.weight("weight", kernel, y), window)
     weights = {"gamma": c.weight("bn_scale", gamma, y), "beta": c.weight("bn_bias", beta, y)}
     norm = c.norm(y, 3, "measure", **weights, epsilon=epsilon)
     assert norm.moments
-    out, *measured, rows = compute(c, norm.output, *norm.moments)
+    out, *measured, rows = compute(c, norm.output, *norm.moments, search=search)
     mean, variance = measured
     if native.enabled():
         mean, variance = native.backend().with_gradient_of(
@@ -96,12 +95,7 @@ def fused_scale_bias_relu_conv_bn(
         )
     inv_std = ops.rsqrt(variance + epsilon)
     eq_scale = gamma * inv_std
-    return ConvBNOutputs(
-        arguments.move_axis(out, -1, axis),
-        statistics.moving_average(running_mean, mean, momentum, rows),
-        statistics.moving_average(running_var, variance, momentum, rows),
-        mean,
-        inv_std,
-        eq_scale,
-        beta - mean * eq_scale,
-    )
+    running_mean = statistics.moving_average(running_mean, mean, momentum, rows)
+    running_var = statistics.moving_average(running_var, variance, momentum, rows)
+    out, eq_bias = arguments.move_axis(out, -1, axis), beta - mean * eq_scale
+    return ConvBNOutputs(out, running_mean, running_var, mean, inv_std, eq_scale, eq_bias)

@@ -41,19 +41,12 @@ def rrelu(
     """
     x = arguments.floats("x", x)
     lower, upper = slope_range(lower, upper)
-    if not (
-        seed is None or arguments.is_integer(seed) or isinstance(seed, keras.random.SeedGenerator)
-    ):
-        raise ValueError(f"`seed` must be None, an int or a SeedGenerator. Received: seed={seed!r}")
+    if not (arguments.is_integer(seed) or isinstance(seed, keras.random.SeedGenerator | None)):
+        raise arguments.refusal("seed", seed, "None, an int or a SeedGenerator")
     if native.enabled():
-        out, noise = native.call(
-            "RReLU",
-            x=x,
-            seed=_next_seed(seed) if training else None,
-            lower=native.real(lower),
-            upper=native.real(upper),
-            return_noise=return_noise,
-        )
+        words = _next_seed(seed) if training else None
+        slopes = {"lower": native.real(lower), "upper": native.real(upper)}
+        out, noise = native.call("RReLU", x=x, seed=words, **slopes, return_noise=return_noise)
     else:
         wide = arguments.wide_dtype(x)
         if training:

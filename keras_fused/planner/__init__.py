@@ -5,5 +5,3 @@ It reads nothing but its arguments, so a plan for any GPU can be made on any mac
 
 from keras_fused.planner.rules import plan
 from keras_fused.planner.target import Target
-
-__all__ = ["Target", "plan"]

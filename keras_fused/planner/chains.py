@@ -67,13 +67,10 @@ def _closed_pieces(graph: Graph, run: list[Unit]) -> Iterator[list[Unit]]:
 def _match(graph: Graph, chain: list[Unit]) -> Match:
     def is_first_half(conv: Conv) -> bool:
         after = graph.after(conv.output)
-        return (
-            isinstance(after, Conv) and conv.depthwise > after.depthwise and after.name == conv.name
-        )
+        halves = isinstance(after, Conv) and after.name == conv.name and not after.depthwise
+        return halves and conv.depthwise
 
-    inner = {unit.output for unit in chain}
     branches = [branch for unit in chain for branch in unit.branches]
-    inputs = tuple(dict.fromkeys(each.source for each in branches if each.source not in inner))
     counts = {
         "convolution": sum(bool(each.conv and not is_first_half(each.conv)) for each in branches),
         "batch norm": sum(bool(each.norm) for each in branches),
@@ -83,9 +80,7 @@ def _match(graph: Graph, chain: list[Unit]) -> Match:
     }
     pattern = ", ".join(f"{n} {name}s" if n > 1 else name for name, n in counts.items() if n)
     nodes = graph.ordered(*(node for unit in chain for node in unit.nodes))
-    lower = functools.partial(layout.lower, chain, inputs)
-    mixes_rows = chain[0].main.axis == 0
-    return Match(pattern, nodes, chain[-1].anchor, inputs, chain[-1].output, lower, mixes_rows)
+    return Match(pattern, nodes, functools.partial(layout.lower, chain), chain[-1].anchor)
 
 
 def find_subsamples(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match]:
@@ -96,8 +91,7 @@ def find_subsamples(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[
     for node in graph.nodes:
         is_read = node.outputs and graph.after(node.output) in taken
         if isinstance(node, Pool) and node.window.is_pointwise and node.axis == 3 and is_read:
-            lower = functools.partial(_lower_subsample, node)
-            yield Match("max-pool as a slice", (node,), node, node.inputs, node.output, lower)
+            yield Match("max-pool as a slice", (node,), functools.partial(_lower_subsample, node))
 
 
 def _lower_subsample(pool: Pool, program: Program) -> Passes:

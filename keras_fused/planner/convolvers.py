@@ -9,8 +9,6 @@ from keras_fused.planner.gradient import Backflow, Gradient, subsample
 from keras_fused.planner.program import Program, Results
 from keras_fused.planner.units import Branch
 
-TABLE_ROWS = 6
-
 
 class Source(NamedTuple):
     """What a branch reads: `function(table(x))`.
@@ -30,8 +28,8 @@ def vector_for(x: Value) -> Value:
 
 
 def table_for(x: Value) -> Value:
-    """Returns a new value for the table of per-channel constants that stands for a batch norm."""
-    return Value((TABLE_ROWS, x.shape[-1]), x.wide)
+    """Returns a new value for the six per-channel constants that stand for a batch norm."""
+    return Value((6, x.shape[-1]), x.wide)
 
 
 class Convolver:
@@ -46,9 +44,8 @@ class Convolver:
     def measure(self, **norm: Any) -> Value:
         """Writes `y`, and returns the table for it."""
         self.forward()
-        return self.program.call("Statistics", {"norm": table_for(self.y)}, x=self.y, **norm)[
-            "norm"
-        ]
+        table = table_for(self.y)
+        return self.program.call("Statistics", {"norm": table}, x=self.y, **norm)["norm"]
 
     def backward(self, grad: Value) -> Backflow:
         return Backflow.through(self.program, grad)
@@ -59,7 +56,7 @@ class _Windowed(Convolver):
         super().__init__(program, source)
         assert branch.conv
         self.conv, self.window, self.kernel = branch.conv, branch.window, kernel
-        channels, filters = (size or 0 for size in kernel.shape[2:])
+        channels, filters = (size or 0 for size in kernel.shape[-2:])
         width = channels * filters if self.conv.depthwise else filters
         self.y = self.x.like(self.window.output_shape(self.x.shape, width))
 
@@ -72,17 +69,10 @@ class BackendConvolver(_Windowed):
         return self.program.call(name, result, **operands, kernel=self.kernel, **settings)
 
     def _form(self) -> str:
-        """Names the fastest of the equal forms in `runtime.convolution`."""
-        window, (*_, height, width, channels), target = (
-            self.window,
-            self.x.shape,
-            self.program.target,
-        )
-        plain = window.dilation == (1, 1) and not self.conv.depthwise
-        if (
-            not (plain and channels == self.kernel.shape[2] and height and width)
-            or 0 in self.y.shape
-        ):
+        """Names the fastest of the equal forms in `runtime.windows`."""
+        window, target, (*_, channels) = self.window, self.program.target, self.x.shape
+        plain = window.dilation == (1, 1) and not self.conv.depthwise and 0 not in self.y.shape
+        if not (plain and channels == self.kernel.shape[2] and all(self.x.shape[1:])):
             return "plain"
         if not target.gpu:
             return "product" if window.is_pointwise and window.strides == (1, 1) else "plain"
@@ -93,14 +83,15 @@ class BackendConvolver(_Windowed):
         self._call("conv", self.y, x=self.x)
 
     def backward(self, grad: Value) -> Backflow:
-        return Backflow(
-            lambda like: Gradient.of(
-                self.program, self._call("conv_input_grad", like.like(), grad=grad, like=like)
-            ),
-            lambda x: {
-                self.conv.kernel: self._call("conv_kernel_grad", self.kernel.like(), grad=grad, x=x)
-            },
-        )
+        def to_input(like: Value) -> Gradient:
+            found = self._call("conv_input_grad", like.like(), grad=grad, like=like)
+            return Gradient.of(self.program, found)
+
+        def to_kernel(x: Value) -> dict[Value, Value]:
+            found = self._call("conv_kernel_grad", self.kernel.like(), grad=grad, x=x)
+            return {self.conv.kernel: found}
+
+        return Backflow(to_input, to_kernel)
 
 
 class MatrixConvolver(_Windowed):
@@ -115,35 +106,29 @@ class MatrixConvolver(_Windowed):
         if self.source.pending:
             settings = self.source.function.rectifier_attributes()
             return {"x": self.x, "x_norm": self.source.table, **settings}
-        return {
-            "x": self.pixels if x is self.x else subsample(self.program, x, self.window.strides)
-        }
-
-    def call(self, kernel: str, results: Results, **arguments: Any) -> Results:
-        """Adds a matrix kernel with this convolution's search setting."""
-        return self.program.multiply(kernel, results, self.conv.exhaustive_search, **arguments)
+        pixels = self.pixels if x is self.x else subsample(self.program, x, self.window.strides)
+        return {"x": pixels}
 
     def product(self, **source: Value) -> Gradient:
         """Returns the input gradient that these operands multiply out to."""
-        search = self.conv.exhaustive_search
-        return Gradient(self.program, self.pixels, source, self.window.strides, search=search)
+        return Gradient(self.program, self.pixels, source, self.window.strides)
 
     def as_kernel(self, matrix: Value) -> dict[Value, Value]:
         return {self.conv.kernel: self.program.reshape(matrix, self.kernel.shape)}
 
     def forward(self) -> None:
         linear = LINEAR.rectifier_attributes()
-        self.call("Project", self.y, x=self.pixels, weight=self.matrix, **linear)
+        self.program.multiply("Project", self.y, x=self.pixels, weight=self.matrix, **linear)
 
     def measure(self, **norm: Any) -> Value:
-        results = {"out": self.y, "norm": table_for(self.y)}
-        self.call("Statistics", results, **self._input(self.x), weight=self.matrix, **norm)
+        results, operands = {"out": self.y, "norm": table_for(self.y)}, self._input(self.x)
+        self.program.multiply("Statistics", results, **operands, weight=self.matrix, **norm)
         return results["norm"]
 
     def backward(self, grad: Value) -> Backflow:
         def to_kernel(x: Value) -> dict[Value, Value]:
             results = {"grad_weight": self.matrix.like()}
-            self.call("WeightGrad", results, **self._input(x), grad=grad)
+            self.program.multiply("WeightGrad", results, **self._input(x), grad=grad)
             return self.as_kernel(results["grad_weight"])
 
         return Backflow(lambda _: self.product(grad=grad, weight=self.matrix), to_kernel)
@@ -184,7 +169,7 @@ def multiplies(program: Program, branch: Branch, values: Mapping[Value, Value]) 
     return program.target.gains_by_multiplying(branch.source.dtype, depth, width)
 
 
-def choose_convolver(
+def convolver_of(
     program: Program, branch: Branch, source: Source, values: Mapping[Value, Value]
 ) -> Convolver:
     """Picks by shape, dtype and device. `values` holds each weight as the kernels take it."""

@@ -1,24 +1,19 @@
 """The direct route: each convolution's output is written, measured, and then normalised."""
 
-import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR, Function, pads_nothing
+from keras_fused.ir.settings import LINEAR, Function
 from keras_fused.planner.convolvers import Convolver, DepthwiseConvolver, Source, vector_for
 from keras_fused.planner.gradient import Backflow, Gradient
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
 from keras_fused.planner.units import Unit
 
-
-class Writer(enum.Enum):
-    """Who applies a unit's batch norm and activation."""
-
-    KERNEL = enum.auto()
-    READER = enum.auto()  # the convolution after it
-    XLA = enum.auto()  # which merges it into whatever follows the chain
+# Who applies a unit's batch norm and activation: a kernel of its own, the convolution that reads
+# it, or XLA, which merges it into whatever follows the chain.
+Writer = Literal["kernel", "reader", "xla"]
 
 
 class Unwound(NamedTuple):
@@ -27,38 +22,6 @@ class Unwound(NamedTuple):
     backflows: list[Backflow]  # one for each branch
     gradients: dict[Value, Value]  # of the weights but the kernels
     output: Value  # the unit's forward output, kept or rebuilt
-
-
-class Route(Protocol):
-    """One way to compute a unit. Making one adds its forward pass to the program."""
-
-    result: Source
-
-    @property
-    def like(self) -> Value:
-        """A kept tensor with the shape of the unit's output."""
-
-    def unwind(self, gradient: Gradient) -> Unwound:
-        """Takes the output's gradient back through the pool, the activation and the batch norms."""
-
-
-def _convolve(convolver: Convolver, normalizer: Normalizer) -> None:
-    if normalizer.takes_moments:
-        normalizer.measured(convolver.measure(**normalizer.arguments), convolver.y)
-    else:
-        convolver.forward()
-        normalizer.prepare(convolver.y)
-
-
-class Raw:
-    """The route of a convolution alone."""
-
-    def __init__(self, convolver: Convolver, normalizer: Normalizer) -> None:
-        _convolve(convolver, normalizer)
-        self.convolver, self.like, self.result = convolver, convolver.y, Source(convolver.y)
-
-    def unwind(self, gradient: Gradient) -> Unwound:
-        return Unwound([self.convolver.backward(gradient.gated())], {}, self.like)
 
 
 class Direct:
@@ -74,31 +37,35 @@ class Direct:
     ) -> None:
         self.program, self.function, self.pool = program, unit.function, unit.pool_window
         self.branches = list(zip(convolvers, normalizers, strict=True))
-        self.dropped = False
+        self.is_raw, self.dropped = unit.is_raw, False
         self.floor: Value | None = None
-        for branch in self.branches:
-            _convolve(*branch)
+        for convolver, normalizer in self.branches:
+            if normalizer.takes_moments:
+                normalizer.measured(convolver.measure(**normalizer.arguments), convolver.y)
+            else:
+                convolver.forward()
+                normalizer.prepare(convolver.y)
         self.y, table = convolvers[0].y, normalizers[0].table
         self.operands: dict[str, Any] = {"x": self.y, "norm": table}
         if unit.shortcut:
             self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
-        if writer is Writer.READER:
+        if unit.is_raw:
+            self.result = Source(self.y)
+        elif writer == "reader":
             self.result = Source(self.y, table, self.function, pending=True)
         elif self.pool:
             self.result = Source(self._pooled())
-        elif writer is Writer.XLA and not unit.shortcut:
+        elif writer == "xla" and not unit.shortcut:
             out = program.call("normalize", self.y.like(), **self.operands, function=self.function)
             self.result = Source(out)
         else:
-            self.result = Source(self._normalized())
+            operands = self.operands | self.function.attributes()
+            self.result = Source(program.call("Normalize", self.y.like(), **operands))
 
     @property
     def like(self) -> Value:
+        """A kept tensor with the shape of the unit's output."""
         return self.y if self.dropped else self.result.x
-
-    def _normalized(self) -> Value:
-        settings = self.function.attributes()
-        return self.program.call("Normalize", self.y.like(), **self.operands, **settings)
 
     def _pooled(self) -> Value:
         assert self.pool
@@ -107,11 +74,7 @@ class Direct:
         settings = self.pool.attributes() | self.function.rectifier_attributes()
         results = {"out": out, "winners": self.winners, "taps": self.taps}
         self.program.call("NormalizePool", results, **self.operands, **settings)
-        if (
-            not self.function.slope
-            or self.pool.padding == "same"
-            or pads_nothing(self.pool.padding)
-        ):
+        if not (self.function.slope and self.pool.has_zeros):
             return out
         # The kernel skips the padding, whose zeros can win where the activation goes below zero.
         self.floor = out.like((*out.shape[1:3], 1))
@@ -119,14 +82,17 @@ class Direct:
         return self.program.call("floor", results, x=out, like=self.y, window=self.pool)["out"]
 
     def unwind(self, gradient: Gradient) -> Unwound:
+        """Takes the output's gradient back through the pool, the activation and the batch norms."""
         program, output = self.program, self.result.x
+        if self.is_raw:
+            return Unwound([self.branches[0][0].backward(gradient.gated())], {}, output)
         if gradient.sums:
-            return self._through_norms(
-                gradient.gated(), LINEAR, gradient.sums[:1], gradient.sums[1]
-            )
+            grad_gamma, grad_beta = gradient.sums
+            return self._through_norms(gradient.gated(), LINEAR, [grad_gamma], grad_beta)
         if self.floor:
-            operands = {"grad": gradient.gated(), "x": output, "floor": self.floor}
-            gradient = Gradient.of(program, program.call("above", output.like(), **operands))
+            grad = gradient.gated()
+            grad = program.call("above", output.like(), grad=grad, x=output, floor=self.floor)
+            gradient = Gradient.of(program, grad)
         needs_own_pass = self.dropped or not self.function.is_rectifier
         if gradient.halved or (gradient.is_product and needs_own_pass):
             gradient = gradient.written()
@@ -137,20 +103,13 @@ class Direct:
         sums |= {"grad_gamma2": vector_for(self.y)} if self.operands.get("norm2") else {}
         sums |= {} if gates_twice else {"gated": output.like()}
         sums |= {"activated": output.like()} if self.dropped else {}
-        gradient.call(
-            "NormalizeSums",
-            sums,
-            **self.operands | ({"x": self.winners} if self.pool else {}),
-            **self.function.attributes(),
-            want_gated=not gates_twice,
-            want_activated=self.dropped,
-        )
-        unwound = self._through_norms(
-            gradient.source["grad"] if gates_twice else sums["gated"],
-            self.function if gates_twice else LINEAR,
-            [sums["grad_gamma"], sums.get("grad_gamma2", sums["grad_gamma"])],
-            sums["grad_beta"],
-        )
+        operands = self.operands | ({"x": self.winners} if self.pool else {})
+        wants = {"want_gated": not gates_twice, "want_activated": self.dropped}
+        gradient.call("NormalizeSums", sums, **operands, **self.function.attributes(), **wants)
+        grad = gradient.source["grad"] if gates_twice else sums["gated"]
+        function = self.function if gates_twice else LINEAR
+        grad_gammas = [sums["grad_gamma"], sums.get("grad_gamma2", sums["grad_gamma"])]
+        unwound = self._through_norms(grad, function, grad_gammas, sums["grad_beta"])
         return unwound._replace(output=sums.get("activated", output))
 
     def _merges(self, convolver: Convolver) -> bool:

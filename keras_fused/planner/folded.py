@@ -11,13 +11,7 @@ from typing import Any
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.printing import nominal_shape
 from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.convolvers import (
-    Convolver,
-    MatrixConvolver,
-    Source,
-    table_for,
-    vector_for,
-)
+from keras_fused.planner.convolvers import Convolver, MatrixConvolver, Source, table_for, vector_for
 from keras_fused.planner.direct import Unwound
 from keras_fused.planner.gradient import Backflow, Gradient
 from keras_fused.planner.norms import Normalizer
@@ -63,7 +57,8 @@ class _Fold:
         if normalizer.takes_moments:
             self.moments = {"mean": vector_for(convolver.x), "covariance": convolver.matrix.like()}
             results = {"norm": table_for(convolver.y), **self.moments}
-            convolver.call("FoldStatistics", results, **self.operands, **normalizer.arguments)
+            operands = self.operands | normalizer.arguments
+            convolver.program.multiply("FoldStatistics", results, **operands)
             normalizer.measured(results["norm"], convolver.pixels)
         else:
             normalizer.prepare(convolver.y)
@@ -72,12 +67,9 @@ class _Fold:
         convolver, normalizer, call = self.convolver, self.normalizer, self.convolver.program.call
         x, matrix = convolver.pixels, convolver.matrix
         outer, grad_beta, grad_gamma = matrix.like(), vector_for(grad), vector_for(grad)
-        convolver.call("WeightGrad", {"grad_weight": outer, "grad_bias": grad_beta}, x=x, grad=grad)
-        operands = self.operands | {
-            "outer": outer,
-            "norm": normalizer.table,
-            "grad_beta": grad_beta,
-        }
+        sums = {"grad_weight": outer, "grad_bias": grad_beta}
+        convolver.program.multiply("WeightGrad", sums, x=x, grad=grad)
+        operands = dict(self.operands, outer=outer, norm=normalizer.table, grad_beta=grad_beta)
         found = {"grad_weight": matrix.like(), "scaled": matrix.like()}
         if normalizer.fraction:
             call("FoldGrad", {"grad_gamma": grad_gamma}, **operands)
@@ -92,10 +84,8 @@ class _Fold:
             source |= {"center": found["grad_mean"], "second": x}
             source |= {"weight2": found["correction"], "center2": self.moments["mean"]}
         call("FoldGrad", found, **operands | self.moments)
-        backflow = Backflow(
-            lambda _: convolver.product(**source),
-            lambda _: convolver.as_kernel(found["grad_weight"]),
-        )
+        product = convolver.product(**source)
+        backflow = Backflow(lambda _: product, lambda _: convolver.as_kernel(found["grad_weight"]))
         return backflow, normalizer.gradients(grad_gamma, grad_beta)
 
 
@@ -125,20 +115,17 @@ class Folded:
         for suffix, fold, convolver in zip(("", "2"), self.folds, convolvers, strict=False):
             own = fold.operands | {"norm": fold.normalizer.table} if fold else {"x": convolver.x}
             operands |= {name + suffix: x for name, x in own.items()}
-        main = convolvers[0]
-        assert isinstance(main, MatrixConvolver)
-        self.like, self.result = main.y, Source(main.y)
-        self.mask = _mask_for(main.y) if function != LINEAR else None
-        results = {"out": main.y} | ({"mask": self.mask} if self.mask else {})
+        self.like, self.result = convolvers[0].y, Source(convolvers[0].y)
+        self.mask = _mask_for(self.like) if function != LINEAR else None
+        results = {"out": self.like} | ({"mask": self.mask} if self.mask else {})
         settings = function.rectifier_attributes()
-        main.call("Project", results, **operands, **settings, want_mask=bool(self.mask))
+        program.multiply("Project", results, **operands, **settings, want_mask=bool(self.mask))
 
     def unwind(self, gradient: Gradient) -> Unwound:
         grad, unwound = gradient.gated(self.mask, self.function), Unwound([], {}, self.like)
+        through = Backflow.through(self.program, grad)
         for fold in self.folds:
-            backflow, found = (
-                fold.backward(grad) if fold else (Backflow.through(self.program, grad), {})
-            )
+            backflow, found = fold.backward(grad) if fold else (through, {})
             unwound.backflows.append(backflow)
             unwound.gradients.update(found)
         return unwound

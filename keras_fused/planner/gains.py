@@ -38,11 +38,7 @@ def _beats_xla(graph: Graph, target: Target, unit: Unit) -> bool:
     if unit.pool:
         return True
     folds = main.is_pointwise and unit.function.is_rectifier
-    if (
-        main.conv
-        and folds
-        and target.gains_by_multiplying(main.source.dtype, *main.conv.kernel.shape[2:])
-    ):
+    if folds and target.gains_by_multiplying(main.source.dtype, *main.widths):
         return True
     if not (main.measures if main.norm else target.training):
         return False  # XLA too applies frozen statistics in one pass

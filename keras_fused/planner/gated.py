@@ -27,10 +27,6 @@ class _Dense(NamedTuple):
     conv: Conv
     bias: Bias | None
 
-    @property
-    def output(self) -> Value:
-        return (self.bias or self.conv).output
-
 
 def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Left]:
     """Yields each gated MLP, and each SwiGLU that is in none."""
@@ -43,11 +39,7 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
         elif target.xla and not target.insist:  # which runs a lone SwiGLU at memory speed too
             yield Left(tuple(gate.nodes), XLA_IS_AS_FAST)
         else:
-            lower = functools.partial(_lower_gate, gate)
-            mixes_rows = len(gate.inputs) == 1 and gate.axis == 0
-            yield Match(
-                "SwiGLU", tuple(gate.nodes), node, gate.inputs, node.output, lower, mixes_rows
-            )
+            yield Match("SwiGLU", tuple(gate.nodes), functools.partial(_lower_gate, gate))
 
 
 def _gate(graph: Graph, product: Node) -> _Gate | None:
@@ -108,8 +100,7 @@ def _mlp(graph: Graph, target: Target, gate: _Gate, taken: Set[Node]) -> Match |
     gains = multiplies or target.insist or not target.xla
     if not (along_width and gains and taken.isdisjoint(nodes)):
         return None
-    lower = functools.partial(_lower_mlp, first, down, multiplies)
-    return Match("gated MLP", nodes, down.conv, (x,), down.output, lower)
+    return Match("gated MLP", nodes, functools.partial(_lower_mlp, first, down, multiplies))
 
 
 def _joined(program: Program, weights: Sequence[Value | None], dtype: str) -> Value | None:
@@ -144,16 +135,14 @@ def _lower_mlp(first: list[_Dense], down: _Dense, multiplies: bool, program: Pro
     else:
         call("matmul", packed, x=x, matrix=matrix, bias=bias)
         call("SwiGLU", activated, x=packed, axis=len(x.shape) - 1)
-    output = call(
-        "matmul", down.output, x=activated, matrix=last, bias=down.bias and down.bias.bias
-    )
+    output = (down.bias or down.conv).output
+    call("matmul", output, x=activated, matrix=last, bias=down.bias and down.bias.bias)
 
     def backward(grad: Value) -> dict[Value, Value]:
         source = {"grad": grad, "matrix": last}
         if not multiplies:
-            source = {
-                "grad": call("matmul", activated.like(), x=grad, matrix=last, transposed=True)
-            }
+            product = call("matmul", activated.like(), x=grad, matrix=last, transposed=True)
+            source = {"grad": product}
         grad_packed, rebuilt = packed.like(), activated.like()
         results = {"grad_packed": grad_packed, "activated": rebuilt}
         call("FeedForwardGateGrad", results, **source, packed=packed)
@@ -167,4 +156,4 @@ def _lower_mlp(first: list[_Dense], down: _Dense, multiplies: bool, program: Pro
             found[down.bias.bias] = call("total", down.bias.bias.like(), x=grad)
         return found
 
-    return Passes({down.output: output}, backward)
+    return Passes({output: output}, backward)

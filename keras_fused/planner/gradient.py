@@ -35,7 +35,6 @@ class Gradient:
     strides: tuple[int, ...] = (1, 1)
     addend: Value | None = None
     halved: bool = False
-    search: bool = False
     sums: tuple[Value, Value] | None = None
 
     @classmethod
@@ -48,10 +47,8 @@ class Gradient:
 
     def call(self, kernel: str, results: Results, **arguments: Any) -> Results:
         """Adds a backward kernel that starts from this gradient."""
-        arguments |= {**self.source, "addend": self.addend}
-        if self.is_product:
-            return self.program.multiply(kernel, results, self.search, **arguments)
-        return self.program.call(kernel, results, **arguments)
+        add = self.program.multiply if self.is_product else self.program.call
+        return add(kernel, results, **arguments, **self.source, addend=self.addend)
 
     def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:
         """Computes the gradient at its own strides, taken back through a rectifier's mask."""
@@ -84,10 +81,8 @@ class Gradient:
 class Backflow(NamedTuple):
     """The backward pass of a branch's convolution, which waits for the branch's input.
 
-    Attributes:
-        to_input: Takes any tensor shaped like the input.
-        to_kernel: Takes the input itself, which may have to be rebuilt first. It returns the
-            gradient by the node's kernel.
+    `to_input` takes any tensor of that shape. `to_kernel` takes the input itself, which may have to
+    be rebuilt first, and returns the gradient by the node's kernel.
     """
 
     to_input: Callable[[Value], Gradient]

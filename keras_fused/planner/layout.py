@@ -6,7 +6,8 @@ A zero channel has zero weights, so it stays zero.
 
 from collections.abc import Sequence
 
-from keras_fused.ir.nodes import Value
+from keras_fused.ir.graph import inputs_of
+from keras_fused.ir.nodes import Norm, Value
 from keras_fused.ir.settings import Shape
 from keras_fused.planner.program import Passes, Program
 from keras_fused.planner.schedule import Schedule
@@ -17,16 +18,13 @@ _MULTIPLE = 8
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero
 
 
-def lower(units: Sequence[Unit], inputs: Sequence[Value], program: Program) -> Passes:
+def lower(units: Sequence[Unit], program: Program) -> Passes:
     """Adds a chain's forward pass, between the changes of form that it needs."""
-    axis, output, widens = (
-        units[0].main.axis,
-        units[-1].output,
-        _widening_pays(units, program.target),
-    )
-    norms = [branch.norm for unit in units for branch in unit.branches if branch.norm]
-    weights = [weight for unit in units for node in unit.nodes for weight in node.weights]
-    variances = {norm.statistics[1] for norm in norms if norm.statistics}
+    axis, output = units[0].main.axis, units[-1].output
+    nodes = [node for unit in units for node in unit.nodes]
+    inputs, weights = inputs_of(nodes), [weight for node in nodes for weight in node.weights]
+    widens = _widening_pays(units, program.target)
+    variances = {n.statistics[1] for n in nodes if isinstance(n, Norm) and n.statistics}
 
     def widened(x: Value, axes: int = 1) -> Value:
         shape = (*x.shape[:-axes], *map(_rounded, x.shape[-axes:])) if widens else x.shape
@@ -55,7 +53,7 @@ def _moved(program: Program, x: Value, source: int, destination: int) -> Value:
     order.insert(destination % len(x.shape), order.pop(source))
     if order == sorted(order):
         return x
-    return program.call("transpose", x.like(tuple(x.shape[i] for i in order)), x=x, order=order)
+    return program.call("transpose", x.like(tuple(x.shape[i] for i in order)), x=x, axes=order)
 
 
 def _resized(program: Program, x: Value, shape: Shape, fill: int = 0) -> Value:
@@ -65,7 +63,7 @@ def _resized(program: Program, x: Value, shape: Shape, fill: int = 0) -> Value:
         return x
     if max(changes) > 0:
         return program.call("widen", x.like(shape), x=x, added=changes, fill=fill)
-    return program.call("trim", x.like(shape), x=x, shape=shape)
+    return program.call("trim", x.like(shape), x=x, added=changes)
 
 
 def _rounded(width: int | None) -> int | None:
@@ -80,7 +78,7 @@ def _widening_pays(units: Sequence[Unit], target: Target) -> bool:
         if branch.norm and branch.measures and branch.norm.epsilon < _SMALLEST_EPSILON:
             return False
         if branch.conv:
-            dtype, widths = branch.source.dtype, branch.conv.kernel.shape[2:]
+            dtype, widths = branch.source.dtype, branch.widths
             grouped = widths[0] != branch.source.shape[branch.axis]
             if grouped or (branch.conv.depthwise and widths[1] != 1):
                 return False  # zero channels would move those of some group

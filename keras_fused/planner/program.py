@@ -22,48 +22,38 @@ class Program:
 
     def call(self, name: str, results: Results, **arguments: Any) -> Results:
         """Adds a call, and returns its results. An argument that is `None` is left out."""
-        search = arguments.pop("search", False)
         operands = {key: x for key, x in arguments.items() if isinstance(x, Value)}
         settings = {k: v for k, v in arguments.items() if v is not None and k not in operands}
         named: Any = results if isinstance(results, dict) else {"out": results}
-        self.calls.append(Call(name, operands, settings, named, search, self.scope))
+        self.calls.append(Call(name, operands, settings, named, self.scope))
         return results
 
-    def multiply(self, name: str, results: Results, search: bool, **arguments: Any) -> Results:
-        """Adds a call of a matrix kernel."""
-        return self.call(name, results, search=search, **arguments, **self.target.instructions())
+    def multiply(self, name: str, results: Results, **arguments: Any) -> Results:
+        """Adds a call of a matrix kernel. Each GPU uses the best that it has of these loops."""
+        loops = {"hopper": 90 in self.target.generations, "turing": self.target.generations == {75}}
+        return self.call(name, results, **arguments, **loops, search=self.target.search)
 
     def reshape(self, x: Value, shape: Sequence[int | None]) -> Value:
-        return self.call("reshape", x.like(tuple(shape)), x=x, shape=tuple(shape))
+        return self.call("reshape", x.like(tuple(shape)), x=x, newshape=tuple(shape))
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.call("cast", x.like(dtype=dtype), x=x, dtype=dtype)
 
 
 class Passes(NamedTuple):
-    """A forward pass that has been added to a program.
-
-    Attributes:
-        results: As in `Region`.
-        backward: Adds the backward pass for the output's gradient, and returns `Region.gradients`.
-    """
+    """`Region.results`, and a function that adds the backward pass and gives `Region.gradients`."""
 
     results: dict[Value, Value]
     backward: Callable[[Value], dict[Value, Value]]
 
 
 class Match(NamedTuple):
-    """Nodes that a rule found. They become a `Region`, whose fields these are.
+    """Nodes that a rule found, in the graph's order. They become a `Region`.
 
-    Attributes:
-        lower: Adds the forward pass to a program.
-        mixes_rows: Whether the batch cannot be split, even with shared statistics.
+    `lower` adds their forward pass to a program. The default `anchor` is the last node.
     """
 
     pattern: str
     nodes: tuple[Node, ...]
-    anchor: Node
-    inputs: tuple[Value, ...]
-    output: Value
     lower: Callable[[Program], Passes]
-    mixes_rows: bool = False
+    anchor: Node | None = None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Set
 
-from keras_fused.ir.graph import Graph
+from keras_fused.ir.graph import Graph, inputs_of
 from keras_fused.ir.nodes import Activation, Bias, Conv, Node, Norm, Opaque
 from keras_fused.ir.plan import Left, Plan, Region, pruned
 from keras_fused.planner import chains, gated, shuffles
@@ -26,7 +26,7 @@ def plan(graph: Graph, target: Target) -> Plan:
         for found in rule(graph, target, taken):
             if isinstance(found, Left):
                 left.append(found)
-            elif graph.deadline(found.nodes) <= graph.positions[found.anchor]:
+            elif graph.deadline(found.nodes) <= graph.positions[found.anchor or found.nodes[-1]]:
                 left.append(Left(found.nodes, "a layer that runs meanwhile may change its weights"))
             elif taken.isdisjoint(found.nodes):
                 taken.update(found.nodes)
@@ -41,15 +41,18 @@ def plan(graph: Graph, target: Target) -> Plan:
 
 
 def _region(match: Match, target: Target) -> Region:
-    divides = all(len(x.shape) > 1 and (x.shape[0] or 1) % target.shards == 0 for x in match.inputs)
-    program = Program(target, split=target.shards > 1 and divides and not match.mixes_rows)
+    inputs, last = inputs_of(match.nodes), match.nodes[-1]
+    divides = all(len(x.shape) > 1 and (x.shape[0] or 1) % target.shards == 0 for x in inputs)
+    mixes_rows = any(getattr(node, "axis", None) == 0 for node in match.nodes)
+    program = Program(target, split=target.shards > 1 and divides and not mixes_rows)
     results, add_backward = match.lower(program)
-    count, upstream = len(program.calls), match.output.like()
+    count, upstream = len(program.calls), last.output.like()
     gradients = add_backward(upstream)
     backward = pruned(program.calls[count:], gradients.values())
     read = [x for call in backward for x in call.operands.values()]
     forward = pruned(program.calls[:count], [*results.values(), *read, *gradients.values()])
-    return Region(*match[:5], forward, results, backward, upstream, gradients, program.split)
+    passes = forward, results, backward, upstream, gradients, program.split
+    return Region(match.pattern, match.nodes, match.anchor or last, inputs, last.output, *passes)
 
 
 def _why_left(graph: Graph, node: Node) -> str | None:

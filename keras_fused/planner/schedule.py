@@ -4,23 +4,21 @@ import collections
 import functools
 from collections.abc import Collection, Mapping, Sequence
 
-from keras_fused.ir.graph import Graph
+from keras_fused.ir.graph import Graph, inputs_of
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.plan import Call, pruned
 from keras_fused.ir.settings import LINEAR
 from keras_fused.planner import folded
-from keras_fused.planner.convolvers import (
-    BackendConvolver,
-    Source,
-    choose_convolver,
-    multiplies,
-)
-from keras_fused.planner.direct import Direct, Raw, Route, Writer
+from keras_fused.planner.convolvers import BackendConvolver, Source, convolver_of, multiplies
+from keras_fused.planner.direct import Direct, Writer
 from keras_fused.planner.gradient import Backflow, Gradient
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit, find_units
+
+# Making one adds a unit's forward pass to the program, and leaves its output in `result`.
+Route = Direct | folded.Folded
 
 
 class Schedule:
@@ -30,10 +28,6 @@ class Schedule:
         values: Each input and weight of the chain, in the form that the kernels take.
         trimmed: Whether the output is going to be sliced.
         drops: Whether to drop a unit's output where that pays, and write it again going backward.
-
-    Attributes:
-        output: Where the chain's output is.
-        moments: Where its batch norms' moments are.
     """
 
     def __init__(
@@ -48,7 +42,7 @@ class Schedule:
         self.shortcut_sources = {unit.shortcut.source for unit in units if unit.shortcut}
         self.sources = {x: Source(y) for x, y in values.items()}
         self.routes: list[Route] = []
-        self.moments: dict[Value, Value] = {}
+        self.moments: dict[Value, Value] = {}  # where those of the batch norms are
         for unit, reader in zip(units, [*units[1:], None], strict=True):
             writer = self._writer(unit, reader) if reader else self._last_writer(unit, trimmed)
             self.routes.append(self._route(unit, writer, drops))
@@ -59,39 +53,33 @@ class Schedule:
         """A convolution that can applies the batch norm and activation before it as it loads."""
         main = reader.main
         if unit.shortcut or unit.is_raw or not main.conv or unit.output in self.shortcut_sources:
-            return Writer.KERNEL
+            return "kernel"
         # A product has a prologue in 16 bits and in training, and if it is never folded.
         width, columns = (size or 0 for size in self.values[main.conv.kernel].shape[2:])
         plain = main.window.strides == (1, 1) and main.measures and columns < 2 * width
         narrow = unit.output.dtype != "float32" and multiplies(self.program, main, self.values)
         projected = unit.main.slides and unit.function.is_rectifier and plain and narrow
-        return Writer.READER if main.slides or projected else Writer.KERNEL
+        return "reader" if main.slides or projected else "kernel"
 
     def _last_writer(self, unit: Unit, trimmed: bool) -> Writer:
         """XLA merges it into a slice, or into the squeeze-and-excite after a smooth activation."""
         merges = trimmed or not unit.function.is_rectifier
-        return Writer.XLA if merges and self.program.target.xla else Writer.KERNEL
+        return "xla" if merges and self.program.target.xla else "kernel"
 
     def _route(self, unit: Unit, writer: Writer, drops: bool) -> Route:
-        program, values = self.program, self.values
-        convolvers = [
-            choose_convolver(program, branch, self.sources[branch.source], values)
-            for branch in unit.branches
-        ]
+        program, values, sources = self.program, self.values, self.sources
+        convolvers = [convolver_of(program, b, sources[b.source], values) for b in unit.branches]
         normalizers = [Normalizer(program, branch, values) for branch in unit.branches]
-        function = LINEAR if writer is Writer.READER else unit.function
+        function = LINEAR if writer == "reader" else unit.function
         route: Route
         if folded.serves(unit, function, convolvers):
             route = folded.Folded(program, function, convolvers, normalizers)
-            if writer is Writer.READER:
+            if writer == "reader":
                 route.result = Source(route.like, None, unit.function, pending=True)
         else:
             if drops:
                 self._drop_input(unit, isinstance(convolvers[0], BackendConvolver))
-            if unit.is_raw:
-                route = Raw(convolvers[0], normalizers[0])
-            else:
-                route = Direct(program, unit, convolvers, normalizers, writer)
+            route = Direct(program, unit, convolvers, normalizers, writer)
         for normalizer in normalizers:
             self.moments |= normalizer.moments
         return route
@@ -104,7 +92,8 @@ class Schedule:
         previous = self.routes[-1] if self.routes else None
         if isinstance(previous, Direct) and unit.main.source not in self.shortcut_sources:
             dense = len(self.routes) == 1 and not (self.units[0].main.conv or self.shortcut_sources)
-            previous.dropped = (dense or before_backend) and not previous.result.pending
+            is_written = not (previous.is_raw or previous.result.pending)
+            previous.dropped = is_written and (dense or before_backend)
 
     def backward(self, upstream: Mapping[Value, Value]) -> dict[Value, Value]:
         """Adds the backward pass, and returns the gradients of the inputs and weights.
@@ -145,12 +134,10 @@ def plan_gradients(
 ) -> tuple[list[Call], dict[Value, Value], dict[Value, Value]]:
     """Plans the backward pass alone, of a graph that is one chain with its channels last.
 
-    Returns:
-        The calls, where they expect each `known` value, and where they leave each gradient.
+    It returns the calls, where they expect each `known` value, and where they leave each gradient.
     """
     program, units = Program(target), find_units(graph, insist=True)
-    given = [x for node in graph.nodes for x in (*node.inputs, *node.weights)]
-    values = {x: x for x in given if x not in graph.producers}
+    values = {x: x for x in inputs_of(graph.nodes)} | {w: w for n in graph.nodes for w in n.weights}
     schedule = Schedule(program, units, values, drops=not known)
     gradients = schedule.backward(upstream)
     places = {x: schedule.sources[x].x for x in known}

@@ -21,6 +21,7 @@ class Target:
         training: Whether a backward pass is expected.
         shards: How many ways a `keras.distribution` splits the batch.
         insist: Whether the user asked for the kernels by name, so that gain is not a condition.
+        search: Whether the runtime is to time the tilings of each matrix kernel.
     """
 
     gpu: bool = False
@@ -31,6 +32,7 @@ class Target:
     training: bool = True
     shards: int = 1
     insist: bool = False
+    search: bool = False
 
     def multiplies(self, dtype: str, *widths: int | None) -> bool:
         """Returns whether the matrix kernels serve a product of matrices with these widths."""
@@ -48,7 +50,3 @@ class Target:
     def multiplies_dense(self, dtype: str, *widths: int | None) -> bool:
         """Returns whether our product with an epilogue beats the backend's and a pass after it."""
         return self.generations == {90} and dtype != "float32" and self.multiplies(dtype, *widths)
-
-    def instructions(self) -> dict[str, bool]:
-        """Returns a matrix kernel's settings. Each GPU then uses the best that it has of these."""
-        return {"hopper": 90 in self.generations, "turing": self.generations == {75}}

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Activation, Add, Bias, Conv, Node, Norm, Pad, Pool, Value
-from keras_fused.ir.settings import LINEAR, Function, Window
+from keras_fused.ir.settings import LINEAR, Function, Shape, Window
 
 _LARGEST_POOL = 16
 
@@ -35,6 +35,11 @@ class Branch(NamedTuple):
         return _padded(self.conv.window, self.pad)
 
     @property
+    def widths(self) -> Shape:
+        """The last two sizes of its convolution's kernel."""
+        return self.conv.kernel.shape[-2:] if self.conv else ()
+
+    @property
     def measures(self) -> bool:
         """Whether its batch norm uses the statistics of the batch."""
         return self.norm is not None and self.norm.mode != "frozen"
@@ -42,14 +47,13 @@ class Branch(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether its convolution is a product of matrices: 1x1, and without groups."""
-        if not self.conv or self.conv.depthwise or not self.window.is_pointwise:
-            return False
-        return self.conv.kernel.shape[2] == self.source.shape[self.axis]
+        plain = self.conv is not None and not self.conv.depthwise and self.window.is_pointwise
+        return plain and self.widths[0] == self.source.shape[self.axis]
 
     @property
     def slides(self) -> bool:
         """Whether the depthwise kernels serve its convolution."""
-        if not self.conv or not self.conv.depthwise or self.conv.kernel.shape[3] != 1:
+        if not self.conv or not self.conv.depthwise or self.widths[1] != 1:
             return False
         size, strides, _, dilation = window = self.window
         usual = size in ((3, 3), (5, 5)) and strides in ((1, 1), (2, 2)) and dilation == (1, 1)
@@ -111,7 +115,7 @@ def _is_2d(node: Node | None) -> bool:
 def _pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
     """Returns the padding that a convolution or a pool can take as its own."""
     pad = graph.before(node.input)
-    is_valid = node.window.padding == ((0, 0), (0, 0))
+    is_valid = node.window.padding != "same" and not node.window.has_zeros
     return pad if isinstance(pad, Pad) and is_valid and pad.axis == node.axis else None
 
 

@@ -2,12 +2,12 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 
 from keras_fused.ir.builder import Builder
-from keras_fused.ir.nodes import Node, Norm, Opaque, Value
+from keras_fused.ir.nodes import Node, Opaque, Value
 from keras_fused.native import Tensor
 
 
@@ -15,19 +15,12 @@ from keras_fused.native import Tensor
 class StockCall:
     """The call that some nodes were read from. It runs if the kernels take none of them.
 
-    Attributes:
-        run: Takes a function that gives the tensor of a value, and returns those of `outputs`.
+    `run` takes a function that gives the tensor of a value, and returns those of `outputs`.
     """
 
     nodes: Sequence[Node]
     outputs: Sequence[Value]
     run: Callable[[Callable[[Value], Tensor]], Sequence[Tensor]]
-
-
-class MovingStatistics(NamedTuple):
-    mean: keras.Variable
-    variance: keras.Variable
-    momentum: float
 
 
 class Computation(Builder):
@@ -36,13 +29,14 @@ class Computation(Builder):
     Attributes:
         sources: For each weight, a variable, a tensor, or the number that fills it.
         constants: The tensors that stem from no input.
+        moving: The layer whose moving statistics a batch norm updates.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.sources: dict[Value, Any] = {}
         self.constants: dict[Value, Tensor] = {}
-        self.moving: dict[Norm, MovingStatistics] = {}
+        self.moving: dict[Node, keras.Layer] = {}
         self.calls: dict[Node, StockCall] = {}
 
     def tensor(self, tensor: Tensor) -> Value:

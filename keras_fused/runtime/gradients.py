@@ -8,8 +8,8 @@ from keras_fused.native import Tensor
 from keras_fused.planner.schedule import plan_gradients
 from keras_fused.runtime import reference
 from keras_fused.runtime.computation import Computation
+from keras_fused.runtime.execution import current_target
 from keras_fused.runtime.regions import run_calls
-from keras_fused.runtime.target import current_target
 
 
 def compute_gradients(
@@ -17,15 +17,13 @@ def compute_gradients(
     upstream: Mapping[Value, Tensor],
     known: Mapping[Value, Tensor],
     wanted: Sequence[Value],
+    search: bool,
 ) -> list[Tensor]:
-    """Returns the gradients of some inputs and weights.
+    """Returns the gradients of some inputs and weights, given the `upstream` ones of the outputs.
 
-    Args:
-        computation: One chain, whose weights are tensors.
-        upstream: The gradient of each output.
-        known: Tensors from the forward pass, which then need not be computed again.
+    What is `known` from the forward pass is not computed again.
     """
-    graph, grads = computation.graph(list(upstream)), {x: x.like() for x in upstream}
+    graph, grads = computation.graph_of(list(upstream)), {x: x.like() for x in upstream}
     tensors = {**computation.constants, **computation.sources, **known}
     tensors |= {grads[x]: grad for x, grad in upstream.items()}
 
@@ -42,7 +40,8 @@ def compute_gradients(
         return list(native.backend().vjp(forward, primals, [given[x] for x in grads.values()]))
 
     def by_kernels(*flat: Tensor) -> list[Tensor]:
-        calls, places, found = plan_gradients(graph, current_target(True), grads, known)
+        target = current_target(True, search=search)
+        calls, places, found = plan_gradients(graph, target, grads, known)
         values = run_calls(calls, {places.get(x, x): y for x, y in zip(tensors, flat, strict=True)})
         return [values[found[x]] for x in wanted]
 

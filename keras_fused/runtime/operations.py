@@ -1,71 +1,61 @@
 """What a plan calls besides kernels: small steps in `keras.ops`, which XLA merges freely."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
 
-from keras_fused import native
-from keras_fused.arguments import dtype_of, widen
+from keras_fused import arguments, native
 from keras_fused.ir.settings import Function, Window
 from keras_fused.native import Tensor
 from keras_fused.runtime import reference, statistics
-from keras_fused.runtime.convolution import convolve
+from keras_fused.runtime.windows import convolve_as
 
-OPERATIONS: dict[str, Callable[..., Any]] = {
-    "add": lambda x, y: x + y,
-    "cast": ops.cast,
-    "conv": convolve,
-    "reshape": lambda x, shape: ops.reshape(x, shape),
-    "subsample": lambda x, strides: x[:, :: strides[0], :: strides[1]],
-    "transpose": lambda x, order: ops.transpose(x, order),
-    "widen": lambda x, added, fill: ops.pad(x, [(0, n) for n in added], constant_values=fill),
-}
+cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
 
 
-def _operation(function: Callable[..., Any]) -> Callable[..., Any]:
-    return OPERATIONS.setdefault(function.__name__.lstrip("_"), function)
+def add(x: Tensor, y: Tensor) -> Tensor:
+    return x + y
 
 
-@_operation
-def _trim(x: Tensor, shape: Sequence[int | None]) -> Tensor:
-    return x[
-        tuple(slice(new if new != old else None) for new, old in zip(shape, x.shape, strict=True))
-    ]
+def widen(x: Tensor, added: Sequence[int], fill: int) -> Tensor:
+    return ops.pad(x, [(0, count) for count in added], constant_values=fill)
 
 
-@_operation
-def _spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
-    return native.backend().vjp(lambda x: OPERATIONS["subsample"](x, strides), [like], grad)[0]
+def trim(x: Tensor, added: Sequence[int]) -> Tensor:
+    return x[tuple(slice(count or None) for count in added)]
+
+
+def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
+    return x[:, :: strides[0], :: strides[1]]
+
+
+def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
+    return native.backend().vjp(lambda x: subsample(x, strides), [like], grad)[0]
 
 
 # Each of these two traces the forward convolution again, which the compiler then prunes.
-@_operation
-def _conv_input_grad(grad: Tensor, like: Tensor, **convolution: Any) -> Tensor:
-    return native.backend().vjp(lambda x: convolve(x, **convolution), [like], grad)[0]
+def conv_input_grad(grad: Tensor, like: Tensor, **convolution: Any) -> Tensor:
+    return native.backend().vjp(lambda x: conv(x, **convolution), [like], grad)[0]
 
 
-@_operation
-def _conv_kernel_grad(grad: Tensor, x: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    return native.backend().vjp(lambda k: convolve(x, k, **settings), [kernel], grad)[0]
+def conv_kernel_grad(grad: Tensor, x: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
+    return native.backend().vjp(lambda k: conv(x, k, **settings), [kernel], grad)[0]
 
 
-@_operation
-def _floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:
+def floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:
     """Lets a pool's padding win. The floor is 0 for each window that holds some, or else -inf."""
-    assert not isinstance(window.padding, str)
     padded = []
     for i in (0, 1):
-        starts = ops.arange(ops.shape(x)[1 + i]) * window.strides[i] - window.padding[i][0]
+        starts = ops.arange(ops.shape(x)[1 + i]) * window.strides[i] - window.zeros[i][0]
         padded.append((starts < 0) | (starts + window.size[i] > ops.shape(like)[1 + i]))
-    floor = ops.where(padded[0][:, None, None] | padded[1][:, None], 0.0, -math.inf)
-    floor = ops.cast(floor, x.dtype)
-    return ops.where(x <= floor, floor, x), floor
+    least = ops.where(padded[0][:, None, None] | padded[1][:, None], 0.0, -math.inf)
+    least = ops.cast(least, x.dtype)
+    return ops.where(x <= least, least, x), least
 
 
-@_operation
-def _above(grad: Tensor, x: Tensor, floor: Tensor) -> Tensor:
+def above(grad: Tensor, x: Tensor, floor: Tensor) -> Tensor:
     return ops.where(x <= floor, ops.zeros_like(grad), grad)
 
 
@@ -84,68 +74,57 @@ class Rows(NamedTuple):
         return cls(*ops.unstack(table))
 
 
-@_operation
-def _frozen_table(
+def frozen_table(
     gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float, bias: Tensor = None
 ) -> Tensor:
     mean, inv_std = mean if bias is None else mean - bias, ops.rsqrt(variance + epsilon)
     return ops.stack([mean, gamma * inv_std, beta, mean, inv_std, variance])
 
 
-@_operation
-def _given_table(
-    gamma: Tensor, beta: Tensor, mean: Tensor, inv_std: Tensor, **given: Any
-) -> Tensor:
+def given_table(gamma: Tensor, beta: Tensor, mean: Tensor, inv_std: Tensor, **given: Any) -> Tensor:
     zeros = ops.zeros_like(mean)
     if "scale" in given:
         return ops.stack([zeros, given["scale"], given["offset"], mean, inv_std, zeros])
     return ops.stack([mean, gamma * inv_std, beta, mean, inv_std, zeros])
 
 
-@_operation
-def _bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
+def bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
     zeros, ones = ops.zeros(width, dtype), ops.ones(width, dtype)
     return ops.stack([zeros, ones, zeros if bias is None else bias, zeros, ones, ones])
 
 
-@_operation
-def _normalize(x: Tensor, norm: Tensor, function: Function) -> Tensor:
+def normalize(x: Tensor, norm: Tensor, function: Function) -> Tensor:
     rows = Rows.of(norm)
-    z = (widen(x) - rows.center) * rows.scale + rows.offset
+    z = (arguments.widen(x) - rows.center) * rows.scale + rows.offset
     return ops.cast(reference.activate(z, function), x.dtype)
 
 
-@_operation
-def _scaled(table: Tensor, grad: Tensor) -> Tensor:
+def scaled(table: Tensor, grad: Tensor) -> Tensor:
     return Rows.of(table).scale * grad
 
 
-@_operation
-def _poison(x: Tensor) -> Tensor:
+def poison(x: Tensor) -> Tensor:
     """Zero where `x` is finite, and NaN elsewhere."""
     return ops.where(ops.isfinite(x), ops.zeros_like(x), ops.full_like(x, math.nan))
 
 
-@_operation
-def _moments(table: Tensor, bias: Tensor = None, poison: Tensor = None) -> tuple[Tensor, Tensor]:
+def moments(table: Tensor, bias: Tensor = None, poison: Tensor = None) -> tuple[Tensor, Tensor]:
     rows = Rows.of(table)
-    return (
-        (rows.mean, rows.variance) if bias is None else (rows.mean + bias, rows.variance + poison)
-    )
+    if bias is None:
+        return rows.mean, rows.variance
+    return rows.mean + bias, rows.variance + poison
 
 
-@_operation
-def _synchronize(table: Tensor, like: Tensor, **norm: Any) -> tuple[Tensor, ...]:
+def synchronize(table: Tensor, like: Tensor, **norm: Any) -> tuple[Tensor, ...]:
     """Returns the table for all replicas' rows, their number, and this one's fraction and drift."""
     own = Rows.of(table)
     mean, variance, rows = statistics.pooled(own.mean, own.variance, like)
-    shared = _frozen_table(mean=mean, variance=variance, **norm)
-    fraction = statistics.count_rows(like, dtype_of(rows)) / ops.maximum(rows, 1)
+    shared = frozen_table(mean=mean, variance=variance, **norm)
+    fraction = statistics.count_rows(like, arguments.dtype_of(rows)) / ops.maximum(rows, 1)
     return shared, rows, ops.cast(fraction, mean.dtype), (own.mean - mean) * Rows.of(shared).inv_std
 
 
-@_operation
-def _share(
+def share(
     grad_gamma: Tensor, grad_beta: Tensor, fraction: Tensor, drift: Tensor = None
 ) -> tuple[Tensor, Tensor]:
     totals = native.backend().all_reduce(ops.stack([grad_gamma, grad_beta]))
@@ -153,20 +132,17 @@ def _share(
     return gamma, beta if drift is None else beta + gamma * drift
 
 
-@_operation
-def _join(count: int, dtype: str, x: Tensor = None, y: Tensor = None) -> Tensor:
+def join(count: int, dtype: str, x: Tensor = None, y: Tensor = None) -> Tensor:
     parts = (ops.zeros_like(y) if x is None else x, ops.zeros_like(x) if y is None else y)
     return ops.concatenate([ops.cast(part, dtype) for part in parts[:count]], -1)
 
 
-@_operation
-def _part(x: Tensor, index: int, count: int, dtype: str) -> Tensor:
+def part(x: Tensor, index: int, count: int, dtype: str) -> Tensor:
     width = x.shape[-1] // count
     return ops.cast(x[..., index * width : (index + 1) * width], dtype)
 
 
-@_operation
-def _matmul(x: Tensor, matrix: Tensor, bias: Tensor = None, transposed: bool = False) -> Tensor:
+def matmul(x: Tensor, matrix: Tensor, bias: Tensor = None, transposed: bool = False) -> Tensor:
     product = ops.matmul(x, ops.transpose(matrix) if transposed else matrix)
     return product if bias is None else product + ops.cast(bias, product.dtype)
 
@@ -175,12 +151,10 @@ def _rows(x: Tensor) -> Tensor:
     return ops.reshape(x, (-1, x.shape[-1]))
 
 
-@_operation
-def _outer(x: Tensor, grad: Tensor) -> Tensor:
+def outer(x: Tensor, grad: Tensor) -> Tensor:
     return ops.matmul(ops.transpose(_rows(x)), _rows(grad))
 
 
-@_operation
-def _total(x: Tensor) -> Tensor:
+def total(x: Tensor) -> Tensor:
     """A bias's gradient is a long sum, which a CPU would take in 16 bits."""
-    return ops.sum(widen(_rows(x)), 0)
+    return ops.sum(arguments.widen(_rows(x)), 0)

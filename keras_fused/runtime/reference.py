@@ -91,9 +91,8 @@ def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tens
 
         mean = follow(mean, statistics.channel_mean(x))
         variance = follow(found[1] ** -2, statistics.channel_mean(ops.square(x - mean)))
-    return (x - mean) * (ops.rsqrt(variance + norm.epsilon) * values[norm.gamma]) + values[
-        norm.beta
-    ]
+    scale = ops.rsqrt(variance + norm.epsilon) * values[norm.gamma]
+    return (x - mean) * scale + values[norm.beta]
 
 
 def activate(z: Tensor, function: Function) -> Tensor:

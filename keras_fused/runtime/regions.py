@@ -1,46 +1,40 @@
 """Runs a region's calls as one differentiable function."""
 
 import contextlib
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from keras import ops
 
 from keras_fused import native
-from keras_fused.ir.nodes import Value
+from keras_fused.ir.nodes import Norm, Value
 from keras_fused.ir.plan import Call, Region
 from keras_fused.native import Tensor, search
-from keras_fused.runtime import reference
-from keras_fused.runtime.operations import OPERATIONS
+from keras_fused.runtime import operations, reference, statistics
 
 
 def run_calls(calls: Sequence[Call], given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
     """Returns the given values and the results of all calls."""
     values, backend = dict(given), native.backend()
     for call in calls:
-        operands = {name: values[x] for name, x in call.operands.items()}
+        arguments = {name: values[x] for name, x in call.operands.items()} | call.settings
         with backend.name_scope(call.scope) if call.scope else contextlib.nullcontext():
-            found = _kernel(call, operands) if call.is_kernel else _operation(call, operands)
-        values.update(zip(call.results.values(), found, strict=True))
+            if call.name[0].isupper():
+                found = _launch(call, arguments)
+            else:
+                found = getattr(operations, call.name)(**arguments)
+        results = found if isinstance(found, tuple) else [found]
+        values.update(zip(call.results.values(), results, strict=True))
     return values
 
 
-def attributes_of(call: Call) -> dict[str, int]:
-    """Returns a kernel call's settings as the kernel takes them."""
-    return {k: native.real(v) if isinstance(v, float) else int(v) for k, v in call.settings.items()}
-
-
-def _kernel(call: Call, operands: dict[str, Tensor]) -> Sequence[Tensor]:
-    arguments = operands | attributes_of(call)
-    if call.search and "hopper" in arguments:
+def _launch(call: Call, arguments: dict[str, Any]) -> Any:
+    arguments |= {k: native.real(v) for k, v in call.settings.items() if isinstance(v, float)}
+    if arguments.pop("search", False):
         arguments |= search.fastest(call.name, arguments)
     found = native.call(call.name, **arguments)
-    return [getattr(found, name) for name in call.results] if isinstance(found, tuple) else [found]
-
-
-def _operation(call: Call, operands: dict[str, Tensor]) -> Sequence[Tensor]:
-    found = OPERATIONS[call.name](**operands, **call.settings)
-    return found if isinstance(found, tuple) else [found]
+    return operator.attrgetter(*call.results)(found) if isinstance(found, tuple) else found
 
 
 def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
@@ -71,18 +65,17 @@ def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> 
     def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[Tensor, Any]:
         return native.backend().custom_gradient(forward, by_reference, [*rows, *rest])
 
-    rows, rest = _in_one_batch(inputs), list(weights)
-    output, moments = (
-        native.backend().per_shard(whole, rows, rest) if region.split else whole(rows, rest)
-    )
-    return {region.output: output, **dict(zip(side, moments, strict=True))}
+    per_shard = native.backend().per_shard if region.split else operator.call
+    output, moments = per_shard(whole, _in_one_batch(inputs), list(weights))
+    counts = [node.moments.rows for node in region.nodes if isinstance(node, Norm) and node.moments]
+    found = dict.fromkeys(counts, statistics.smallest_size(output)) if counts else {}
+    return found | {region.output: output, **dict(zip(side, moments, strict=True))}
 
 
 def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:
     """A sum may broadcast a batch that turns out to be 1. Where none does, this copies nothing."""
-    if len(inputs) == 1 or any(len(x.shape) < 2 for x in inputs):
-        return list(inputs)
-    if None not in [x.shape[0] for x in inputs]:
+    batches = [x.shape[0] for x in inputs if len(x.shape) > 1]
+    if not 1 < len(batches) == len(inputs) or None not in batches:
         return list(inputs)
     batch = ops.shape(inputs[0])[0]
     for x in inputs[1:]:

@@ -1,28 +1,32 @@
-"""The backend's convolution and max-pool, on channels-last tensors that may be empty."""
+"""The backend's convolution and max-pool, on channels-last tensors that may be empty.
 
+A 2D convolution has several equal forms, of which the planner names the fastest.
+"""
+
+import math
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import keras
 from keras import ops
 
 from keras_fused import native
-from keras_fused.ir.settings import Shape, Window, pads_nothing
+from keras_fused.arguments import Pair, dtype_of
+from keras_fused.ir.settings import Shape, Window
 from keras_fused.native import Tensor
 from keras_fused.native.adapter import KERNEL_BACKENDS
 
 
 def pad(x: Tensor, zeros: Sequence[tuple[int, int]]) -> Tensor:
-    return x if pads_nothing(tuple(zeros)) else ops.pad(x, ((0, 0), *zeros, (0, 0)))
+    return ops.pad(x, ((0, 0), *zeros, (0, 0))) if any(map(any, zeros)) else x
 
 
-def _slide(
-    function: Callable[[Tensor, str], Tensor], x: Tensor, window: Window, shape: Shape
-) -> Tensor:
+def _slide(function: Callable[..., Tensor], x: Tensor, window: Window, shape: Shape) -> Tensor:
     def run(x: Tensor) -> Tensor:
-        padding = window.padding
-        return (
-            function(x, padding) if isinstance(padding, str) else function(pad(x, padding), "valid")
-        )
+        padding = "same" if window.padding == "same" else "valid"
+        settings = {"strides": window.strides, "padding": padding, "data_format": "channels_last"}
+        return function(pad(x, window.zeros), **settings)
 
     # An exported file must hold nothing but the op itself.
     is_guarded = keras.backend.backend() in KERNEL_BACKENDS and not native.backend().exporting()
@@ -35,19 +39,88 @@ def convolve(x: Tensor, kernel: Tensor, window: Window, depthwise: bool = False)
     if 0 in shape and None not in shape:  # oneDNN would answer with the input's shape
         return ops.zeros(shape, x.dtype) * ops.sum(x) * ops.cast(ops.sum(kernel), x.dtype)
     function, kernel = ops.depthwise_conv if depthwise else ops.conv, ops.cast(kernel, x.dtype)
-
-    def run(x: Tensor, padding: str) -> Tensor:
-        return function(x, kernel, window.strides, padding, "channels_last", window.dilation)
-
-    return _slide(run, x, window, shape)
+    return _slide(partial(function, kernel=kernel, dilation_rate=window.dilation), x, window, shape)
 
 
 def max_pool(x: Tensor, window: Window) -> Tensor:
     shape = window.output_shape(x.shape, x.shape[-1])
     if 0 in shape and None not in shape:  # oneDNN would end the process
         return ops.reshape(x, shape)
+    return _slide(partial(ops.max_pool, pool_size=window.size), x, window, shape)
 
-    def run(x: Tensor, padding: str) -> Tensor:
-        return ops.max_pool(x, window.size, window.strides, padding, "channels_last")
 
-    return _slide(run, x, window, shape)
+def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form: str) -> Tensor:
+    """Equals `convolve`. Any form but `"plain"` needs a known height and width."""
+    if form == "plain":
+        return convolve(x, kernel, window, depthwise)
+    if form == "product":
+        return _as_product(x, kernel)
+    shape = window.output_shape(x.shape, kernel.shape[3])
+    pads = _pads(x, window, shape, 0), _pads(x, window, shape, 1)
+    if form == "blocks":
+        return _over_blocks(x, kernel, pads, shape)
+    return _evenly_padded(x, kernel, window.strides, pads, shape)
+
+
+def _pads(x: Tensor, window: Window, shape: Shape, axis: int) -> Pair:
+    """Returns the zeros before and after a spatial axis that some window reads."""
+    span = ((shape[1 + axis] or 0) - 1) * window.strides[axis] + window.size[axis]
+    total = max(span - x.shape[1 + axis], 0)
+    before = total // 2 if window.padding == "same" else window.zeros[axis][0]
+    return before, max(total - before, 0)
+
+
+def _as_product(x: Tensor, kernel: Tensor) -> Tensor:
+    """oneDNN's convolution reorders its operands on every call, and its product does not."""
+    matrix = ops.cast(ops.reshape(kernel, kernel.shape[2:]), dtype_of(x))
+    product = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), matrix)
+    return ops.reshape(product, (-1, *x.shape[1:3], matrix.shape[1]))
+
+
+def _evenly_padded(
+    x: Tensor, kernel: Tensor, strides: Sequence[int], pads: tuple[Pair, Pair], shape: Shape
+) -> Tensor:
+    """cuDNN pads both sides alike, and anything else costs a copy of the input in each pass.
+
+    Whole strides of padding in front make the sides equal, and only add windows to cut off.
+    """
+    skips = [-(-max(pads[i][1] - pads[i][0], 0) // strides[i]) for i in (0, 1)]
+    even = [pads[i][0] + skips[i] * strides[i] for i in (0, 1)]
+    y = native.backend().padded_conv(x, ops.cast(kernel, dtype_of(x)), strides, even)
+    return _window(y, skips, shape[1:3])
+
+
+def _window(x: Tensor, corner: Sequence[int], size: Sequence[Any]) -> Tensor:
+    if tuple(x.shape[1:3]) == tuple(size):
+        return x
+    return ops.slice(x, (0, *corner, 0), (-1, *size, x.shape[3]))
+
+
+def _over_blocks(x: Tensor, kernel: Tensor, pads: tuple[Pair, Pair], shape: Shape) -> Tensor:
+    """A stride-2 convolution of at most four channels, as a stride-1 one over blocks of pixels.
+
+    Three channels fill no operand of a tensor core. A block is two rows by the columns of `pack`
+    neighbouring windows, whose outputs lie side by side as its channels.
+    """
+    _, rows, columns, filters = (size or 0 for size in shape)
+    pack = math.gcd(columns, 2 if dtype_of(x) == "float32" else 4)  # 128 bytes a block
+    block, spare = (2, 2 * pack), (0, 4 - x.shape[-1])
+    height, width = kernel.shape[:2]
+    taps = (-(-height // 2), -(-(width + block[1] - 2) // block[1]))
+    size = (2 * (rows + taps[0] - 1), block[1] * (columns // pack + taps[1] - 1))
+    zeros = [(pads[i][0], max(size[i] - x.shape[1 + i] - pads[i][0], 0)) for i in (0, 1)]
+    x = ops.pad(x, ((0, 0), *zeros, spare))
+    kernel = ops.transpose(kernel, (3, 0, 1, 2))
+    sides = [(2 * i, taps[1] * block[1] - width - 2 * i) for i in range(pack)]
+    shifted = [ops.pad(kernel, ((0, 0), (0, height % 2), side, spare)) for side in sides]
+    kernel = ops.transpose(_to_blocks(ops.concatenate(shifted), block), (1, 2, 3, 0))
+    blocks = _to_blocks(_window(x, (0, 0), size), block)
+    y = convolve(blocks, kernel, Window.of(taps, 1, "valid"))
+    return ops.reshape(y, (-1, rows, columns, filters))
+
+
+def _to_blocks(x: Tensor, block: Pair) -> Tensor:
+    rows, columns = x.shape[1] // block[0], x.shape[2] // block[1]
+    x = ops.reshape(x, (-1, rows, block[0], columns, block[1] * x.shape[3]))
+    x = ops.transpose(x, (0, 1, 3, 2, 4))
+    return ops.reshape(x, (-1, rows, columns, block[0] * x.shape[4]))

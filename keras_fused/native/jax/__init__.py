@@ -1,4 +1,4 @@
-"""The adapter for JAX."""
+"""The `Adapter` for JAX."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,18 +14,6 @@ from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_
 from keras_fused.native.jax.calls import call, gpus, register
 from keras_fused.native.jax.sharding import all_reduce, per_shard, shards
 
-__all__ = [
-    "all_reduce",
-    "call",
-    "custom_gradient",
-    "gpus",
-    "per_shard",
-    "register",
-    "shards",
-    "vjp",
-    "with_gradient_of",
-]
-
 name_scope = jax.named_scope
 
 
@@ -38,32 +26,23 @@ def tracing() -> bool:
     return isinstance(jax.lax.add(np.float32(0), np.float32(0)), jax.core.Tracer)
 
 
-compiling = tracing
-
-
-def exporting() -> bool:
-    """Returns whether what is being traced is for a file."""
-    return called_by_exporter()
+compiling, exporting = tracing, called_by_exporter
 
 
 def deterministic() -> bool:
-    """Returns whether the user asked for results that repeat bit for bit."""
     flags = ("xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops")
     return any(map(settings.xla_flag, flags))
 
 
 def allows_tf32() -> bool:
-    """Returns whether a float32 product may round its operands."""
     return jax.config.jax_default_matmul_precision in (None, "default", "high", "tensorfloat32")
 
 
 def has_float64() -> bool:
-    """Returns whether tensors can have 64 bits."""
     return bool(jax.config.jax_enable_x64)
 
 
 def out_of_memory(error: Exception) -> bool:
-    """Returns whether an error says that the device's memory ran out."""
     return isinstance(error, jax.errors.JaxRuntimeError) and "RESOURCE_EXHAUSTED" in str(error)
 
 
@@ -75,7 +54,6 @@ def seed_operand(words: Any) -> Tensor:
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:
-    """Convolves with zeros on both sides of the height and the width, and no padded copy."""
     padding, layouts = [(pad, pad) for pad in pads], ("NHWC", "HWIO", "NHWC")
     return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=layouts)
 
@@ -91,7 +69,6 @@ def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:
-    """Returns a DLPack capsule of random numbers on the first GPU, also while tracing."""
     with jax.ensure_compile_time_eval():
         if dtype == "uint8":
             return jnp.full(shape, 0x5A, dtype).__dlpack__()

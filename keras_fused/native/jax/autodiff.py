@@ -8,7 +8,7 @@ import jax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from keras_fused.native.adapter import Forward, Tensor
+from keras_fused.native.adapter import Forward, Reference, Tensor
 
 
 def _refuse(*_: Any) -> NoReturn:
@@ -37,7 +37,6 @@ reverse_only.defjvp(lambda primals, tangents: (primals[0], _mark.bind(tangents[0
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
-    """Returns the gradients of `function(*inputs)`, given those of its outputs."""
     return list(jax.vjp(function, *inputs)[1](upstream))
 
 
@@ -51,19 +50,12 @@ def _derive(reference: Callable[..., Any], primals: Any, tangents: Any) -> tuple
     return _derived_as(reference, *primals), jax.jvp(reference, primals[1], tangents[1])[1]
 
 
-def with_gradient_of(
-    reference: Callable[..., list[Tensor]], inputs: Sequence[Tensor], compute: Callable[..., Any]
-) -> list[Tensor]:
-    """Returns `compute(*inputs)`, which equals and is differentiated as `reference(*inputs)`."""
+def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: Any) -> list[Tensor]:
     outputs = list(compute(*jax.lax.stop_gradient(inputs)))
     return _derived_as(lambda *x: list(reference(*x)), outputs, tuple(inputs))
 
 
-def custom_gradient(
-    forward: Forward, reference: Callable[..., tuple[Tensor, Any]], inputs: Sequence[Tensor]
-) -> tuple[Tensor, Any]:
-    """Returns a pass's output and side results. Higher derivatives are the reference's."""
-
+def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
     def output_of(*tensors: Tensor) -> Tensor:
         return reference(*tensors)[0]
 
@@ -76,9 +68,8 @@ def custom_gradient(
         output, backward, side = forward(*jax.lax.stop_gradient(tensors))
         # The tensors that the backward pass closes over must become residuals that JAX can see.
         traced = jax.make_jaxpr(backward)(output)
-        kept = jax.tree_util.Partial(
-            functools.partial(jax.core.eval_jaxpr, traced.jaxpr), traced.consts
-        )
+        evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+        kept = jax.tree_util.Partial(evaluate, traced.consts)
         return (_derived_as(output_of, output, tensors), side), (kept, tensors)
 
     def run_backward(residuals: Any, grads: tuple[Tensor, Any]) -> tuple[Tensor, ...]:

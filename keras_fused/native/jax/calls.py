@@ -20,7 +20,6 @@ _loaded = SimpleNamespace()
 
 
 def gpus() -> dict[int, int]:
-    """Returns the compute capability of each GPU in use, by its CUDA index."""
     devices = jax.local_devices()
     if devices[0].platform == "cpu":
         return {}
@@ -120,6 +119,4 @@ def _differentiable(name: str, attributes: dict[str, int], inputs: dict[str, Ten
         return ({operand: found.get(operand) for operand in values},)
 
     run.defvjp(forward, backward, symbolic_zeros=True)
-    return run(
-        {operand: x if operand == "seed" else reverse_only(x) for operand, x in inputs.items()}
-    )
+    return run({key: x if key == "seed" else reverse_only(x) for key, x in inputs.items()})

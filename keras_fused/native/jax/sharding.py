@@ -23,7 +23,6 @@ def index() -> Tensor:
 
 
 def all_reduce(x: Tensor) -> Tensor:
-    """Sums a tensor over the shards."""
     return jax.lax.psum(x, _axis())
 
 
@@ -36,7 +35,6 @@ def shards() -> int:
 
 
 def per_shard(function: Callable[[Any, Any], Any], rows: Any, whole: Any) -> Any:
-    """Runs `function(rows, whole)` on each shard of the rows. It returns such a pair too."""
     mesh = keras.distribution.distribution().device_mesh.backend_mesh
     specs = (PartitionSpec(_axis()), PartitionSpec())
     split = jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=specs, check_vma=False)
