@@ -47,6 +47,20 @@ def every_layer():
     )
 
 
+def other_ranks():
+    return keras.Sequential(
+        [
+            keras.Input((4, 6, 6, 2)),
+            kf.FusedConvBNReLUBlock([4, 6], [(1, 3, 3), 3], 2, shortcut=True, repeats=2),
+            kf.FusedBNReLUConv(4, padding=(1, (0, 2), 1)),
+            layers.Reshape((18, 4)),
+            kf.FusedConvBNReLUBlock(8, 3, padding="causal", depthwise=True, max_pool=(2, 2)),
+            kf.FusedBNReLUConv(3, 5, dilation_rate=2),
+            layers.Flatten(),
+        ]
+    )
+
+
 def mobile_network():
     """Stock layers in each pattern that `fuse` finds."""
 

@@ -38,7 +38,8 @@ class StockBlock:
     def __init__(self, config, precision):
         self.config, self.layers = config, {}
         self.policy = POLICIES.get(precision, precision)
-        self.conv = Tf32Conv2D if precision == "tf32" else layers.Conv2D
+        self.tf32, self.rank = precision == "tf32", len(config["strides"][0])
+        self.conv = self.kind("Conv")
 
     @property
     def weights(self):
@@ -49,10 +50,16 @@ class StockBlock:
             self.layers[key] = kind(*args, **kwargs, dtype=self.policy)
         return self.layers[key](x, **({} if training is None else {"training": training}))
 
+    def kind(self, name):
+        if name == "Conv" and self.rank == 2 and self.tf32:
+            return Tf32Conv2D
+        return getattr(layers, f"{name}{self.rank}D")
+
     def padded(self, key, x, padding):
         if isinstance(padding, str):
             return x, padding
-        return self.apply((key, "pad"), layers.ZeroPadding2D, x, padding), "valid"
+        zeros = padding[0] if self.rank == 1 else padding
+        return self.apply((key, "pad"), self.kind("ZeroPadding"), x, zeros), "valid"
 
     def norm(self, key, x, training):
         options = {name: self.config[name] for name in ("momentum", "epsilon", "center", "scale")}
@@ -65,7 +72,7 @@ class StockBlock:
         options = {name: own[name] for name in ("dilation_rate", "use_bias")}
         if own["depthwise"]:
             multiplier = own["filters"] // x.shape[-1]
-            return self.apply(key, layers.DepthwiseConv2D, x, *shape, multiplier, **options)
+            return self.apply(key, self.kind("DepthwiseConv"), x, *shape, multiplier, **options)
         return self.apply(
             key, self.conv, x, own["filters"], *shape, groups=own["groups"], **options
         )
@@ -79,8 +86,9 @@ class StockBlock:
                 key = (repeat, index)
                 y = self.norm(key, self.convolve(key, y, index, 1 if repeat else None), training)
                 if config["shortcut"] and index == len(config["filters"]) - 1:
-                    strides = (1, 1) if repeat else tuple(map(int, np.prod(config["strides"], 0)))
-                    if strides != (1, 1) or x.shape[-1] != y.shape[-1]:
+                    strides = np.prod(config["strides"], 0).tolist()
+                    strides = [1] * self.rank if repeat else strides
+                    if max(strides) > 1 or x.shape[-1] != y.shape[-1]:
                         x = self.apply("1x1", self.conv, x, y.shape[-1], 1, strides, use_bias=False)
                         x = self.norm("1x1", x, training)
                     y = y + x
@@ -97,7 +105,7 @@ class StockBlock:
         if config["max_pool"]:
             size, strides, padding = config["max_pool"]
             x, padding = self.padded("pool", x, padding)
-            x = self.apply("pool", layers.MaxPooling2D, x, size, strides, padding)
+            x = self.apply("pool", self.kind("MaxPooling"), x, size, strides, padding)
         return x
 
 

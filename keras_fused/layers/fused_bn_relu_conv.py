@@ -4,8 +4,8 @@ from typing import Any
 
 import keras
 
-from keras_fused.arguments import Shape, move_size
-from keras_fused.layers.convolution_settings import ConvolutionSettings
+from keras_fused.arguments import Shape, integer, move_size
+from keras_fused.layers.chain_settings import ChainSettings
 from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
@@ -15,7 +15,8 @@ from keras_fused.runtime import Computation, compute
 class FusedBNReLUConv(ConvLayer):
     """`BatchNormalization`, `ReLU`, `Conv2D(use_bias=False)`: the pre-activation unit.
 
-    The arguments are those of `FusedConvBNReLUBlock` for one convolution.
+    The arguments are those of `FusedConvBNReLUBlock` for one convolution. As there, an input of
+    rank 3 or 5 gets a `Conv1D` or a `Conv3D`.
 
     Attributes:
         norm: Once built, the stock batch-norm layer.
@@ -46,17 +47,18 @@ class FusedBNReLUConv(ConvLayer):
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
-        norm = (momentum, epsilon, center, scale, synchronized)
-        super().__init__(data_format, exhaustive_search, *norm, **kwargs)
         window = (kernel_size, strides, padding, dilation_rate)
-        self._settings = ConvolutionSettings.checked(filters, *window, groups, depthwise, use_bias)
+        filters = integer("filters", filters, 1)
+        chain = ChainSettings.checked(filters, *window, groups, depthwise, use_bias)
+        norm = (momentum, epsilon, center, scale, synchronized)
+        super().__init__(chain, data_format, exhaustive_search, *norm, **kwargs)
         self._activation = ActivationSetting(activation)
 
     def build(self, input_shape: Shape) -> None:
         shape = self._accept(input_shape)
         self.norm = self._build_norm(input_shape, "norm", self._axis)
         self.activation = self._build_activation(self._activation.value, input_shape)
-        self.conv = self._build_conv(self._settings, shape, "conv")
+        self.conv = self._build_conv(self._chain.convolutions[0], shape, "conv")
 
     def call(self, inputs: Tensor, training: bool | None = None, mask: Tensor = None) -> Tensor:
         x, c = keras.ops.cast(inputs, self.compute_dtype), Computation()
@@ -65,13 +67,14 @@ class FusedBNReLUConv(ConvLayer):
             y = self._activate(c, self.activation, y)
         else:  # the kernels' statistics take every row
             y = c.tensor(self.activation(self.norm(x, training=training, mask=mask)))
-        y = self._convolve(c, self.conv, y, self._settings.padding)
+        y = self._convolve(c, self.conv, y, self._chain.convolutions[0].padding)
         return compute(c, y, search=self.exhaustive_search)[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        shape = self._settings.output_shape(move_size(input_shape, self._axis, -1))
+        (settings,) = self._chain.for_input(input_shape).convolutions
+        shape = settings.output_shape(move_size(input_shape, self._axis, -1))
         return move_size(shape, -1, self._axis)
 
     def get_config(self) -> dict[str, Any]:
-        own = self._settings._asdict() | {"activation": self._activation.config()}
-        return super().get_config() | own
+        (settings,) = self._saved_chain().convolutions
+        return super().get_config() | settings._asdict() | {"activation": self._activation.config()}

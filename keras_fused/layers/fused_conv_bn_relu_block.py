@@ -1,7 +1,5 @@
 """The FusedConvBNReLUBlock layer."""
 
-import dataclasses
-import math
 from typing import Any
 
 import keras
@@ -9,27 +7,12 @@ import keras
 from keras_fused import arguments
 from keras_fused.arguments import Shape, move_size
 from keras_fused.ir.nodes import Add, Value
-from keras_fused.ir.settings import Padding, Window
-from keras_fused.layers.convolution_settings import ConvolutionSettings, per_convolution, pool_of
+from keras_fused.ir.settings import Padding
+from keras_fused.layers.chain_settings import ChainSettings, column
+from keras_fused.layers.convolution_settings import ConvolutionSettings
 from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
-
-
-@dataclasses.dataclass(frozen=True)
-class _Settings:
-    """The block's checked arguments, in an object that Keras does not track."""
-
-    chain: list[ConvolutionSettings]
-    activations: list[ActivationSetting]
-    pool: Window | None
-
-    def block(self, repeat: int) -> list[ConvolutionSettings]:
-        return [each._replace(strides=(1, 1)) for each in self.chain] if repeat else self.chain
-
-    def projection(self) -> ConvolutionSettings:
-        strides = tuple(map(math.prod, zip(*(each.strides for each in self.chain), strict=True)))
-        return ConvolutionSettings.checked(self.chain[-1].filters, 1, strides)
 
 
 @keras.saving.register_keras_serializable("keras_fused")
@@ -37,17 +20,20 @@ class FusedConvBNReLUBlock(ConvLayer):
     """`Conv2D(use_bias=False)`, `BatchNormalization` and `ReLU`, or a chain of those.
 
     It has the stock layers' outputs, gradients, moving statistics and order of weights. The longer
-    the chain, the more is fused: make a whole ResNet stage one block.
+    the chain, the more is fused: make a whole ResNet stage one block. An input of rank 3 or 5 gets
+    `Conv1D` or `Conv3D`, and a tuple for one convolution has an entry for each spatial axis.
 
     Args:
         filters: An int, or a list that chains one convolution for each entry. Then a list given for
             any argument from `kernel_size` to `activation` has one entry for each convolution, and
-            a (height, width) pair goes inside it. One value serves them all, except that one
-            `strides` value serves only the first.
+            a tuple goes inside it. One value serves them all, except that one `strides` value
+            serves only the first.
         kernel_size: As in `Conv2D`, as are `strides`, `dilation_rate`, `groups` and `use_bias`.
-        padding: `"same"`, `"valid"`, or anything that `ZeroPadding2D` takes.
+        padding: `"same"`, `"valid"`, in 1D `"causal"`, or zeros as `ZeroPadding2D` takes them: an
+            int, or for each axis an int or a (before, after) pair.
         data_format: As in `ShuffleChannel`. Channels first costs a transpose each way.
-        depthwise: Makes the convolution a `DepthwiseConv2D` with `filters` output channels.
+        depthwise: Makes the convolution a `DepthwiseConv2D` with `filters` output channels. There
+            is none in 3D.
         activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"`, `"hard_silu"`, `None` and
             `LeakyReLU` or `ReLU` layers run in the kernels. Any other runs unfused.
         shortcut: Adds the input before the last activation. Where the shape changes, the input goes
@@ -97,13 +83,14 @@ class FusedConvBNReLUBlock(ConvLayer):
         exhaustive_search: bool = False,
         **kwargs: Any,
     ) -> None:
+        settings = (kernel_size, strides, padding, dilation_rate, groups, depthwise, use_bias)
+        chain = ChainSettings.checked(filters, *settings, max_pool=max_pool)
         norm = (momentum, epsilon, center, scale, synchronized)
-        super().__init__(data_format, exhaustive_search, *norm, **kwargs)
-        window = (kernel_size, strides, padding, dilation_rate)
-        rows = per_convolution(filters, *window, groups, depthwise, use_bias, activation)
-        chain = [ConvolutionSettings.checked(*row[:-1]) for row in rows]
-        pool = None if max_pool is None else pool_of(max_pool)
-        self._settings = _Settings(chain, [ActivationSetting(row[-1]) for row in rows], pool)
+        super().__init__(chain, data_format, exhaustive_search, *norm, **kwargs)
+        given = [activation]
+        if isinstance(filters, list | tuple):
+            given = column("activation", activation, len(filters))
+        self._templates = tuple(map(ActivationSetting, given))
         self.shortcut = arguments.flag("shortcut", shortcut)
         self.repeats = arguments.integer("repeats", repeats, 1)
 
@@ -114,9 +101,9 @@ class FusedConvBNReLUBlock(ConvLayer):
         self.activations: list[Any] = []
         self.projection_conv = self.projection_norm = None
         shape = first = self._accept(input_shape)
-        projection, templates = self._settings.projection(), self._settings.activations
+        projection, templates = self._chain.projection(), self._templates
         projects = self.shortcut and (max(projection.strides), projection.filters) != (1, shape[-1])
-        convolutions = (each for r in range(self.repeats) for each in self._settings.block(r))
+        convolutions = (each for r in range(self.repeats) for each in self._chain.block(r))
         for index, settings in enumerate(convolutions):
             self.convs.append(self._build_conv(settings, shape, f"conv_{index}"))
             shape = settings.output_shape(shape)
@@ -128,7 +115,7 @@ class FusedConvBNReLUBlock(ConvLayer):
             self.activations.append(self._build_activation(template.value, own))
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        c, chain = Computation(), self._settings.chain
+        c, chain = Computation(), self._chain.convolutions
 
         def branch(conv: Any, norm: Any, x: Value, padding: Padding) -> Value:
             y = self._convolve(c, conv, x, padding)
@@ -144,32 +131,33 @@ class FusedConvBNReLUBlock(ConvLayer):
                 x = c.pointwise(Add, x, entering)
             x = self._activate(c, self.activations[index], x)
             entering = x if ends_block else entering
-        if pool := self._settings.pool:
+        if pool := self._chain.pool_window():
             x = c.pool(x, self._axis % len(x.shape), pool)
         return compute(c, x, search=self.exhaustive_search)[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        shape = move_size(input_shape, self._axis, -1)
+        chain, shape = self._chain.for_input(input_shape), move_size(input_shape, self._axis, -1)
         for repeat in range(self.repeats):
             entering = shape
-            for settings in self._settings.block(repeat):
+            for settings in chain.block(repeat):
                 shape = settings.output_shape(shape)
-            added = entering if repeat else self._settings.projection().output_shape(entering)
+            added = entering if repeat else chain.projection().output_shape(entering)
             if self.shortcut and added != shape:
-                padding = [each.padding for each in self._settings.chain]
                 raise ValueError(
                     f"The shortcut has shape {added} and the chain {shape}. Use a `padding` that "
-                    f"keeps the size. Received: padding={padding}"
+                    f"keeps the size. Received: padding={[c.padding for c in chain.convolutions]}"
                 )
-        if self._settings.pool:
-            shape = self._settings.pool.output_shape(shape, shape[-1])
+        if pool := chain.pool_window():
+            shape = pool.output_shape(shape, shape[-1])
         return move_size(shape, -1, self._axis)
 
     def get_config(self) -> dict[str, Any]:
-        columns = map(list, zip(*self._settings.chain, strict=True))
+        chain = self._saved_chain()
+        columns = map(list, zip(*chain.convolutions, strict=True))
+        pool = chain.pool_window()
         return {
             **super().get_config(),
             **dict(zip(ConvolutionSettings._fields, columns, strict=True)),
-            "activation": [each.config() for each in self._settings.activations],
-            "max_pool": self._settings.pool and self._settings.pool[:3],
+            "activation": [each.config() for each in self._templates],
+            "max_pool": pool and pool[:3],
         }

@@ -9,6 +9,7 @@ from keras_fused.frontend import stock
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import Padding, Shape
 from keras_fused.layers.base import KERNEL_OPTIONS, NORM_OPTIONS, FusedLayer
+from keras_fused.layers.chain_settings import ChainSettings
 from keras_fused.layers.convolution_settings import ConvolutionSettings
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation
@@ -61,22 +62,31 @@ class NormLayer(FusedLayer):
 
 
 class ConvLayer(NormLayer):
-    """Does the same for convolutions. It is built for channels last, wherever they are."""
+    """Does the same for convolutions. It is built for channels last, wherever they are.
+
+    A config has an entry for each spatial axis. Until the rank is known it has two, and `any_rank`
+    says that they stand for any number.
+    """
 
     option_names = NORM_OPTIONS + KERNEL_OPTIONS
     saved = (*NormLayer.saved, "data_format", "exhaustive_search")
 
-    def __init__(self, data_format: str | None, search: bool, *norm: Any, **kwargs: Any) -> None:
+    def __init__(
+        self, chain: ChainSettings, data_format: str | None, search: bool, *norm: Any, **kwargs: Any
+    ) -> None:
+        any_rank = kwargs.pop("any_rank", False)
         super().__init__(*norm, **kwargs)
+        self._chain = chain.for_any_rank() if any_rank else chain
         self.data_format = arguments.standard_data_format(data_format)
         self.exhaustive_search = arguments.flag("exhaustive_search", search)
         self._axis = arguments.channel_axis(self.data_format)
 
-    def _accept(self, input_shape: Shape) -> Shape:
-        """Checks and fixes the input's shape, and returns it with the channels last."""
-        self.compute_output_shape(input_shape)
-        self.input_spec = keras.InputSpec(ndim=4, axes={self._axis: input_shape[self._axis]})
-        return arguments.move_size(input_shape, self._axis, -1)
+    def _accept(self, shape: Shape) -> Shape:
+        """Fixes the input's rank and channels, and returns its shape with the channels last."""
+        self.compute_output_shape(shape)
+        self._chain = self._chain.for_input(shape)
+        self.input_spec = keras.InputSpec(ndim=len(shape), axes={self._axis: shape[self._axis]})
+        return arguments.move_size(shape, self._axis, -1)
 
     def _build_conv(self, settings: ConvolutionSettings, shape: Shape, name: str) -> Any:
         return settings.build_layer(shape, self._for_sublayer(name, KERNEL_OPTIONS))
@@ -88,6 +98,12 @@ class ConvLayer(NormLayer):
 
     def compute_mask(self, inputs: Tensor, previous_mask: Tensor) -> None:
         return None
+
+    def _saved_chain(self) -> ChainSettings:
+        return self._chain.spelled_out(self._chain.rank or 2)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self._chain.rank else {"any_rank": True})
 
 
 class ActivationSetting:

@@ -221,7 +221,7 @@ def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence
     padded = tf.pad(x, tf.stack([tf.zeros_like(empty), empty], 1))
     padded.set_shape(x.shape)
     y = function(padded)
-    y = tf.slice(y, [0] * 4, tf.shape(y) - empty)
+    y = tf.slice(y, [0] * len(shape), tf.shape(y) - empty)
     y.set_shape(shape)
     return y
 

@@ -55,7 +55,7 @@ class Schedule:
         if unit.shortcut or unit.is_raw or not main.conv or unit.output in self.shortcut_sources:
             return "kernel"
         # A product has a prologue in 16 bits and in training, and if it is never folded.
-        width, columns = (size or 0 for size in self.values[main.conv.kernel].shape[2:])
+        width, columns = (size or 0 for size in self.values[main.conv.kernel].shape[-2:])
         plain = main.window.strides == (1, 1) and main.measures and columns < 2 * width
         narrow = unit.output.dtype != "float32" and multiplies(self.program, main, self.values)
         projected = unit.main.slides and unit.function.is_rectifier and plain and narrow

@@ -120,10 +120,10 @@ def _pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
 
 
 def find_units(graph: Graph, insist: bool) -> list[Unit]:
-    """Returns every unit, in the order of their anchors."""
+    """Returns every unit, in the order of their anchors. Only `insist` takes 1D or 3D windows."""
     units: dict[Value, Unit] = {}  # by output, so far without activation and pool
     for node in graph.nodes:
-        if isinstance(node, Conv) and _is_2d(node):
+        if isinstance(node, Conv) and (_is_2d(node) or (insist and node.window.size)):
             pad = _pad_before(graph, node)
             units[node.output] = Unit(Branch((pad or node).input, pad, node))
         elif isinstance(node, Bias) and node.input in units:

@@ -1,4 +1,4 @@
-"""Saved models. Release 0.1.0 wrote the stored ones, which must never be written again."""
+"""Saved models. Each folder of stored ones is from one release, and must never be written again."""
 
 import importlib.util
 
@@ -7,29 +7,32 @@ import numpy as np
 import pytest
 from portable import assert_near, normal
 from processes import ROOT, python
-from samples import every_layer, randomize
+from samples import every_layer, other_ranks, randomize
 
 import keras_fused as kf
 
-SAVED = ROOT / "tests/data/0.1.0"
+DATA = ROOT / "tests/data"
+STORED = {"0.1.0": every_layer, "0.2.0": other_ranks}
 
 
-def assert_gives_the_stored_outputs(model):
-    with np.load(SAVED / "outputs.npz") as stored:
+def assert_gives_the_stored_outputs(model, release):
+    with np.load(DATA / release / "outputs.npz") as stored:
         assert_near(model(stored["x"]), stored["y"], 1e-5)
 
 
-def test_the_model_file(mode):
-    model = keras.saving.load_model(SAVED / "every_layer.keras")
-    assert_gives_the_stored_outputs(model)
+@pytest.mark.parametrize("release", STORED)
+def test_the_model_file(release, mode):
+    model = keras.saving.load_model(DATA / release / f"{STORED[release].__name__}.keras")
+    assert_gives_the_stored_outputs(model, release)
     assert int(model.optimizer.iterations) == 4
-    assert np.isfinite(model.train_on_batch(np.ones((2, 8, 8, 3)), np.arange(2)))
+    assert np.isfinite(model.train_on_batch(np.ones((2, *model.input_shape[1:])), np.arange(2)))
 
 
-def test_the_weights_file(mode):
-    model = every_layer()
-    model.load_weights(SAVED / "every_layer.weights.h5")
-    assert_gives_the_stored_outputs(model)
+@pytest.mark.parametrize("release", STORED)
+def test_the_weights_file(release, mode):
+    model = STORED[release]()
+    model.load_weights(DATA / release / f"{STORED[release].__name__}.weights.h5")
+    assert_gives_the_stored_outputs(model, release)
 
 
 LOAD = """
