@@ -150,8 +150,8 @@ def test_bad_shapes():
         kf.FusedBatchNormReLU(3).build((2, 3))
     with pytest.raises(ValueError, match=r"\(2, None\)"):
         kf.FusedBatchNormReLU().build((2, None))
-    with pytest.raises(ValueError, match=r"\(2, 3, 4\)"):
-        kf.FusedBNReLUConv(4).build((2, 3, 4))
+    with pytest.raises(ValueError, match=r"\(2, 3\)"):
+        kf.FusedBNReLUConv(4).build((2, 3))
 
 
 @pytest.mark.parametrize("width", [7, 17, 48, 1025, 2051])
