@@ -5,6 +5,7 @@ Keras neither tracks nor saves an instance's `call`, so all else about the layer
 
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -64,7 +65,7 @@ class FusedCall:
         tracing = native.backend().tracing()
         if self.sample is None and not kinds.is_graph(self.layer):
             self.sample = Sample.of(self.layer, (args, kwargs), None)
-        is_worth = tracing or (self._eager.hold() and self._target(kwargs) not in self._eager.idle)
+        is_worth = tracing or self._eager.may_gain(lambda: self._target(kwargs))
         if given := is_worth and self._tensors((args, kwargs)):
             tensors = [x for x in tree.flatten(given) if _is_input(x)]
             if found := self._planned(*given) if tracing else self._remembered(*given):
@@ -140,7 +141,14 @@ class _EagerPlans:
         self._layers: list[keras.Layer] = [layer]
         self._attributes: list[Any] = []
 
-    def hold(self) -> bool:
+    def may_gain(self, target: Callable[[], planner.Target]) -> bool:
+        """Stock is always right, so it takes only a glance at the model itself to stay with it."""
+        own = zip(vars(self.layer).values(), self._attributes, strict=False)
+        if self.idle and target() in self.idle and all(now is before for now, before in own):
+            return False
+        return self._hold()
+
+    def _hold(self) -> bool:
         """Forgets the plans if need be, and returns whether plans can be kept for this model."""
         if not kinds.is_graph(self.layer):
             return False
