@@ -16,6 +16,14 @@ endfunction()
 # So pyproject.toml asks for the headers of the oldest supported jaxlib.
 installed_path(ffi_headers jaxlib jaxlib/include)
 
+# gold reads TensorFlow's libraries in a tenth of the time. It is no longer developed, so it links
+# only a binding that a user is waiting for.
+if(KF_PREBUILT)
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=gold has_gold)
+  add_link_options($<$<BOOL:${has_gold}>:-fuse-ld=gold>)
+endif()
+
 foreach(entry ${KF_TENSORFLOWS})
   string(REGEX MATCH "^([^=]+)=(.+)$" _ "${entry}")
   set(abi ${CMAKE_MATCH_1})
