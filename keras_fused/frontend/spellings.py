@@ -24,7 +24,8 @@ from keras_fused.runtime import Computation
 
 _NO_FORM = nodes.Opaque.reason
 # The arguments of `__init__` that matter only when weights are made, or outside `call`.
-_HARMLESS = ("initializer", "regularizer", "constraint", "self", "kwargs", "name", "dtype", "seed")
+_WEIGHT_OPTIONS = ("_initializer", "_regularizer", "_constraint")
+_HARMLESS = (*_WEIGHT_OPTIONS, "self", "kwargs", "name", "dtype", "seed")
 
 
 class NotUnderstood(Exception):

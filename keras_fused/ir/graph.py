@@ -25,10 +25,13 @@ class Graph:
         self.nodes, self.outputs, self.deadlines = list(nodes), list(outputs), deadlines
         self.positions = {node: position for position, node in enumerate(nodes)}
         self.producers = {x: node for node in nodes for x in node.outputs}
+        # `None` stands for the caller.
         self.readers: dict[Value, list[Node | None]] = collections.defaultdict(list)
-        for node in (*nodes, None):  # which stands for the caller
-            for x in node.inputs if node else outputs:
+        for node in nodes:
+            for x in node.inputs:
                 self.readers[x].append(node)
+        for x in outputs:
+            self.readers[x].append(None)
 
     def after(self, x: Value) -> Node | None:
         """Returns the node that reads `x`, if nothing else does."""

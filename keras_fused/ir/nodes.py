@@ -48,8 +48,7 @@ class Node:
 
     @property
     def weights(self) -> list[Value]:
-        own = [x for x in vars(self).values() if isinstance(x, Value)]
-        return [*own, *getattr(self, "statistics", ())]
+        return []
 
 
 class Conv(Node):
@@ -60,12 +59,20 @@ class Conv(Node):
     window: Window
     depthwise: bool = False
 
+    @property
+    def weights(self) -> list[Value]:
+        return [self.kernel]
+
 
 class Bias(Node):
     """Adds a number to each channel."""
 
     axis: int
     bias: Value
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.bias]
 
 
 class Moments(NamedTuple):
@@ -95,6 +102,10 @@ class Norm(Node):
     statistics: tuple[Value, ...] = ()
     moments: Moments | None = None
     synchronized: bool = False
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.gamma, self.beta, *self.statistics]
 
 
 class Activation(Node):

@@ -48,7 +48,7 @@ class FusedBNReLUConv(ConvLayer):
         **kwargs: Any,
     ) -> None:
         window = (kernel_size, strides, padding, dilation_rate)
-        filters = integer("filters", filters, 1)
+        filters = integer("filters", filters, 1)  # a list would make a chain
         chain = ChainSettings.checked(filters, *window, groups, depthwise, use_bias)
         norm = (momentum, epsilon, center, scale, synchronized)
         super().__init__(chain, data_format, exhaustive_search, *norm, **kwargs)

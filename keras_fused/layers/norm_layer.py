@@ -24,8 +24,15 @@ class NormLayer(FusedLayer):
     option_names: ClassVar[tuple[str, ...]] = NORM_OPTIONS
     saved: ClassVar[tuple[str, ...]] = ("momentum", "epsilon", "center", "scale", "synchronized")
 
-    def __init__(self, *settings: Any, **kwargs: Any) -> None:
-        momentum, epsilon, center, scale, synchronized = settings
+    def __init__(
+        self,
+        momentum: float,
+        epsilon: float,
+        center: bool,
+        scale: bool,
+        synchronized: bool,
+        **kwargs: Any,
+    ) -> None:
         super().__init__(**kwargs | {"autocast": False})
         self.momentum = arguments.number("momentum", momentum, 0, 1)
         self.epsilon = arguments.number("epsilon", epsilon, 0)

@@ -83,16 +83,16 @@ class Execution:
 
     def _run_region(self, region: Region) -> None:
         inputs = [self._read(x) for x in region.inputs]
-        if all(map(_is_as_planned, inputs, region.inputs)):
-            weights = list(self._weights(region.weights).values())
-            self.values.update(regions.run(region, inputs, weights))
-            finish = self._move_statistics
-        else:
+        if not all(map(_is_as_planned, inputs, region.inputs)):
             for node in region.nodes:
                 del self.owners[node]
-            finish = self._run_alone
+            for node in region.nodes:
+                self._run_alone(node)
+            return
+        weights = list(self._weights(region.weights).values())
+        self.values.update(regions.run(region, inputs, weights))
         for node in region.nodes:
-            finish(node)
+            self._move_statistics(node)
 
     def _weights(self, weights: Sequence[Value]) -> dict[Value, Tensor]:
         def read(weight: Value) -> Tensor:

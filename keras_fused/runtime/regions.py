@@ -74,8 +74,8 @@ def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> 
 
 def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:
     """A sum may broadcast a batch that turns out to be 1. Where none does, this copies nothing."""
-    batches = [x.shape[0] for x in inputs if len(x.shape) > 1]
-    if not 1 < len(batches) == len(inputs) or None not in batches:
+    have_batches = len(inputs) > 1 and all(len(x.shape) > 1 for x in inputs)
+    if not have_batches or None not in [x.shape[0] for x in inputs]:
         return list(inputs)
     batch = ops.shape(inputs[0])[0]
     for x in inputs[1:]:
