@@ -125,3 +125,15 @@ def route(request, generation, monkeypatch):
     """Sends every convolution that can be folded down one route, whatever its number of rows."""
     monkeypatch.setattr(folded, "ROWS_PER_CHANNEL", 0 if request.param == "folded" else 1 << 40)
     return request.param
+
+
+@pytest.fixture
+def limits():
+    """Returns a function that imposes KiB of shared memory and multiprocessors on any GPU."""
+
+    def impose(kib, multiprocessors):
+        if kf.native.load().gpus:
+            kf.native.load().module.impose_limits(kib << 10, multiprocessors)
+
+    yield impose
+    impose(0, 0)

@@ -16,6 +16,10 @@ def real(value):
     return struct.unpack("q", struct.pack("d", value))[0]
 
 
+def unreal(bits):
+    return struct.unpack("d", struct.pack("q", bits))[0]
+
+
 def lanes(dtype):
     return 16 // np.dtype(storage(dtype)).itemsize
 
@@ -123,6 +127,41 @@ def matrix_calls(size, depth, width, dtype):
     yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
 
 
+def window_calls(x, weight, dtype, **slides):
+    """Yields the calls of the window kernels. `slides` holds the unusual attributes."""
+    slides = {f"{name}{i}": 1 for name in ("stride", "dilation") for i in range(3)} | slides
+    y = (x[0], *(slide(x, weight, slides, i)[0] for i in range(len(x) - 2)), weight[-1])
+    x_norm, y_norm, vector = (6, x[-1]), (6, y[-1]), y[-1:]
+    plain = {"x": x, "weight": weight, "x_slope": real(1), "x_ceiling": real(math.inf), **slides}
+    rectified = {**plain, "x_norm": x_norm, "x_slope": 0}
+    yield "Convolve", plain
+    yield "Convolve", {**rectified, "gamma": vector, "beta": vector, **EPSILON}
+    yield "ConvolveNormalize", {**rectified, "x_activation": 1, "norm": y_norm, "activation": 2}
+    yield "ConvolveNormalize", {**plain, "norm": y_norm, "x2": y, "norm2": y_norm, **RELU}
+    backward = {"grad": y, "x": x, "weight": weight, **slides}
+    yield "ConvolveGate", {**backward, "addend": x, **RELU}
+    if all(slides[f"stride{i}"] == 1 and y[1 + i] <= n for i, n in enumerate(x[1:-1])):
+        yield "ConvolveGate", {**backward, "y_norm": y_norm, **RELU}
+        backward |= {"y": y, "y_norm": y_norm, "y_grad_beta": vector, "y_grad_gamma": vector}
+    summed = {**backward, "norm": x_norm, "want_gated": 1}
+    yield "ConvolveSums", {**summed, "activation": 1, "want_activated": 1}
+    yield "ConvolveSums", {**summed, "addend": x, "x2": x, "norm2": x_norm, **RELU}
+    if lanes(dtype) == 8:
+        yield "ConvolveWeightGrad", {**plain, "grad": y}
+        yield "ConvolveWeightGrad", {**rectified, "grad": y}
+
+
+def slide(x, weight, arguments, axis):
+    """Returns how many windows fit along a spatial axis, and the zeros before the first."""
+    stride, length = arguments[f"stride{axis}"], x[1 + axis]
+    span = (weight[axis] - 1) * arguments[f"dilation{axis}"] + 1
+    if arguments.get("same"):
+        count = -(-length // stride)
+        return count, max((count - 1) * stride + span - length, 0) // 2
+    before, after = (arguments.get(f"{side}{axis}", 0) for side in ("before", "after"))
+    return (length + before + after - span) // stride + 1, before
+
+
 def dense_calls(size, depth, width):
     """Yields the calls that take 16 bits alone, and of all GPUs only Hopper."""
     x, packed = (*size, depth), (*size, 2 * width)
@@ -131,6 +170,7 @@ def dense_calls(size, depth, width):
 
 
 SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]
+SMALL_CALLS += window_calls((2, 4, 4, 4), (3, 3, 4, 8), "float32", same=1)
 
 
 def shapes_in(arguments):
@@ -138,9 +178,9 @@ def shapes_in(arguments):
 
 
 def operand(name, shape, dtype):
-    """Returns the same numbers for the same shape, as they are stored."""
+    """Returns the same numbers for the same name and shape, as they are stored."""
     dtype = dtype_of(name, dtype)
-    values = np.random.default_rng(0).normal(size=shape)
+    values = np.random.default_rng(list(name.encode())).normal(size=shape)
     if "float" not in dtype:
         return np.asarray(np.abs(values * 2), dtype)
     if dtype == "bfloat16":

@@ -6,7 +6,23 @@ import itertools
 import sys
 
 import numpy as np
-from kernel_calls import DTYPES, dense_calls, lanes, matrix_calls, plain_calls, run_directly
+from kernel_calls import (
+    DTYPES,
+    dense_calls,
+    lanes,
+    matrix_calls,
+    plain_calls,
+    run_directly,
+    window_calls,
+)
+
+# Empty, in each rank, and with weights that stay and that stream.
+WINDOWS = [
+    ((0, 3, 3, 8), (3, 3, 8, 8), {}),
+    ((3, 64, 8), (5, 8, 24), {"dilation0": 2}),
+    ((2, 9, 15, 72), (3, 3, 72, 136), {}),
+    ((1, 5, 6, 7, 16), (3, 2, 3, 4, 8), {"stride0": 2, "stride2": 2}),
+]
 
 
 def sweep(dtype, tilings, many_rows):
@@ -26,7 +42,12 @@ def sweep(dtype, tilings, many_rows):
         shapes.append(((9, 64, 65), 16, 24))
     served = [each for each in tilings if dtype == "float16" or not each.get("turing")]
     for shape, tiling in itertools.product(shapes, served):
-        yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
+        if tiling.get("tile") != 32:
+            yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
+    for (x, weight, slides), tiling in itertools.product(WINDOWS, served):
+        if not tiling.get("turing"):
+            calls = window_calls(x, weight, dtype, same=1, **slides)
+            yield from ((name, call | tiling, 0) for name, call in calls)
     if lanes(dtype) == 8 and tilings[-1].get("hopper", 1):
         yield from ((*call, 0) for shape in shapes for call in dense_calls(*shape))
 
@@ -44,7 +65,7 @@ def main():
         xp.cuda.set_allocator(None)  # a pool would hide each tensor's bounds
         generations = [{"turing": 1}, {"hopper": 0}]
         generations += [{"hopper": 1}] * (module.probe_gpu(0).code_architecture == 90)
-        tilings = [each | {"tile": tile} for each in generations for tile in (64, 128)]
+        tilings = [each | {"tile": tile} for each in generations for tile in (32, 64, 128)]
     called = []
     for dtype in options.dtypes:
         for kernel, arguments, offset in sweep(dtype, tilings, options.gpu):
@@ -56,6 +77,11 @@ def main():
         for dtype in set(options.dtypes) - {"float64"}:
             for kernel, arguments in matrix_calls((3, 9, 7), 72, 136, dtype):
                 run_directly(module, kernel, arguments, dtype, xp=xp)
+                called.append(kernel)
+        module.impose_limits(0, 1)  # so that a block goes round its rings
+        for dtype, hopper in itertools.product(set(options.dtypes) - {"float64"}, (0, 1)):
+            for kernel, arguments in window_calls((5, 16, 16, 32), (3, 3, 32, 32), dtype, same=1):
+                run_directly(module, kernel, arguments | {"hopper": hopper}, dtype, xp=xp)
                 called.append(kernel)
     print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")
 

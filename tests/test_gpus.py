@@ -10,32 +10,23 @@ from keras_fused.native import matrix, settings
 from keras_fused.planner import Target, folded
 
 
-@pytest.fixture
-def limits(request):
-    """Imposes `(KiB of shared memory, multiprocessors)`."""
-    module = native.load().module
-    if HAS_GPU:
-        module.impose_limits(request.param[0] << 10, request.param[1])
-    yield
-    if HAS_GPU:
-        module.impose_limits(0, 0)
-
-
 @pytest.mark.parametrize("rows_per_channel", [0, 1 << 40], ids=["folded", "direct"])
 @pytest.mark.parametrize(
-    ("kernels", "precision", "limits"),
+    ("kernels", "precision", "sizes"),
     [
         ("sm75", "float16", (64, 40)),
         *(
-            pytest.param("sm80", precision, limits, marks=needs_gpu)
+            pytest.param("sm80", precision, sizes, marks=needs_gpu)
             for precision in ("float16", "bfloat16")
-            for limits in [(164, 108), (100, 58), (64, 2)]
+            for sizes in [(164, 108), (100, 58), (64, 2)]
         ),
     ],
-    indirect=["limits"],
     ids=str,
 )
-def test_a_stage_meets_the_accuracy_rule(kernels, precision, limits, rows_per_channel, monkeypatch):
+def test_a_stage_meets_the_accuracy_rule(
+    kernels, precision, sizes, rows_per_channel, limits, monkeypatch
+):
+    limits(*sizes)
     monkeypatch.setenv("KERAS_FUSED_MATRIX", kernels)
     monkeypatch.setattr(folded, "ROWS_PER_CHANNEL", rows_per_channel)
     if not HAS_GPU:

@@ -7,7 +7,15 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import f64, needs_gpu
-from kernel_calls import dense_calls, dtype_of, matrix_calls, operand, plain_calls, shapes_in
+from kernel_calls import (
+    dense_calls,
+    dtype_of,
+    matrix_calls,
+    operand,
+    plain_calls,
+    shapes_in,
+    window_calls,
+)
 from processes import python
 
 from keras_fused import native
@@ -77,6 +85,8 @@ SUMS = {
     "grad_bias",
     "x_grad_beta",
     "x_grad_gamma",
+    "y_grad_beta",
+    "y_grad_gamma",
     "outer",
     "shared_gamma",
 }
@@ -89,6 +99,8 @@ def has_rows(name, shape):
 def calls_of_every_kernel():
     """Yields each call, and how often its batch must double for a tensor to pass 2**31 elements."""
     products = list(matrix_calls(SIZE, WIDTH, WIDTH, "bfloat16"))
+    if min(matrix.generations()) >= 80:
+        products += window_calls((*SIZE, WIDTH), (3, 3, WIDTH, WIDTH), "bfloat16", same=1)
     if matrix.generations() == {90}:
         products += [(k, arguments | {"hopper": 1}) for k, arguments in products if k != "FoldGrad"]
         products += dense_calls(SIZE, WIDTH, WIDTH)

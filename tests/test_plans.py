@@ -1,5 +1,6 @@
 """The plans of some blocks, for GPUs that need not be here. To accept a change, run this file."""
 
+import dataclasses
 from pathlib import Path
 
 import keras
@@ -13,6 +14,7 @@ from keras_fused.ir.printing import describe
 
 FOLDER = Path(__file__).with_name("plans")
 H100 = planner.Target(gpu=True, generations=frozenset({90}), xla=True)
+INFERRING = dataclasses.replace(H100, training=False, lean=True)
 T4 = planner.Target(gpu=True, generations=frozenset({75}), xla=True)
 
 
@@ -43,6 +45,10 @@ def stem(x):
     return layers.MaxPooling2D(3, 2, "same", name="pool")(unit(x, "stem", 64, 7, 2))
 
 
+def wide(x):
+    return unit(unit(unit(x, "a", 256, 3), "b", 256, 3), "c", 512, 3)
+
+
 def inverted(x):
     y = unit(unit(x, "expand", 384, 1, activation="relu6"), "slide", None, 3, activation="relu6")
     return layers.Add(name="sum")([x, unit(y, "project", 64, 1, activation=None)])
@@ -63,6 +69,8 @@ def gated_mlp(x):
 IMAGE = (56, 56, 64)
 CASES = {
     "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
+    "basic_h100_inference": (basic, IMAGE, "mixed_bfloat16", INFERRING),
+    "wide_h100": (wide, (14, 14, 128), "mixed_bfloat16", H100),
     "bottleneck_h100": (bottleneck, IMAGE, "mixed_bfloat16", H100),
     "bottleneck_t4": (bottleneck, IMAGE, "mixed_float16", T4),
     "bottleneck_t4_float32": (bottleneck, IMAGE, "float32", T4),
@@ -78,7 +86,7 @@ def plan_of(name):
     network, shape, policy, target = CASES[name]
     keras.config.set_dtype_policy(policy)
     x = keras.Input(shape, 128, dtype=keras.config.dtype_policy().compute_dtype)
-    (part,) = survey(keras.Model(x, network(x)), Options())
+    (part,) = survey(keras.Model(x, network(x)), Options(), target.training)
     return describe(planner.plan(part.recording.graph(), target)) + "\n"
 
 

@@ -3,18 +3,19 @@
 import pytest
 import tensorflow as tf
 from helpers import ones_for
-from kernel_calls import SMALL_CALLS, dense_calls, shapes_in
+from kernel_calls import SMALL_CALLS, dense_calls, shapes_in, window_calls
 
 import keras_fused as kf
 from keras_fused import native
 
 # The form of each kernel that has the most operands.
 FORMS = [*SMALL_CALLS, *dense_calls((2, 4, 4), 8, 8)]
+FORMS += window_calls((2, 4, 4, 8), (3, 3, 8, 8), "bfloat16", same=1)
 CALLS = dict(sorted(FORMS, key=lambda form: len(shapes_in(form[1]))))
 
 
 def call(kernel, arguments):
-    if "matrix" not in arguments:
+    if "matrix" not in arguments and kernel != "ConvolveWeightGrad":
         return native.call(kernel, **arguments | ones_for(arguments))
     with tf.device("CPU"):
         return native.call(kernel, **arguments | ones_for(arguments, "bfloat16"))
@@ -52,6 +53,18 @@ def test_shapes_that_disagree(kernel):
         ("FeedForwardGate", {"matrix": (8, 8), "bias": None}),
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
+        ("Convolve", {"stride1": 3}),
+        ("Convolve", {"dilation0": 0}),
+        ("Convolve", {"dilation0": 500}),
+        ("Convolve", {"same": 0, "before0": 3}),
+        ("Convolve", {"same": 0, "dilation0": 2}),
+        ("Convolve", {"weight": (11, 11, 8, 8)}),
+        ("Convolve", {"weight": (3, 3, 3, 8)}),
+        ("Convolve", {"weight": (3, 8, 8)}),
+        ("Convolve", {"weight": (0, 3, 8, 8)}),
+        ("ConvolveGate", {"stride0": 2, "grad": (2, 2, 4, 8)}),
+        ("ConvolveSums", {"y": None}),
+        ("ConvolveWeightGrad", {"weight": (3, 3, 1, 8)}),
     ],
     ids=str,
 )

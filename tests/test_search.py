@@ -9,10 +9,11 @@ import types
 
 import pytest
 import tensorflow as tf
-from helpers import needs_gpu, normal
+from helpers import graph_ops, kernels_in, needs_gpu, normal
 from twin import compare_with_stock, make_block
 
 from keras_fused.native import builds, library, search
+from keras_fused.runtime import contest
 
 CANDIDATES = [{"hopper": 0, "tile": 64}, {"hopper": 0, "tile": 128}]
 
@@ -30,7 +31,7 @@ def timings(monkeypatch):
 
 def fastest(shape=(4, 3, 3, 8), dtype="float16"):
     """Searches as a new process would."""
-    search._remembered.cache_clear()
+    search._winners.clear()
     search._machine.cache_clear()
     x = tf.TensorSpec(shape, dtype)
     return search.fastest("WeightGrad", {"x": x, "grad": x})
@@ -91,6 +92,29 @@ def test_a_searched_block_is_right(route):
 def test_only_the_matrix_kernels_of_a_layer_that_asks_are_timed(searches, generation, monkeypatch):
     timed = []
     monkeypatch.setattr(search, "fastest", lambda kernel, _: timed.append(kernel) or {"tile": 64})
+    monkeypatch.setattr(search, "is_possible", lambda: False)
     block = make_block("bfloat16", (2, 6, 6, 16), [16, 16], [1, 3], exhaustive_search=searches)
     compare_with_stock(block, normal((2, 6, 6, 16), "bfloat16"), "bfloat16")
-    assert set(timed) == ({"Statistics", "WeightGrad", "Gate"} if searches else set())
+    kernels = {"Statistics", "WeightGrad", "Gate", "Convolve", "ConvolveSums", "ConvolveWeightGrad"}
+    assert set(timed) == (kernels if searches else set())
+
+
+@pytest.mark.parametrize("ours_win", [False, True])
+def test_the_backend_competes_for_a_convolution(ours_win, generation, monkeypatch):
+    time_plan, timed = contest._seconds, []
+
+    def rigged(regions, lean):
+        timed.append(time_plan(regions, lean))
+        return any(call.name == "Convolve" for call in regions[0].forward) != ours_win
+
+    monkeypatch.setattr(contest, "_seconds", rigged)
+    monkeypatch.setattr(search, "is_possible", lambda: True)
+    monkeypatch.setattr(search, "_machine", lambda: "a GPU")
+    monkeypatch.setattr(search, "fastest", lambda *_: {})
+    block = make_block("bfloat16", (2, 6, 6, 16), [16, 16], exhaustive_search=True)
+    x = normal((2, 6, 6, 16), "bfloat16")
+    kernels = kernels_in(graph_ops(tf.function(lambda x: block(x, training=True)), x))
+    assert ("Convolve" in kernels) == ours_win
+    compare_with_stock(block, x, "bfloat16")
+    assert len(timed) == 2
+    assert min(timed) > 0

@@ -38,14 +38,37 @@ def small_resnet(kit, x):
     return kit.apply(layers.Dense(10), layers.GlobalAveragePooling2D()(x))
 
 
+def resnet18(kit, x):
+    x = kit.block(x, [16], [3], [1])
+    for stage in range(4):
+        strides = [2 if stage else 1, 1]
+        x = kit.block(x, [16 << stage] * 2, [3, 3], strides, shortcut=True, repeats=2)
+    return kit.apply(layers.Dense(10), layers.GlobalAveragePooling2D()(x))
+
+
+def unet(kit, x):
+    """It labels each pixel with its digit, or as paper."""
+    skips = []
+    for width in (16, 32):
+        skips.append(kit.block(x, [width] * 2, [3, 3], [1, 1]))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = kit.block(x, [64] * 2, [3, 3], [1, 1])
+    for width in (32, 16):
+        x = layers.Concatenate()([kit.apply(layers.Conv2DTranspose(width, 2, 2), x), skips.pop()])
+        x = kit.block(x, [width] * 2, [3, 3], [1, 1])
+    return kit.apply(layers.Conv2D(11, 1), x)
+
+
 @pytest.mark.release
-def test_a_resnet_follows_the_stock_loss_curve():
-    """352 steps on real digits. On a GPU these are the matrix kernels and the folded route."""
+@pytest.mark.parametrize("network", [small_resnet, resnet18, unet])
+def test_a_network_follows_the_stock_loss_curve(network):
+    """352 steps on real digits. On a GPU these are the matrix and the window kernels."""
     keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
     (x, y), _ = demo.digits()
-    models = kits.twins(small_resnet, (8, 8, 1))
+    y = np.where(x[..., 0] > 0.25, y[:, None, None], 10) if network is unet else y
+    models = kits.twins(network, (8, 8, 1))
     keras.utils.set_random_seed(1)
-    models["other seed"] = kits.twins(small_resnet, (8, 8, 1))["stock"]
+    models["other seed"] = kits.twins(network, (8, 8, 1))["stock"]
     curves = {}
     for name, model in models.items():
         model.compile(keras.optimizers.SGD(0.01, momentum=0.9), LOSS, jit_compile=False)

@@ -23,7 +23,7 @@ def to_tf32(x):
     return tf.bitcast((tf.bitcast(x, "int32") + 0x1000) & ~0x1FFF, "float32")
 
 
-class Tf32Conv2D(layers.Conv2D):
+class Tf32:
     """Rounds as tensor cores do, which a CPU does not, nor cuDNN on every small shape."""
 
     def convolution_op(self, inputs, kernel):
@@ -51,9 +51,8 @@ class StockBlock:
         return self.layers[key](x, **({} if training is None else {"training": training}))
 
     def kind(self, name):
-        if name == "Conv" and self.rank == 2 and self.tf32:
-            return Tf32Conv2D
-        return getattr(layers, f"{name}{self.rank}D")
+        kind = getattr(layers, f"{name}{self.rank}D")
+        return type(kind.__name__, (Tf32, kind), {}) if name == "Conv" and self.tf32 else kind
 
     def padded(self, key, x, padding):
         if isinstance(padding, str):

@@ -1,16 +1,17 @@
-"""Each kernel of a model's step, timed alone on a GPU and set against the memory limit."""
+"""Each kernel of a model's step, timed alone on a GPU and set against its limit."""
 
 import argparse
 import collections
 import json
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from keras_fused import native
 from keras_fused.bench import kits, networks
+from keras_fused.bench.convolutions import Convolution, multiply_adds_per_ms
 from keras_fused.native import search
 from keras_fused.native.tensorflow import arguments_of
 
@@ -35,31 +36,52 @@ def _calls(name: str, arguments: argparse.Namespace) -> collections.Counter[str]
     return calls
 
 
-def _measure(kernel: str, operands: search.Operands, attributes: dict[str, int]) -> list[float]:
-    """Returns a call's bytes, its milliseconds, and those of its best tiling."""
-    multiplies = ("weight" in operands and "tile" in attributes) or kernel == "WeightGrad"
-    tilings = search.candidates_for(attributes) if multiplies else []
+class _Timing(NamedTuple):
+    """One call's figures. Without a convolution, the last two are zero."""
+
+    ms: float
+    searched_ms: float
+    moved: int
+    arithmetic_ms: float = 0
+    backend_ms: float = 0
+
+
+def _measure(kernel: str, operands: search.Operands, attributes: dict[str, int]) -> _Timing:
+    convolution = Convolution.of(kernel, operands, attributes)
+    tilings = search.candidates_for(attributes) if convolution or kernel == "FoldStatistics" else []
     times = search.time_candidates(kernel, operands, attributes, [{}, *tilings])
     inputs = {name: native.backend().scratch(*operand) for name, operand in operands.items()}
     moved = operands | native.load().module.Call(kernel, inputs, attributes).outputs()
-    # Workspace is the kernel's own overhead, and FoldGrad takes only the shape of x.
-    unmoved = ("workspace", "x") if kernel == "FoldGrad" else ("workspace",)
+    # Workspace is the kernel's own overhead, and two kernels take only the shape of x.
+    unmoved = ("workspace", "x") if kernel in ("FoldGrad", "ConvolveGate") else ("workspace",)
     sizes = (math.prod(s) * tf.as_dtype(d).size for n, (s, d) in moved.items() if n not in unmoved)
-    return [sum(sizes), times[0], min(times)]
+    timing = _Timing(times[0], min(times), sum(sizes))
+    if not convolution:
+        return timing
+    arithmetic_ms = convolution.multiply_adds / multiply_adds_per_ms(convolution.dtype)
+    return timing._replace(arithmetic_ms=arithmetic_ms, backend_ms=convolution.backend_ms())
 
 
 def table(name: str, arguments: argparse.Namespace) -> list[str]:
-    """Returns the lines of a table with a row for each kind of kernel."""
+    """Returns the lines of a table with a row for each kind of kernel and each limit.
+
+    A call's limit is the longer of two times: that of copying its bytes, and that of its
+    multiply-adds at the rate of a large product.
+    """
     copy = _measure("Clip", {"x": ([1 << 26], "float32")}, {"gradient_at_bounds": 0})
-    rows: dict[str, list[list[float]]] = collections.defaultdict(list)
+    rows: dict[tuple[str, str], list[tuple[float, ...]]] = collections.defaultdict(list)
     for call, count in _calls(name, arguments).items():
         kernel, operands, attributes = json.loads(call)
         multiplies = "weight" in operands and kernel in ("Statistics", "NormalizeSums", "Gate")
+        t = _measure(kernel, operands, attributes)
+        least, limit = max(
+            (t.moved / copy.moved * copy.ms, "bytes"), (t.arithmetic_ms, "arithmetic")
+        )
         label = kernel + " in a product" * multiplies
-        rows[label] += [_measure(kernel, operands, attributes)] * count
-    lines = [f"{name:28}calls      ms  of a copy's speed  searched ms  worst call"]
-    for label, calls in sorted(rows.items(), key=lambda row: -sum(call[1] for call in row[1])):
-        moved, ms, best = map(sum, zip(*calls, strict=True))
-        share, worst = moved / ms / (copy[0] / copy[1]), max(c[1] / c[2] for c in calls)
-        lines += [f"{label:28}{len(calls):5}{ms:8.2f}{share:19.0%}{best:13.2f}{worst - 1:+12.0%}"]
+        rows[label, limit] += [(t.ms, least, t.searched_ms, t.backend_ms)] * count
+    lines = [f"{name:28}calls      ms       limit  share  searched ms  backend's ms"]
+    for (label, limit), calls in sorted(rows.items(), key=lambda row: -sum(c[0] for c in row[1])):
+        ms, least, searched, backend = map(sum, zip(*calls, strict=True))
+        line = f"{label:28}{len(calls):5}{ms:8.2f}{limit:>12}{least / ms:7.0%}{searched:13.2f}"
+        lines.append(line + (f"{backend:14.2f}" if backend else ""))
     return lines

@@ -19,7 +19,6 @@ from keras_fused.frontend.symbols import Symbol
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import Window
-from keras_fused.planner.rules import ONLY_2D
 from keras_fused.runtime import Computation
 
 _NO_FORM = nodes.Opaque.reason
@@ -94,8 +93,7 @@ def spell(c: Computation, op: Any, args: Any, kwargs: Any, training: Any, shape:
     if isinstance(op, keras.Operation) and (kinds.runs_user_code(op) or _is_overridden(op)):
         _refuse("it is not a stock layer")
     if _name_of(op) not in _SPELLINGS:
-        is_convolution = isinstance(op, kinds.CONVOLUTIONS)
-        _refuse(ONLY_2D if is_convolution else _NO_FORM)
+        _refuse()
     function, settings, count = _SPELLINGS[_name_of(op)]
     if isinstance(op, keras.Operation):
         _check_settings(op, settings)
@@ -163,11 +161,18 @@ def _convolution(c: Computation, use: Use) -> Value:
     function = stock.known_activation(use.op.activation)
     if function is None or isinstance(use.op.activation, keras.Layer):
         _refuse("it has an activation of its own")
-    if getattr(use.op, "padding", "same") not in ("same", "valid"):
-        _refuse(ONLY_2D)
+    if getattr(use.op, "padding", "") == "causal" and not isinstance(use.op, layers.Conv1D):
+        _refuse("it uses padding")
     if use.x.shape[use.axis] is None:
         _refuse("its number of channels is unknown")
     return stock.activate(c, function, stock.convolve(c, use.op, use.x, use.axis))
+
+
+@_spelling("Conv1DTranspose Conv2DTranspose Conv3DTranspose", f"{_WINDOW} filters")
+def _transposed_convolution(c: Computation, use: Use) -> Value:
+    if None in use.x.shape[1:]:
+        _refuse("the size of its input is unknown")
+    return _convolution(c, use)
 
 
 @_spelling("BatchNormalization", "axis momentum epsilon center scale synchronized renorm_momentum")
@@ -205,9 +210,10 @@ def _pairwise(c: Computation, use: Use) -> Value:
     return c.pointwise(nodes.Multiply if kind_of(use.op) else nodes.Add, *use.inputs)
 
 
-@_spelling("ZeroPadding2D", "padding data_format")
+@_spelling("ZeroPadding1D ZeroPadding2D ZeroPadding3D", "padding data_format")
 def _pad(c: Computation, use: Use) -> Value:
-    zeros = [(int(before), int(after)) for before, after in use.op.padding]
+    pairs = [use.op.padding] if len(use.x.shape) == 3 else use.op.padding
+    zeros = [(int(before), int(after)) for before, after in pairs]
     return c.pad(use.x, use.axis, zeros)
 
 

@@ -58,6 +58,9 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
         first = "depthwise_kernel" if is_separable else "kernel"
         size = tuple(getattr(layer, first).shape[:-2])
         window = Window.of(size, layer.strides, layer.padding, layer.dilation_rate)
+        if layer.padding == "causal":
+            window = window._replace(padding=((window.spans[0] - 1, 0),))
+        window = window._replace(transposed=hasattr(layer, "output_padding"))
         y = add(first, x, window, hasattr(layer, "depth_multiplier"))
         if is_separable:
             y = add("pointwise_kernel", y, Window.of([1] * len(size), 1, "valid"))

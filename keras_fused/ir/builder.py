@@ -105,8 +105,7 @@ class Builder:
     def conv(
         self, x: Value, axis: int, kernel: Value, window: Window, depthwise: bool = False
     ) -> Value:
-        channels, filters = (size or 0 for size in kernel.shape[-2:])
-        y = self._slid(x, axis, window, channels * filters if depthwise else filters)
+        y = self._slid(x, axis, window, window.output_width(kernel.shape, depthwise))
         settings = {"kernel": kernel, "window": window, "depthwise": depthwise}
         return self.node(Conv, [x], [y], axis=axis, **settings).output
 

@@ -11,12 +11,16 @@ Padding = str | tuple[tuple[int, int], ...]
 
 
 class Window(NamedTuple):
-    """What slides over an image, with an entry for each spatial axis. A `Dense` has no entries."""
+    """What slides over an image, with an entry for each spatial axis. A `Dense` has no entries.
+
+    A `transposed` one slides over the output, whose size must then be known.
+    """
 
     size: tuple[int, ...] = ()
     strides: tuple[int, ...] = ()
     padding: Padding = ()
     dilation: tuple[int, ...] = ()
+    transposed: bool = False
 
     @classmethod
     def of(cls, size: Any, strides: Any, padding: Padding, dilation: Any = None) -> "Window":
@@ -40,8 +44,8 @@ class Window(NamedTuple):
 
     @property
     def is_pointwise(self) -> bool:
-        """Whether it is 2D, and each output pixel comes from one input pixel."""
-        return self.size == (1, 1) and not self.has_zeros
+        """Whether each output pixel comes from one input pixel."""
+        return set(self.size) == {1} and not (self.has_zeros or self.transposed)
 
     @property
     def always_touches_the_image(self) -> bool:
@@ -51,6 +55,8 @@ class Window(NamedTuple):
     def positions(self, axis: int, length: Any) -> Any:
         """Returns how many windows fit along a spatial axis, whose length may be a tensor."""
         size, stride, zeros = self.spans[axis], self.strides[axis], self.zeros[axis]
+        if self.transposed:
+            return length * stride + (0 if self.padding == "same" else max(size - stride, 0))
         least = 1 if self.padding == "same" else size - sum(zeros)
         if isinstance(length, int) and length < least and self.padding != "same":
             raise ValueError(
@@ -62,15 +68,50 @@ class Window(NamedTuple):
         """Returns the output's shape for a channels-last input."""
         return (shape[0], *(self.positions(i, n) for i, n in enumerate(shape[1:-1])), channels)
 
+    def output_width(self, kernel: Sequence[Any], depthwise: bool) -> int:
+        """Returns the channels that a convolution gives, from the shape of its kernel."""
+        return int(kernel[-2] if self.transposed else kernel[-1] * (kernel[-2] if depthwise else 1))
+
     def attributes(self) -> dict[str, int]:
         """Returns a 2D window as the kernels take it."""
         names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
         values = (*self.size, *self.strides, *self.zeros[0], *self.zeros[1])
         return {**dict(zip(names, values, strict=True)), "same": self.padding == "same"}
 
+    def slides(self) -> dict[str, int]:
+        """Returns a window of any rank as the window kernels take it. Their weight has its size."""
+        names = ("stride", "dilation", "before", "after")
+        axes = zip(self.strides, self.dilation, *zip(*self.zeros, strict=True), strict=True)
+        found = {
+            f"{n}{i}": v for i, axis in enumerate(axes) for n, v in zip(names, axis, strict=True)
+        }
+        return found | {"same": self.padding == "same"}
+
+    def pads(self, axis: int, length: int) -> tuple[int, int]:
+        """Returns the zeros before and after a spatial axis that some window reads."""
+        covered = (self.positions(axis, length) - 1) * self.strides[axis] + self.spans[axis]
+        total = max(covered - length, 0)
+        before = total // 2 if self.padding == "same" else self.zeros[axis][0]
+        return before, max(total - before, 0)
+
+    def over_pairs(self, lengths: Sequence[Any]) -> tuple["Window", tuple[int, int]] | None:
+        """Returns the equal window over pairs of pixels along the last axis, if there is one.
+
+        With it come the zeros that this axis needs before it is paired.
+        """
+        if not all(lengths) or (self.strides[-1], self.dilation[-1]) != (2, 1):
+            return None
+        *pads, (before, _) = (self.pads(axis, length) for axis, length in enumerate(lengths))
+        size = -(-self.size[-1] // 2)
+        after = 2 * (self.positions(-1, lengths[-1]) + size - 1) - before - lengths[-1]
+        window = Window(
+            (*self.size[:-1], size), (*self.strides[:-1], 1), (*pads, (0, 0)), self.dilation
+        )
+        return (window, (before, after)) if after >= 0 else None
+
     def __str__(self) -> str:
         size, strides = ("x".join(map(str, each)) for each in (self.size, self.strides))
-        return f"{size} by {strides}"
+        return f"{size} by {strides}" + " transposed" * self.transposed
 
 
 class Function(NamedTuple):

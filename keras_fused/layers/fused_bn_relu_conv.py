@@ -68,7 +68,7 @@ class FusedBNReLUConv(ConvLayer):
         else:  # the kernels' statistics take every row
             y = c.tensor(self.activation(self.norm(x, training=training, mask=mask)))
         y = self._convolve(c, self.conv, y, self._chain.convolutions[0].padding)
-        return compute(c, y, search=self.exhaustive_search)[0]
+        return compute(c, y, search=self.exhaustive_search, training=bool(training))[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         (settings,) = self._chain.for_input(input_shape).convolutions

@@ -133,7 +133,7 @@ class FusedConvBNReLUBlock(ConvLayer):
             entering = x if ends_block else entering
         if pool := self._chain.pool_window():
             x = c.pool(x, self._axis % len(x.shape), pool)
-        return compute(c, x, search=self.exhaustive_search)[0]
+        return compute(c, x, search=self.exhaustive_search, training=bool(training))[0]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         chain, shape = self._chain.for_input(input_shape), move_size(input_shape, self._axis, -1)

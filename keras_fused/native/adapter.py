@@ -54,8 +54,14 @@ class Adapter(Protocol):
     def tracing(self) -> bool:
         """Returns whether a function is being traced, and not run eagerly."""
 
+    def differentiating(self) -> bool:
+        """Returns whether a gradient of what is being called now is likely to be taken."""
+
     def compiling(self) -> bool:
         """Returns whether XLA will compile what is being traced."""
+
+    def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns a function of tensors that XLA compiles."""
 
     def exporting(self) -> bool:
         """Returns whether what is being traced is for a file that must hold standard ops."""

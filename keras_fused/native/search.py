@@ -5,8 +5,9 @@ import functools
 import hashlib
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 
@@ -18,7 +19,10 @@ from keras_fused.native.library import load
 Tiling = dict[str, int]
 Operands = dict[str, tuple[list[int], str]]
 
+C = TypeVar("C")
+
 _REPEATS = 20
+_winners: dict[Path, int] = {}
 
 
 def problem_of(kernel: str, arguments: dict[str, Any]) -> tuple[Operands, dict[str, int]]:
@@ -36,42 +40,50 @@ def problem_of(kernel: str, arguments: dict[str, Any]) -> tuple[Operands, dict[s
 
 def candidates_for(attributes: dict[str, int]) -> list[Tiling]:
     """Returns every tiling that a call may have. Where it may use wgmma, it need not."""
-    return [{"hopper": h, "tile": t} for h in range(attributes["hopper"] + 1) for t in (64, 128)]
+    tiles = (32, 64, 128) if "stride0" in attributes else (64, 128)
+    return [{"hopper": h, "tile": t} for h in range(attributes["hopper"] + 1) for t in tiles]
+
+
+def is_possible() -> bool:
+    """Timings on one GPU serve the others only if they are the same model."""
+    return len({gpu.name for gpu in load().gpus}) == 1 and not backend().deterministic()
 
 
 def fastest(kernel: str, arguments: dict[str, Any]) -> Tiling:
     """Returns the best tiling, or an empty one where timing is impossible or would mislead."""
     operands, attributes = problem_of(kernel, arguments)
-    # Timings on one GPU serve the others only if they are the same model.
-    alike = len({gpu.name for gpu in load().gpus}) == 1
-    if not alike or backend().deterministic() or not all(all(s) for s, _ in operands.values()):
+    if not is_possible() or not all(all(shape) for shape, _ in operands.values()):
         return {}
-    problem = json.dumps([kernel, operands, attributes, candidates_for(attributes)])
+    candidates = candidates_for(attributes)
+    timings = functools.partial(time_candidates, kernel, operands, attributes, candidates)
+    problem = json.dumps([kernel, operands, attributes, candidates])
+    return remembered(problem, candidates, timings) or {}
+
+
+def remembered(problem: str, candidates: list[C], timings: Callable[[], list[float]]) -> C | None:
+    """Returns the fastest candidate, timed once on a machine, or `None` if memory ran out."""
+    name = hashlib.sha256((_machine() + problem).encode()).hexdigest()[:32]
+    path = cache_folder() / "search" / f"{name}.json"
+    if path in _winners:
+        return candidates[_winners[path]]
+    with contextlib.suppress(OSError, ValueError):
+        return candidates[_winners.setdefault(path, candidates.index(json.loads(path.read_text())))]
     try:
-        return _remembered(problem, cache_folder() / "search")
+        times = timings()
     except Exception as error:
         if not backend().out_of_memory(error):
             raise
-        return {}
-
-
-@functools.cache
-def _remembered(problem: str, folder: Path) -> Tiling:
-    kernel, operands, attributes, candidates = json.loads(problem)
-    path = folder / f"{hashlib.sha256((_machine() + problem).encode()).hexdigest()[:32]}.json"
-    with contextlib.suppress(OSError, ValueError):
-        return candidates[candidates.index(json.loads(path.read_text()))]
-    times = time_candidates(kernel, operands, attributes, candidates)
-    winner: Tiling = candidates[times.index(min(times))]
+        return None
+    _winners[path] = index = times.index(min(times))
     # A whole file appears at once, so processes need no lock. A cache that cannot be written only
     # costs the next process a search.
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as staging:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as staging:
             draft = Path(staging, path.name)
-            draft.write_text(json.dumps(winner))
+            draft.write_text(json.dumps(candidates[index]))
             draft.replace(path)
-    return winner
+    return candidates[index]
 
 
 @functools.cache

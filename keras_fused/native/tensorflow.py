@@ -10,6 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from keras_fused.native.adapter import GRADIENT_RULES, Forward, Reference, Tensor
@@ -17,6 +18,8 @@ from keras_fused.native.exporting import ADVICE, called_by_exporter
 from keras_fused.native.tensorflow_abi import abi_of
 
 deterministic = is_op_determinism_enabled
+differentiating = could_possibly_record
+compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
 allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
 uniform = tf.random.stateless_uniform
 name_scope = tf.name_scope

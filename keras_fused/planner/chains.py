@@ -7,7 +7,7 @@ from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Conv, Node, Pool, Value
 from keras_fused.ir.plan import Left
 from keras_fused.planner import gains, layout
-from keras_fused.planner.gradient import Gradient, subsample
+from keras_fused.planner.gradient import Gradient, skipping, subsample
 from keras_fused.planner.program import XLA_IS_AS_FAST, Match, Passes, Program
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit, find_units
@@ -96,7 +96,7 @@ def find_subsamples(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[
 
 def _lower_subsample(pool: Pool, program: Program) -> Passes:
     def backward(grad: Value) -> dict[Value, Value]:
-        gradient = Gradient(program, grad, {"grad": grad}, pool.window.strides)
+        gradient = Gradient(program, grad, {"grad": grad}, skipping(pool.window.strides))
         return {pool.input: gradient.whole(pool.input).gated()}
 
     return Passes({pool.output: subsample(program, pool.input, pool.window.strides)}, backward)

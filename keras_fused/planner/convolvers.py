@@ -1,11 +1,10 @@
 """Who computes a branch's convolution: our kernels, the backend, or nobody."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.gradient import Backflow, Gradient, subsample
+from keras_fused.planner.gradient import Backflow, Gradient, skipping, subsample
 from keras_fused.planner.program import Program, Results
 from keras_fused.planner.units import Branch
 
@@ -35,6 +34,11 @@ def table_for(x: Value) -> Value:
 class Convolver:
     """The convolution of a branch that has none. `y` is its output, once a pass has written it."""
 
+    # Whether its backward pass needs the input as a tensor, even if that was pending.
+    reads_activated = False
+    # Whether `backward` can start from the gradient of the batch norm after it.
+    goes_through_norm = False
+
     def __init__(self, program: Program, source: Source) -> None:
         self.program, self.source, self.x, self.y = program, source, source.x, source.x
 
@@ -47,7 +51,8 @@ class Convolver:
         table = table_for(self.y)
         return self.program.call("Statistics", {"norm": table}, x=self.y, **norm)["norm"]
 
-    def backward(self, grad: Value) -> Backflow:
+    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+        """If it `goes_through_norm`, that has the operands `norm`, and `grad` is its gradient."""
         return Backflow.through(self.program, grad)
 
 
@@ -56,13 +61,14 @@ class _Windowed(Convolver):
         super().__init__(program, source)
         assert branch.conv
         self.conv, self.window, self.kernel = branch.conv, branch.window, kernel
-        channels, filters = (size or 0 for size in kernel.shape[-2:])
-        width = channels * filters if self.conv.depthwise else filters
+        width = self.window.output_width(kernel.shape, self.conv.depthwise)
         self.y = self.x.like(self.window.output_shape(self.x.shape, width))
 
 
 class BackendConvolver(_Windowed):
     """Any convolution that the kernels lack, with the backend's own gradients."""
+
+    reads_activated = True
 
     def _call(self, name: str, result: Value, **operands: Any) -> Value:
         settings = {"window": self.window, "depthwise": self.conv.depthwise, "form": self._form()}
@@ -71,8 +77,13 @@ class BackendConvolver(_Windowed):
     def _form(self) -> str:
         """Names the fastest of the equal forms in `runtime.windows`."""
         window, target, (*_, channels) = self.window, self.program.target, self.x.shape
-        plain = window.dilation == (1, 1) and not self.conv.depthwise and 0 not in self.y.shape
-        if not (plain and channels == self.kernel.shape[2] and all(self.x.shape[1:])):
+        plain = window.dilation == (1, 1) and not (self.conv.depthwise or window.transposed)
+        if not (
+            plain
+            and 0 not in self.y.shape
+            and channels == self.kernel.shape[2]
+            and all(self.x.shape[1:])
+        ):
             return "plain"
         if not target.gpu:
             return "product" if window.is_pointwise and window.strides == (1, 1) else "plain"
@@ -82,7 +93,7 @@ class BackendConvolver(_Windowed):
     def forward(self) -> None:
         self._call("conv", self.y, x=self.x)
 
-    def backward(self, grad: Value) -> Backflow:
+    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
         def to_input(like: Value) -> Gradient:
             found = self._call("conv_input_grad", like.like(), grad=grad, like=like)
             return Gradient.of(self.program, found)
@@ -99,7 +110,7 @@ class MatrixConvolver(_Windowed):
 
     def __init__(self, program: Program, source: Source, branch: Branch, kernel: Value) -> None:
         super().__init__(program, source, branch, kernel)
-        self.matrix = program.reshape(kernel, kernel.shape[2:])
+        self.matrix = program.reshape(kernel, kernel.shape[-2:])
         self.pixels = subsample(program, self.x, self.window.strides)
 
     def _input(self, x: Value) -> dict[str, Any]:
@@ -111,7 +122,7 @@ class MatrixConvolver(_Windowed):
 
     def product(self, **source: Value) -> Gradient:
         """Returns the input gradient that these operands multiply out to."""
-        return Gradient(self.program, self.pixels, source, self.window.strides)
+        return Gradient(self.program, self.pixels, source, skipping(self.window.strides))
 
     def as_kernel(self, matrix: Value) -> dict[Value, Value]:
         return {self.conv.kernel: self.program.reshape(matrix, self.kernel.shape)}
@@ -125,7 +136,7 @@ class MatrixConvolver(_Windowed):
         self.program.multiply("Statistics", results, **operands, weight=self.matrix, **norm)
         return results["norm"]
 
-    def backward(self, grad: Value) -> Backflow:
+    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
         def to_kernel(x: Value) -> dict[Value, Value]:
             results = {"grad_weight": self.matrix.like()}
             self.program.multiply("WeightGrad", results, **self._input(x), grad=grad)
@@ -136,6 +147,8 @@ class MatrixConvolver(_Windowed):
 
 class DepthwiseConvolver(_Windowed):
     """A depthwise convolution. It keeps its input, which may be pending."""
+
+    goes_through_norm = True
 
     def _call(self, name: str, results: Results, **arguments: Any) -> Results:
         arguments |= self.window.attributes() | self.source.function.attributes()
@@ -149,7 +162,6 @@ class DepthwiseConvolver(_Windowed):
         return self._call("Depthwise", {"out": self.y, "norm": table_for(self.y)}, **norm)["norm"]
 
     def backward(self, grad: Value, **norm: Value | None) -> Backflow:
-        """With the operands of the batch norm after it, `grad` is the gradient of that."""
         gated, grad_kernel = self.x.like(), self.kernel.like()
         sums = (vector_for(self.x), vector_for(self.x)) if self.source.pending else None
         results = {"gated": gated, "grad_weight": grad_kernel}
@@ -159,22 +171,3 @@ class DepthwiseConvolver(_Windowed):
             lambda _: Gradient(self.program, gated, {"grad": gated}, sums=sums),
             lambda _: {self.conv.kernel: grad_kernel},
         )
-
-
-def multiplies(program: Program, branch: Branch, values: Mapping[Value, Value]) -> bool:
-    """Returns whether the matrix kernels serve a branch's convolution."""
-    if not branch.conv or not branch.is_pointwise:
-        return False
-    depth, width = values[branch.conv.kernel].shape[2:]
-    return program.target.gains_by_multiplying(branch.source.dtype, depth, width)
-
-
-def convolver_of(
-    program: Program, branch: Branch, source: Source, values: Mapping[Value, Value]
-) -> Convolver:
-    """Picks by shape, dtype and device. `values` holds each weight as the kernels take it."""
-    if branch.conv is None:
-        return Convolver(program, source)
-    kind = MatrixConvolver if multiplies(program, branch, values) else BackendConvolver
-    chosen = DepthwiseConvolver if branch.slides else kind
-    return chosen(program, source, branch, values[branch.conv.kernel])

@@ -5,15 +5,17 @@ from typing import Any, Literal, NamedTuple
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.convolvers import Convolver, DepthwiseConvolver, Source, vector_for
+from keras_fused.planner.convolvers import Convolver, Source, vector_for
 from keras_fused.planner.gradient import Backflow, Gradient
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
 from keras_fused.planner.units import Unit
+from keras_fused.planner.windowed import WindowConvolver
 
 # Who applies a unit's batch norm and activation: a kernel of its own, the convolution that reads
-# it, or XLA, which merges it into whatever follows the chain.
-Writer = Literal["kernel", "reader", "xla"]
+# it, or XLA, which merges it into whatever follows the chain. A "loader" is a reader that is to
+# apply them only if the unit's own convolution cannot.
+Writer = Literal["kernel", "reader", "loader", "xla"]
 
 
 class Unwound(NamedTuple):
@@ -39,19 +41,27 @@ class Direct:
         self.branches = list(zip(convolvers, normalizers, strict=True))
         self.is_raw, self.dropped = unit.is_raw, False
         self.floor: Value | None = None
+        main = convolvers[0]
+        # A known table rides in a window's epilogue, and a backward pass then convolves again.
+        is_known = not (unit.main.measures or unit.is_raw or unit.pool)
+        self.is_lean = program.target.lean and is_known and isinstance(main, WindowConvolver)
         for convolver, normalizer in self.branches:
             if normalizer.takes_moments:
                 normalizer.measured(convolver.measure(**normalizer.arguments), convolver.y)
             else:
-                convolver.forward()
+                if not (self.is_lean and convolver is main):
+                    convolver.forward()
                 normalizer.prepare(convolver.y)
-        self.y, table = convolvers[0].y, normalizers[0].table
+        self.y, table = main.y, normalizers[0].table
         self.operands: dict[str, Any] = {"x": self.y, "norm": table}
         if unit.shortcut:
             self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
         if unit.is_raw:
             self.result = Source(self.y)
-        elif writer == "reader":
+        elif self.is_lean and isinstance(main, WindowConvolver):
+            operands = self.operands | self.function.attributes()
+            self.result = Source(main.normalize(**{k: x for k, x in operands.items() if k != "x"}))
+        elif writer in ("reader", "loader"):
             self.result = Source(self.y, table, self.function, pending=True)
         elif self.pool:
             self.result = Source(self._pooled())
@@ -71,9 +81,7 @@ class Direct:
         assert self.pool
         out = self.y.like(self.pool.output_shape(self.y.shape, self.y.shape[-1]))
         self.winners, self.taps = out.like(), out.like(dtype="uint8")
-        settings = self.pool.attributes() | self.function.rectifier_attributes()
-        results = {"out": out, "winners": self.winners, "taps": self.taps}
-        self.program.call("NormalizePool", results, **self.operands, **settings)
+        self._pick(out, only_out=self.program.target.lean)
         if not (self.function.slope and self.pool.has_zeros):
             return out
         # The kernel skips the padding, whose zeros can win where the activation goes below zero.
@@ -81,11 +89,21 @@ class Direct:
         results = {"out": out.like(), "floor": self.floor}
         return self.program.call("floor", results, x=out, like=self.y, window=self.pool)["out"]
 
+    def _pick(self, out: Value, only_out: bool = False) -> None:
+        assert self.pool
+        settings = self.pool.attributes() | self.function.rectifier_attributes()
+        results = {"out": out} | ({} if only_out else {"winners": self.winners, "taps": self.taps})
+        self.program.call("NormalizePool", results, **self.operands, **settings, only_out=only_out)
+
     def unwind(self, gradient: Gradient) -> Unwound:
         """Takes the output's gradient back through the pool, the activation and the batch norms."""
         program, output = self.program, self.result.x
         if self.is_raw:
             return Unwound([self.branches[0][0].backward(gradient.gated())], {}, output)
+        if self.is_lean:
+            self.branches[0][0].forward()
+        if self.pool and program.target.lean:
+            self._pick(self.winners.like())
         if gradient.sums:
             grad_gamma, grad_beta = gradient.sums
             return self._through_norms(gradient.gated(), LINEAR, [grad_gamma], grad_beta)
@@ -93,7 +111,7 @@ class Direct:
             grad = gradient.gated()
             grad = program.call("above", output.like(), grad=grad, x=output, floor=self.floor)
             gradient = Gradient.of(program, grad)
-        needs_own_pass = self.dropped or not self.function.is_rectifier
+        needs_own_pass = not gradient.window and (self.dropped or not self.function.is_rectifier)
         if gradient.halved or (gradient.is_product and needs_own_pass):
             gradient = gradient.written()
         # A plain gradient is cheaper to gate again than to write.
@@ -114,7 +132,7 @@ class Direct:
 
     def _merges(self, convolver: Convolver) -> bool:
         """Whether the convolution's backward kernel also goes through the batch norm."""
-        return isinstance(convolver, DepthwiseConvolver) and not self.pool
+        return convolver.goes_through_norm and not self.pool
 
     def _through_norms(
         self, grad: Value, function: Function, grad_gammas: Sequence[Value], grad_beta: Value
@@ -135,7 +153,6 @@ class Direct:
         if not norm["norm"]:
             return convolver.backward(grad)
         if self._merges(convolver):
-            assert isinstance(convolver, DepthwiseConvolver)
             return convolver.backward(grad, y=y if "grad_gamma" in norm else None, **norm)
         if self.pool:
             norm |= {"taps": self.taps, **self.pool.attributes()}

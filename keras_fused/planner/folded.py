@@ -117,11 +117,16 @@ class Folded:
             operands |= {name + suffix: x for name, x in own.items()}
         self.like, self.result = convolvers[0].y, Source(convolvers[0].y)
         self.mask = _mask_for(self.like) if function != LINEAR else None
-        results = {"out": self.like} | ({"mask": self.mask} if self.mask else {})
-        settings = function.rectifier_attributes()
-        program.multiply("Project", results, **operands, **settings, want_mask=bool(self.mask))
+        self.operands = operands | function.rectifier_attributes()
+        self._project(self.like, None if program.target.lean else self.mask)
+
+    def _project(self, out: Value, mask: Value | None) -> None:
+        results = {"out": out} | ({"mask": mask} if mask else {})
+        self.program.multiply("Project", results, **self.operands, want_mask=bool(mask))
 
     def unwind(self, gradient: Gradient) -> Unwound:
+        if self.mask and self.program.target.lean:
+            self._project(self.like.like(), self.mask)
         grad, unwound = gradient.gated(self.mask, self.function), Unwound([], {}, self.like)
         through = Backflow.through(self.program, grad)
         for fold in self.folds:

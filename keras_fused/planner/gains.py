@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Multiply, Opaque
+from keras_fused.planner.choice import choose
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit
+from keras_fused.planner.windowed import WindowConvolver
 
 ONEDNN_IS_AS_FAST = (
     "In inference on a CPU, only chains with a depthwise convolution are fused. "
@@ -40,6 +42,10 @@ def _beats_xla(graph: Graph, target: Target, unit: Unit) -> bool:
     folds = main.is_pointwise and unit.function.is_rectifier
     if folds and target.gains_by_multiplying(main.source.dtype, *main.widths):
         return True
+    if main.norm and main.conv and choose(target, main, main.conv.kernel) is WindowConvolver:
+        return True
+    if main.conv and len(main.window.size) == 3:
+        return False  # XLA's convolution wants its channels first, and so a transpose on each side
     if not (main.measures if main.norm else target.training):
         return False  # XLA too applies frozen statistics in one pass
     # XLA would apply the batch norm within a gate or an activation that the kernels lack.

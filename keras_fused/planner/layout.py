@@ -8,11 +8,11 @@ from collections.abc import Sequence
 
 from keras_fused.ir.graph import inputs_of
 from keras_fused.ir.nodes import Norm, Value
-from keras_fused.ir.settings import Shape
+from keras_fused.planner import windowed
 from keras_fused.planner.program import Passes, Program
 from keras_fused.planner.schedule import Schedule
 from keras_fused.planner.target import Target
-from keras_fused.planner.units import Unit
+from keras_fused.planner.units import Branch, Unit
 
 _MULTIPLE = 8
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero
@@ -28,22 +28,22 @@ def lower(units: Sequence[Unit], program: Program) -> Passes:
 
     def widened(x: Value, axes: int = 1) -> Value:
         shape = (*x.shape[:-axes], *map(_rounded, x.shape[-axes:])) if widens else x.shape
-        return _resized(program, x, shape, fill=int(x in variances))
+        return program.resized(x, shape, fill=int(x in variances))
 
     def inward(x: Value) -> Value:
         return widened(_moved(program, x, axis, -1))
 
     def outward(x: Value, like: Value) -> Value:
-        return _moved(program, _resized(program, x, (*x.shape[:-1], like.shape[axis])), -1, axis)
+        return _moved(program, program.resized(x, (*x.shape[:-1], like.shape[axis])), -1, axis)
 
     values = {x: inward(x) for x in inputs} | {w: widened(w, min(len(w.shape), 2)) for w in weights}
     schedule = Schedule(program, units, values, trimmed=widens)
-    results = {x: _resized(program, y, x.shape) for x, y in schedule.moments.items()}
+    results = {x: program.resized(y, x.shape) for x, y in schedule.moments.items()}
 
     def backward(upstream: Value) -> dict[Value, Value]:
         found = schedule.backward({output: inward(upstream)})
         grads = {x: outward(found[x], x) for x in inputs}
-        return grads | {w: _resized(program, found[w], w.shape) for w in weights if w in found}
+        return grads | {w: program.resized(found[w], w.shape) for w in weights if w in found}
 
     return Passes(results | {output: outward(schedule.output, output)}, backward)
 
@@ -56,32 +56,29 @@ def _moved(program: Program, x: Value, source: int, destination: int) -> Value:
     return program.call("transpose", x.like(tuple(x.shape[i] for i in order)), x=x, axes=order)
 
 
-def _resized(program: Program, x: Value, shape: Shape, fill: int = 0) -> Value:
-    """Adds or cuts off channels along the last two axes."""
-    changes = [(new or 0) - (old or 0) for new, old in zip(shape, x.shape, strict=True)]
-    if not any(changes):
-        return x
-    if max(changes) > 0:
-        return program.call("widen", x.like(shape), x=x, added=changes, fill=fill)
-    return program.call("trim", x.like(shape), x=x, added=changes)
-
-
 def _rounded(width: int | None) -> int | None:
     """Returns a width with its zero channels. The few channels of an image get none."""
     return width if not width or width < 2 * _MULTIPLE else -(-width // _MULTIPLE) * _MULTIPLE
 
 
 def _widening_pays(units: Sequence[Unit], target: Target) -> bool:
-    """Returns whether widening is right, and gives the matrix kernels a convolution more."""
+    """Returns whether widening is right, and gives our kernels a convolution more."""
     gains = False
     for branch in (branch for unit in units for branch in unit.branches):
         if branch.norm and branch.measures and branch.norm.epsilon < _SMALLEST_EPSILON:
             return False
         if branch.conv:
-            dtype, widths = branch.source.dtype, branch.widths
-            grouped = widths[0] != branch.source.shape[branch.axis]
-            if grouped or (branch.conv.depthwise and widths[1] != 1):
+            widths = branch.widths
+            if branch.groups > 1 or (branch.conv.depthwise and widths[1] != 1):
                 return False  # zero channels would move those of some group
-            served = branch.is_pointwise and target.multiplies(dtype, *map(_rounded, widths))
-            gains |= served and not target.multiplies(dtype, *widths)
+            rounded = branch.conv.kernel.like((*branch.window.size, *map(_rounded, widths)))
+            gains |= _is_ours(target, branch, rounded) and not _is_ours(
+                target, branch, branch.conv.kernel
+            )
     return gains
+
+
+def _is_ours(target: Target, branch: Branch, kernel: Value) -> bool:
+    if branch.is_pointwise:
+        return target.multiplies(branch.source.dtype, *kernel.shape[-2:])
+    return windowed.gains(target, branch, kernel.shape[-2] or 0, kernel, pending=False)

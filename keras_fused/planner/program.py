@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.plan import Call
+from keras_fused.ir.settings import Shape
 from keras_fused.planner.target import Target
 
 Results = TypeVar("Results", Value, dict[str, Value])
@@ -34,7 +35,17 @@ class Program:
         return self.call(name, results, **arguments, **loops, search=self.target.search)
 
     def reshape(self, x: Value, shape: Sequence[int | None]) -> Value:
-        return self.call("reshape", x.like(tuple(shape)), x=x, newshape=tuple(shape))
+        newshape = tuple(-1 if size is None else size for size in shape)
+        return self.call("reshape", x.like(tuple(shape)), x=x, newshape=newshape)
+
+    def resized(self, x: Value, shape: Shape, fill: int = 0) -> Value:
+        """Lengthens some axes at their ends, or cuts some short."""
+        changes = [(new or 0) - (old or 0) for new, old in zip(shape, x.shape, strict=True)]
+        if not any(changes):
+            return x
+        if max(changes) > 0:
+            return self.call("pad", x.like(shape), x=x, zeros=[(0, n) for n in changes], fill=fill)
+        return self.call("trim", x.like(shape), x=x, added=changes)
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.call("cast", x.like(dtype=dtype), x=x, dtype=dtype)

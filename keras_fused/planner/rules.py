@@ -14,8 +14,6 @@ from keras_fused.planner.target import Target
 Rule = Callable[[Graph, Target, Set[Node]], Iterator[Match | Left]]
 RULES: list[Rule] = [chains.find, chains.find_subsamples, gated.find, shuffles.find]
 
-ONLY_2D = "only plain, depthwise and separable 2D convolutions are fused"
-
 
 def plan(graph: Graph, target: Target) -> Plan:
     """Decides which nodes the kernels compute, and with which calls."""
@@ -61,8 +59,6 @@ def _why_left(graph: Graph, node: Node) -> str | None:
         return node.reason
     if not isinstance(node, Conv) or not node.window.size:
         return None
-    if len(node.window.size) != 2:
-        return ONLY_2D
     after, output = graph.after(node.output), node.output
     if isinstance(after, Conv) and after.name == node.name:
         return None  # the second half of a separable convolution speaks for both

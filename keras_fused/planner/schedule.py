@@ -9,13 +9,15 @@ from keras_fused.ir.nodes import Value
 from keras_fused.ir.plan import Call, pruned
 from keras_fused.ir.settings import LINEAR
 from keras_fused.planner import folded
-from keras_fused.planner.convolvers import BackendConvolver, Source, convolver_of, multiplies
+from keras_fused.planner.choice import choose
+from keras_fused.planner.convolvers import BackendConvolver, Convolver, MatrixConvolver, Source
 from keras_fused.planner.direct import Direct, Writer
 from keras_fused.planner.gradient import Backflow, Gradient
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
 from keras_fused.planner.target import Target
-from keras_fused.planner.units import Unit, find_units
+from keras_fused.planner.units import Branch, Unit, find_units
+from keras_fused.planner.windowed import WindowConvolver, is_stem, widths_of
 
 # Making one adds a unit's forward pass to the program, and leaves its output in `result`.
 Route = Direct | folded.Folded
@@ -45,6 +47,7 @@ class Schedule:
         self.moments: dict[Value, Value] = {}  # where those of the batch norms are
         for unit, reader in zip(units, [*units[1:], None], strict=True):
             writer = self._writer(unit, reader) if reader else self._last_writer(unit, trimmed)
+            writer = "kernel" if writer == "loader" and not drops else writer
             self.routes.append(self._route(unit, writer, drops))
             self.sources[unit.output] = self.routes[-1].result
         self.output = self.routes[-1].result.x
@@ -54,10 +57,13 @@ class Schedule:
         main = reader.main
         if unit.shortcut or unit.is_raw or not main.conv or unit.output in self.shortcut_sources:
             return "kernel"
+        kernel = self.values[main.conv.kernel]
+        kind, (width, columns) = choose(self.program.target, main, kernel, True), widths_of(kernel)
+        if kind is WindowConvolver:
+            return "kernel" if is_stem(width * main.groups, kernel) else "loader"
         # A product has a prologue in 16 bits and in training, and if it is never folded.
-        width, columns = (size or 0 for size in self.values[main.conv.kernel].shape[-2:])
-        plain = main.window.strides == (1, 1) and main.measures and columns < 2 * width
-        narrow = unit.output.dtype != "float32" and multiplies(self.program, main, self.values)
+        plain = max(main.window.strides) == 1 and main.measures and columns < 2 * width
+        narrow = unit.output.dtype != "float32" and kind is MatrixConvolver
         projected = unit.main.slides and unit.function.is_rectifier and plain and narrow
         return "reader" if main.slides or projected else "kernel"
 
@@ -67,8 +73,8 @@ class Schedule:
         return "xla" if merges and self.program.target.xla else "kernel"
 
     def _route(self, unit: Unit, writer: Writer, drops: bool) -> Route:
-        program, values, sources = self.program, self.values, self.sources
-        convolvers = [convolver_of(program, b, sources[b.source], values) for b in unit.branches]
+        program, values = self.program, self.values
+        convolvers = [self._convolver(branch) for branch in unit.branches]
         normalizers = [Normalizer(program, branch, values) for branch in unit.branches]
         function = LINEAR if writer == "reader" else unit.function
         route: Route
@@ -78,13 +84,21 @@ class Schedule:
                 route.result = Source(route.like, None, unit.function, pending=True)
         else:
             if drops:
-                self._drop_input(unit, isinstance(convolvers[0], BackendConvolver))
+                self._drop_input(unit, convolvers[0])
             route = Direct(program, unit, convolvers, normalizers, writer)
         for normalizer in normalizers:
             self.moments |= normalizer.moments
         return route
 
-    def _drop_input(self, unit: Unit, before_backend: bool) -> None:
+    def _convolver(self, branch: Branch) -> Convolver:
+        source = self.sources[branch.source]
+        if branch.conv is None:
+            return Convolver(self.program, source)
+        kernel = self.values[branch.conv.kernel]
+        kind = choose(self.program.target, branch, kernel, source.pending)
+        return kind(self.program, source, branch, kernel)
+
+    def _drop_input(self, unit: Unit, reader: Convolver) -> None:
         """Before the backend's convolution, writing an output again costs one store.
 
         Before a product it costs a pass more, which pays only for the wide inputs of a DenseNet.
@@ -92,8 +106,10 @@ class Schedule:
         previous = self.routes[-1] if self.routes else None
         if isinstance(previous, Direct) and unit.main.source not in self.shortcut_sources:
             dense = len(self.routes) == 1 and not (self.units[0].main.conv or self.shortcut_sources)
-            is_written = not (previous.is_raw or previous.result.pending)
-            previous.dropped = is_written and (dense or before_backend)
+            if previous.result.pending:
+                previous.dropped = reader.reads_activated
+            elif not (previous.is_raw or previous.is_lean):
+                previous.dropped = dense or type(reader) is BackendConvolver
 
     def backward(self, upstream: Mapping[Value, Value]) -> dict[Value, Value]:
         """Adds the backward pass, and returns the gradients of the inputs and weights.
@@ -118,9 +134,9 @@ class Schedule:
                 readers[branch.source].insert(0, backflow)
         self.program.scope = ""
         for x, backflows in readers.items():
+            found[x] = _total(backflows, self.values[x]).gated()
             for backflow in backflows:
                 found |= backflow.to_kernel(self.values[x])
-            found[x] = _total(backflows, self.values[x]).gated()
         return found
 
 

@@ -1,8 +1,9 @@
 """What a plan is made for."""
 
 import dataclasses
+from typing import Literal
 
-_LANES = {"float16": 8, "bfloat16": 8, "float32": 4}  # the elements in 16 bytes
+LANES = {"float16": 8, "bfloat16": 8, "float32": 4}  # the elements in 16 bytes
 _WIDEST = 1 << 15
 # Multiply-adds for each element moved. Above this, the arithmetic of `mma.sync` is the limit. The
 # backend's product is so much faster that the passes around it do not matter.
@@ -19,9 +20,11 @@ class Target:
         onednn: Whether they would run on TensorFlow's CPU kernels.
         tf32: Whether a float32 product may round its operands.
         training: Whether a backward pass is expected.
+        lean: Whether it is so unlikely that the forward pass should write nothing for its sake.
         shards: How many ways a `keras.distribution` splits the batch.
         insist: Whether the user asked for the kernels by name, so that gain is not a condition.
         search: Whether the runtime is to time the tilings of each matrix kernel.
+        windows: When the window kernels compute a convolution that they can.
     """
 
     gpu: bool = False
@@ -30,15 +33,17 @@ class Target:
     onednn: bool = False
     tf32: bool = True
     training: bool = True
+    lean: bool = False
     shards: int = 1
     insist: bool = False
     search: bool = False
+    windows: Literal["if faster", "always", "never"] = "if faster"
 
     def multiplies(self, dtype: str, *widths: int | None) -> bool:
         """Returns whether the matrix kernels serve a product of matrices with these widths."""
-        if not self.generations or dtype not in _LANES or (dtype == "float32" and not self.tf32):
+        if not self.generations or dtype not in LANES or (dtype == "float32" and not self.tf32):
             return False
-        fits = all(width and width <= _WIDEST and width % _LANES[dtype] == 0 for width in widths)
+        fits = all(width and width <= _WIDEST and width % LANES[dtype] == 0 for width in widths)
         return fits and (dtype == "float16" or min(self.generations) >= 80)
 
     def gains_by_multiplying(self, dtype: str, depth: int | None, width: int | None) -> bool:

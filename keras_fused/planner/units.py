@@ -40,6 +40,17 @@ class Branch(NamedTuple):
         return self.conv.kernel.shape[-2:] if self.conv else ()
 
     @property
+    def groups(self) -> int:
+        """Those of its convolution, which are one for a depthwise or a transposed one."""
+        assert self.conv
+        channels = self.source.shape[self.axis] or 0
+        return (
+            1
+            if self.conv.depthwise or self.window.transposed
+            else channels // (self.widths[0] or 1)
+        )
+
+    @property
     def measures(self) -> bool:
         """Whether its batch norm uses the statistics of the batch."""
         return self.norm is not None and self.norm.mode != "frozen"
@@ -47,15 +58,15 @@ class Branch(NamedTuple):
     @property
     def is_pointwise(self) -> bool:
         """Whether its convolution is a product of matrices: 1x1, and without groups."""
-        plain = self.conv is not None and not self.conv.depthwise and self.window.is_pointwise
-        return plain and self.widths[0] == self.source.shape[self.axis]
+        plain = self.conv is not None and not self.conv.depthwise
+        return plain and self.window.is_pointwise and self.groups == 1
 
     @property
     def slides(self) -> bool:
         """Whether the depthwise kernels serve its convolution."""
         if not self.conv or not self.conv.depthwise or self.widths[1] != 1:
             return False
-        size, strides, _, dilation = window = self.window
+        size, strides, _, dilation, _ = window = self.window
         usual = size in ((3, 3), (5, 5)) and strides in ((1, 1), (2, 2)) and dilation == (1, 1)
         return usual and window.always_touches_the_image
 
@@ -108,22 +119,20 @@ def _padded(window: Window, pad: Pad | None) -> Window:
     return window._replace(padding=pad.zeros) if pad else window
 
 
-def _is_2d(node: Node | None) -> bool:
-    return isinstance(node, Conv | Pool) and len(node.window.size) == 2
-
-
 def _pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
     """Returns the padding that a convolution or a pool can take as its own."""
     pad = graph.before(node.input)
-    is_valid = node.window.padding != "same" and not node.window.has_zeros
+    is_valid = not (
+        node.window.padding == "same" or node.window.has_zeros or node.window.transposed
+    )
     return pad if isinstance(pad, Pad) and is_valid and pad.axis == node.axis else None
 
 
 def find_units(graph: Graph, insist: bool) -> list[Unit]:
-    """Returns every unit, in the order of their anchors. Only `insist` takes 1D or 3D windows."""
+    """Returns every unit, in the order of their anchors."""
     units: dict[Value, Unit] = {}  # by output, so far without activation and pool
     for node in graph.nodes:
-        if isinstance(node, Conv) and (_is_2d(node) or (insist and node.window.size)):
+        if isinstance(node, Conv) and node.window.size:
             pad = _pad_before(graph, node)
             units[node.output] = Unit(Branch((pad or node).input, pad, node))
         elif isinstance(node, Bias) and node.input in units:
@@ -189,7 +198,11 @@ def _with_tail(graph: Graph, unit: Unit) -> Unit:
         unit, node = dataclasses.replace(unit, activation=node), graph.after(node.output)
     pad = node if isinstance(node, Pad) else None
     pool = graph.after(pad.output) if pad else node
-    if not isinstance(pool, Pool) or not _is_2d(pool) or _pad_before(graph, pool) is not pad:
+    if (
+        not isinstance(pool, Pool)
+        or len(pool.window.size) != 2
+        or _pad_before(graph, pool) is not pad
+    ):
         return unit
     # The kernel picks before it activates, which is right if the activation never falls.
     rises = unit.function.is_rectifier and unit.function.slope >= 0

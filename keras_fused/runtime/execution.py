@@ -11,12 +11,12 @@ from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
 from keras_fused.native import Tensor, matrix
 from keras_fused.planner import Target
-from keras_fused.runtime import reference, regions
+from keras_fused.runtime import contest, reference, regions
 from keras_fused.runtime.computation import Computation
 from keras_fused.runtime.statistics import moving_average
 
 
-def current_target(training: bool, compiling: bool | None = None, **wishes: bool) -> Target:
+def current_target(training: bool, compiling: bool | None = None, **wishes: Any) -> Target:
     """Returns the target of what is being called now, or of a call that XLA is `compiling`."""
     backend, gpu = native.backend(), bool(native.load().gpus)
     return Target(
@@ -26,16 +26,20 @@ def current_target(training: bool, compiling: bool | None = None, **wishes: bool
         onednn=not gpu and keras.backend.backend() == "tensorflow",
         tf32=backend.allows_tf32(),
         training=training,
+        lean=not (training or backend.differentiating()),
         shards=backend.shards(),
         **wishes,
     )
 
 
-def compute(computation: Computation, *outputs: Value, search: bool = False) -> list[Tensor]:
+def compute(
+    computation: Computation, *outputs: Value, search: bool = False, training: bool = True
+) -> list[Tensor]:
     """Plans and runs what one of this package's own layers or ops has built."""
     plan = Plan(computation.graph_of(outputs), [], [])
     if native.enabled():
-        plan = planner.plan(plan.graph, current_target(True, insist=True, search=search))
+        target = current_target(training, insist=True, search=search)
+        plan = (contest.fastest_plan if search else planner.plan)(plan.graph, target)
     return Execution(computation, plan, {}).run()
 
 

@@ -19,8 +19,8 @@ def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
 
 
-def widen(x: Tensor, added: Sequence[int], fill: int) -> Tensor:
-    return ops.pad(x, [(0, count) for count in added], constant_values=fill)
+def pad(x: Tensor, zeros: Sequence[tuple[int, int]], fill: int = 0) -> Tensor:
+    return ops.pad(x, zeros, constant_values=fill)
 
 
 def trim(x: Tensor, added: Sequence[int]) -> Tensor:
@@ -28,7 +28,7 @@ def trim(x: Tensor, added: Sequence[int]) -> Tensor:
 
 
 def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
-    return x[:, :: strides[0], :: strides[1]]
+    return x[:, *(slice(None, None, stride) for stride in strides)]
 
 
 def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:

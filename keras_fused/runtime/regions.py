@@ -31,6 +31,8 @@ def run_calls(calls: Sequence[Call], given: Mapping[Value, Tensor]) -> dict[Valu
 
 def _launch(call: Call, arguments: dict[str, Any]) -> Any:
     arguments |= {k: native.real(v) for k, v in call.settings.items() if isinstance(v, float)}
+    if window := arguments.pop("window", None):
+        arguments |= window.slides()
     if arguments.pop("search", False):
         arguments |= search.fastest(call.name, arguments)
     found = native.call(call.name, **arguments)

@@ -35,10 +35,11 @@ def _slide(function: Callable[..., Tensor], x: Tensor, window: Window, shape: Sh
 
 def convolve(x: Tensor, kernel: Tensor, window: Window, depthwise: bool = False) -> Tensor:
     """Convolves in the dtype of `x`."""
-    shape = window.output_shape(x.shape, kernel.shape[-1] * (kernel.shape[-2] if depthwise else 1))
+    shape = window.output_shape(x.shape, window.output_width(kernel.shape, depthwise))
     if 0 in shape and None not in shape:  # oneDNN would answer with the input's shape
         return ops.zeros(shape, x.dtype) * ops.sum(x) * ops.cast(ops.sum(kernel), x.dtype)
-    function, kernel = ops.depthwise_conv if depthwise else ops.conv, ops.cast(kernel, x.dtype)
+    plain = ops.conv_transpose if window.transposed else ops.conv
+    function, kernel = ops.depthwise_conv if depthwise else plain, ops.cast(kernel, x.dtype)
     return _slide(partial(function, kernel=kernel, dilation_rate=window.dilation), x, window, shape)
 
 
@@ -56,18 +57,10 @@ def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form
     if form == "product":
         return _as_product(x, kernel)
     shape = window.output_shape(x.shape, kernel.shape[3])
-    pads = _pads(x, window, shape, 0), _pads(x, window, shape, 1)
+    pads = window.pads(0, x.shape[1]), window.pads(1, x.shape[2])
     if form == "blocks":
         return _over_blocks(x, kernel, pads, shape)
     return _evenly_padded(x, kernel, window.strides, pads, shape)
-
-
-def _pads(x: Tensor, window: Window, shape: Shape, axis: int) -> Pair:
-    """Returns the zeros before and after a spatial axis that some window reads."""
-    span = ((shape[1 + axis] or 0) - 1) * window.strides[axis] + window.size[axis]
-    total = max(span - x.shape[1 + axis], 0)
-    before = total // 2 if window.padding == "same" else window.zeros[axis][0]
-    return before, max(total - before, 0)
 
 
 def _as_product(x: Tensor, kernel: Tensor) -> Tensor:

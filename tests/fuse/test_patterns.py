@@ -224,10 +224,6 @@ def read_twice(x):
             lambda x: conv_norm(norm(layers.Conv2D(8, 1)(x), renorm=True)),
             ["its batch norm is left", "it uses renorm"],
         ),
-        (
-            lambda x: norm(layers.Conv2DTranspose(8, 2)(x)),
-            ["only plain, depthwise and separable 2D convolutions are fused"],
-        ),
     ],
 )
 def test_what_is_left_and_why(network, expected):

@@ -1,69 +1,10 @@
-// Adds `addend` to a gradient and takes the sum back through the rectifier that wrote `mask`. The
-// gradient is a tensor, or the product that a 1x1 convolution's backward pass computes.
-#include "kernels/matrix/mask.h"
+// The epilogue of gate.h, on a tensor or as a 1x1 convolution's input gradient is computed.
+#include "kernels/convolution/gate.h"
+
 #include "kernels/matrix/product.h"
 
 namespace kf {
 namespace {
-
-// The gradient of a shortcut of stride 2 holds only the image's even rows and columns.
-struct Halving {
-  // The addend's row that lands on `row`, or -1.
-  KF_INLINE int source(int row) const {
-    const int line = width.quotient(row), x = row - line * width.divisor;
-    const int image = height.quotient(line), y = line - image * height.divisor;
-    const int halved =
-        (image * ((height.divisor + 1) / 2) + y / 2) * ((width.divisor + 1) / 2) + x / 2;
-    return width.divisor == 0 ? row : (y | x) & 1 ? -1 : halved;
-  }
-
-  Divisor height, width;  // of the whole image; zero if the addend is whole too
-};
-
-template <class T>
-struct AddAndGate {
-  static constexpr int kSums = 0, kRows = 4;
-  static constexpr bool kRescales = false;
-
-  template <int V>
-  struct Operands {
-    Packed<T, V> addend;
-    unsigned bits;
-  };
-
-  template <int V>
-  KF_INLINE bool prepare(int) const {
-    return true;
-  }
-
-  KF_INLINE void hint(int64_t row, int channel) const {
-    if (addend && halved.width.divisor == 0) prefetch(addend + row * channels + channel);
-  }
-
-  template <int V>
-  KF_INLINE Operands<V> read(int64_t row, int channel) const {
-    Operands<V> operands = {{}, 0xff};
-    const int64_t source = halved.source(row);
-    if (addend && source >= 0) operands.addend = fetch<V>(addend + source * channels + channel);
-    if (mask) operands.bits = mask[mask_index<T>(row, channel, channels)];
-    return operands;
-  }
-
-  template <int V>
-  KF_INLINE void apply(int64_t row, int channel, bool, const Operands<V>& operands,
-                       Lanes<float, V> g, Lanes<float, V>*) const {
-    const auto extra = unpack(operands.addend);
-    KF_LANES (i, V) g[i] = rectifier.gate(operands.bits & 1 << i, g[i] + extra[i]);
-    store(gated + row * channels + channel, g);
-  }
-
-  const T* addend;
-  const uint8_t* mask;
-  T* gated;
-  int channels;
-  Halving halved;
-  Rectifier<float> rectifier;
-};
 
 struct Gate {
   static Kernel declare() {
@@ -76,15 +17,7 @@ struct Gate {
   static void infer(Call& call) {
     const Shape shape = GradientSource::shape(call);
     expect_matrix(call, "grad");
-    Shape added = shape;
-    if (call.integer("halved")) {
-      require(shape.rank() == 4, "A halved addend needs rank 4. Received: shape ", shape);
-      for (int axis : {1, 2})
-        added[axis] = shape[axis] == kUnknown ? kUnknown : ceil_div(shape[axis], 2);
-    }
-    call.expect("addend", added);
-    call.expect("mask", mask_shape(call, shape));
-    call.produce("gated", shape);
+    AddAndGate<float>::infer(call, shape);
   }
 
   template <class T>
@@ -92,14 +25,7 @@ struct Gate {
     if constexpr (kHasMatrixKernels<T>) {
       const Shape& shape = call.shape("gated");
       const int channels = shape.back();
-      const bool halves = call.integer("halved");
-      const Halving halved = {Divisor(halves ? shape[1] : 0), Divisor(halves ? shape[2] : 0)};
-      const AddAndGate<T> epilogue = {call.data<T>("addend"),
-                                      call.data<uint8_t>("mask"),
-                                      call.data<T>("gated"),
-                                      channels,
-                                      halved,
-                                      Rectifier<float>(call)};
+      const AddAndGate<T> epilogue(call);
       if (call.has("weight")) {
         multiply(call, device, GradientSource::product<T>(call, device), epilogue);
       } else {

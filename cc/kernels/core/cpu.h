@@ -47,6 +47,11 @@ class Device : public Workspace {
     });
   }
 
+  // body(i) for each i as a task of its own, compiled only for the baseline.
+  void for_tasks(int64_t count, const std::function<void(int64_t)>& body) {
+    if (!planning()) run_tasks(context_, count, body);
+  }
+
   template <class Body>
   void for_each(int64_t count, const Body& body) {
     for_ranges(count, 1024, [&](int64_t first, int64_t last) {

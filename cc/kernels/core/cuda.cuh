@@ -32,6 +32,13 @@ KF_INLINE void await_previous_kernel() {
 #endif
 }
 
+// Lets the next kernel start before this one ends, once every block has called this or is done.
+KF_INLINE void start_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Every eighth thread of a block. Eight teams that walk down neighbouring columns of a matrix read
 // whole sectors between them.
 struct Team {

@@ -47,6 +47,9 @@ using Wide = std::conditional_t<std::is_same_v<T, double>, double, float>;
 
 using Half = __half;
 using BFloat16 = __nv_bfloat16;
+// Two of either in one register.
+template <class T>
+using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
 
 template <class T>
 KF_INLINE Wide<T> widen(T x) {

@@ -16,6 +16,7 @@
 #include <cute/arch/copy_sm80.hpp>
 #include <cute/arch/mma_sm75.hpp>
 #include <cute/arch/mma_sm80.hpp>
+#include <cute/numeric/numeric_types.hpp>
 
 #include "kernels/matrix/generation.cuh"
 
@@ -26,6 +27,18 @@ KF_INLINE char* dynamic_shared_memory() {
   extern __shared__ __align__(128) char dynamic_shared[];
   return dynamic_shared;
 }
+
+// The block's dynamic shared memory, from the 1024-byte boundary that TMA's swizzle needs.
+constexpr int kSharedSlack = 1024;
+KF_INLINE char* shared_memory() {
+  char* start = dynamic_shared_memory();
+  return start + (-cute::cast_smem_ptr_to_uint(start) & (kSharedSlack - 1));
+}
+
+template <class T>
+using Element =
+    std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
+                       std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>>;
 
 template <class Atom>
 KF_INLINE void load_fragments(uint32_t (&to)[4], const void* from) {

@@ -29,8 +29,7 @@ KF_INLINE void store_fragment(const Outer<T>& outer, float* partial, int i, int 
 
 template <class T>
 KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
-  using Pair = std::conditional_t<std::is_same_v<T, Half>, __half2, __nv_bfloat162>;
-  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair>(a), bit_cast<Pair>(b)));
+  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
 }
 
 // Four warps in a square, each with 64 x kWidth / 2 of the tile. `Gpu` is Ampere or Turing.

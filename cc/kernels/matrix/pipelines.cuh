@@ -80,6 +80,9 @@ class MmaPipeline : public Slot<T, kWidth> {
                [&](int slot) { multiply(acc, memory(slot), memory(slot) + kTileRows * 128); });
   }
 
+  // Waits until the accumulators hold every step so far.
+  KF_INLINE static void settle(float (&)[2][kWidth / 2]) {}
+
  private:
   KF_INLINE static char* memory(int slot) {
     return dynamic_shared_memory() + slot * Base::kSlotBytes;
@@ -175,12 +178,22 @@ class HopperPipeline : public Slot<T, kWidth> {
       publish_to_wgmma();
     }
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(acc, inputs(slot_), weights(slot_));
-    await_wgmma(acc);
-    __syncthreads();
-    fill(slot_);
+    // A slot is refilled once the next step's products are under way.
+    if (index > 0) {
+      cute::warpgroup_wait<1>();
+      __syncthreads();
+      fill(slot_ == 0 ? kSlots - 1 : slot_ - 1);
+    }
+    if (index + 1 == cursor_.product.steps) {
+      cute::warpgroup_wait<0>();
+      __syncthreads();
+      fill(slot_);
+    }
     slot_ = slot_ + 1 == kSlots ? 0 : slot_ + 1;
     phase_ ^= slot_ == 0;
   }
+
+  KF_INLINE static void settle(float (&acc)[2][kWidth / 2]) { await_wgmma(acc); }
 
  private:
   KF_INLINE char* inputs(int slot) const { return memory_ + slot * Base::kSlotBytes; }

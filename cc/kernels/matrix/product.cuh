@@ -139,6 +139,7 @@ __global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Pipeline, 
       finisher.start(top);
       for (int step = 0; step < product.steps; ++step) {
         if (Epilogue::kRescales && product.ratio && step == product.factors.first.steps()) {
+          Pipeline::settle(acc);
           const float* ratio = product.ratio + blockIdx.x * kWidth + threadIdx.x % 4 * 2;
           KF_LANES (n, kWidth / 8) {
             const auto pair = load<2>(ratio + 8 * n);
@@ -147,6 +148,7 @@ __global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Pipeline, 
         }
         pipeline.step(acc, epilogue, step);
       }
+      Pipeline::settle(acc);
       finisher.finish(acc);
     }
     if constexpr (Epilogue::kSums > 0) finisher.write_sums(partials);

@@ -1,11 +1,9 @@
-// Runs an epilogue on the values of a tensor, or on those of a 1x1 convolution as it is computed.
-//
-// An epilogue is a stage (see device.h) whose apply() is also handed the values, and which has
-// hint(row, channel) to prefetch what read() will want.
+// Runs an epilogue of from_tensor.h on the values of a 1x1 convolution, as it is computed.
 #pragma once
 
 #include "kernels/matrix/prologue.h"
 #include "kernels/matrix/weights.h"
+#include "kernels/norm/from_tensor.h"
 
 #ifdef __CUDACC__
 #include "kernels/matrix/product.cuh"
@@ -13,38 +11,6 @@
 
 namespace kf {
 inline namespace KF_PLATFORM {
-
-template <class T, class Epilogue>
-struct FromTensor {
-  static constexpr int kSums = Epilogue::kSums, kRows = Epilogue::kRows;
-
-  template <class Rest, int V>
-  struct Operands {
-    Packed<T, V> values;
-    Rest rest;
-  };
-
-  template <int V>
-  KF_INLINE auto prepare(int channel) const {
-    return epilogue.template prepare<V>(channel);
-  }
-  template <int V>
-  KF_INLINE auto read(int64_t row, int channel) const {
-    const auto rest = epilogue.template read<V>(row, channel);
-    return Operands<std::decay_t<decltype(rest)>, V>{fetch<V>(values + row * channels + channel),
-                                                     rest};
-  }
-  template <int V, class Constants, class Read>
-  KF_INLINE void apply(int64_t row, int channel, const Constants& constants, const Read& operands,
-                       Lanes<Wide<T>, V>* sums) const {
-    epilogue.template apply<V>(row, channel, constants, operands.rest, unpack(operands.values),
-                               sums);
-  }
-
-  const T* values;
-  int channels;
-  Epilogue epilogue;
-};
 
 #ifndef __CUDACC__
 

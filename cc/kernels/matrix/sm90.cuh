@@ -21,18 +21,6 @@ inline namespace on_cuda {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-template <class T>
-using Element =
-    std::conditional_t<std::is_same_v<T, float>, cute::tfloat32_t,
-                       std::conditional_t<std::is_same_v<T, Half>, cute::half_t, cute::bfloat16_t>>;
-
-// The block's dynamic shared memory, from the 1024-byte boundary that TMA's swizzle needs.
-constexpr int kSharedSlack = 1024;
-KF_INLINE char* shared_memory() {
-  char* start = dynamic_shared_memory();
-  return start + (-cute::cast_smem_ptr_to_uint(start) & (kSharedSlack - 1));
-}
-
 // Describes a row-major matrix that is copied in swizzled boxes 128 bytes wide. TMA fills what lies
 // outside the matrix with zeros, and rounds float32 to TF32.
 template <class T>

@@ -10,7 +10,7 @@ inline namespace KF_PLATFORM {
 // center = mean, scale = gamma * inv_std and offset = beta, and its gradient reads the other rows.
 enum NormRow { kCenter, kScale, kOffset, kMean, kInvStd, kVariance, kNormRows };
 
-inline void expect_norm(const Call& call, const char* name, int64_t channels) {
+inline void expect_norm(const Call& call, std::string_view name, int64_t channels) {
   call.expect(name, {kNormRows, channels});
 }
 
@@ -77,10 +77,11 @@ template <class A>
 struct Rectifier {
   using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
 
-  explicit Rectifier(const Call& call)
-      : slope(call.real("slope")),
+  // A call that has two of them puts a prefix before the attributes of one.
+  explicit Rectifier(const Call& call, const std::string& prefix = "")
+      : slope(call.real(prefix + "slope")),
         floor(slope == 0 ? 0 : -INFINITY),
-        ceiling(call.real("ceiling")),
+        ceiling(call.real(prefix + "ceiling")),
         cutoff(std::isinf(ceiling) ? NAN : ceiling),
         keeps(slope == 0 ? 0 : ~Bits{}) {}
 
@@ -116,7 +117,12 @@ template <class A>
 struct Activation {
   enum Kind { kRectifier, kSilu, kHardSilu };
 
-  explicit Activation(const Call& call) : kind(call.integer("activation")), rectifier(call) {}
+  explicit Activation(const Call& call, const std::string& prefix = "")
+      : kind(call.integer(prefix + "activation")), rectifier(call, prefix) {}
+
+  KF_INLINE bool is_identity() const {
+    return kind == kRectifier && rectifier.slope == 1 && rectifier.ceiling == INFINITY;
+  }
 
   template <int V>
   KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
@@ -166,23 +172,44 @@ struct Activation {
   Rectifier<A> rectifier;
 };
 
+// The same in the fewest instructions, for a kernel that arithmetic limits. The far tail of SiLU
+// becomes zero where its sigmoid underflows.
+template <class A>
+struct QuickActivation : Activation<A> {
+  using Activation<A>::Activation;
+
+  template <int V>
+  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
+    this->evaluate(z);
+    return z;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> backward(Lanes<A, V> z, Lanes<A, V> g) const {
+    if (this->kind == this->kRectifier) return this->rectifier.backward(z, g);
+    const auto slopes = this->evaluate(z);
+    KF_LANES (i, V) g[i] *= slopes[i];
+    return g;
+  }
+};
+
 // Batch norm's input gradient from the gradient g of its output, as
 // scale * g + slope * (x - center) + constant. Frozen statistics have no sums, and only the first
 // term.
 template <class A>
 struct NormGradient {
-  NormGradient(const Call& call, const Shape& shape)
-      : norm(call.data<A>("norm")),
-        grad_beta(call.data<A>("grad_beta")),
-        grad_gamma(call.data<A>("grad_gamma")),
+  NormGradient(const Call& call, const Shape& shape, const std::string& prefix = "")
+      : norm(call.data<A>(prefix + "norm")),
+        grad_beta(call.data<A>(prefix + "grad_beta")),
+        grad_gamma(call.data<A>(prefix + "grad_gamma")),
         channels(shape.back()),
         share(1.0 / shape.rows()) {}
 
-  static void expect(const Call& call, int64_t channels) {
-    require(call.has("grad_beta") == call.has("grad_gamma"), "Give both sums or neither");
-    expect_norm(call, "norm", channels);
-    call.expect("grad_beta", {channels});
-    call.expect("grad_gamma", {channels});
+  static void expect(const Call& call, int64_t channels, const std::string& prefix = "") {
+    const std::string beta = prefix + "grad_beta", gamma = prefix + "grad_gamma";
+    require(call.has(beta) == call.has(gamma), "Give both sums or neither");
+    expect_norm(call, prefix + "norm", channels);
+    call.expect(beta, {channels});
+    call.expect(gamma, {channels});
   }
 
   static void infer(Call& call) {
@@ -196,9 +223,11 @@ struct NormGradient {
     Lanes<A, V> slope, constant;
   };
 
-  template <int V>
+  // Without kCentred the centre is zero, which saves its registers and costs a few bits.
+  template <int V, bool kCentred = true>
   KF_INLINE Terms<V> terms(int channel) const {
     Terms<V> t = {Affine<A, V>::of(norm, channels, channel), {}, {}};
+    if (!kCentred) t.affine.center = {};
     if (!grad_beta) return t;
     const auto mean = load<V>(norm + kMean * channels + channel);
     const auto inv_std = load<V>(norm + kInvStd * channels + channel);

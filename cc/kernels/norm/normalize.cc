@@ -1,57 +1,9 @@
 // activation(norm(x) + norm2(x2)), and batch norm's input gradient once its sums are known.
-#include "kernels/norm/norm.h"
+#include "kernels/norm/activate.h"
+#include "kernels/norm/from_tensor.h"
 
 namespace kf {
 namespace {
-
-template <class T, bool kShortcut>
-struct NormalizeStage {
-  using A = Wide<T>;
-  static constexpr int kSums = 0, kRows = kShortcut ? 2 : 4;
-
-  explicit NormalizeStage(const Call& call)
-      : x(call.data<T>("x")),
-        x2(call.data<T>("x2")),
-        norm(call.data<A>("norm")),
-        norm2(call.data<A>("norm2")),
-        out(call.data<T>("out")),
-        channels(call.shape("x").back()),
-        activation(call) {}
-
-  template <int V>
-  KF_INLINE Lanes<Affine<A, V>, 1 + kShortcut> prepare(int channel) const {
-    Lanes<Affine<A, V>, 1 + kShortcut> affine;
-    affine[0] = Affine<A, V>::of(norm, channels, channel);
-    if constexpr (kShortcut) affine[1] = Affine<A, V>::of(norm2, channels, channel);
-    return affine;
-  }
-
-  template <int V>
-  KF_INLINE Lanes<Packed<T, V>, 1 + kShortcut> read(int64_t row, int channel) const {
-    Lanes<Packed<T, V>, 1 + kShortcut> inputs;
-    inputs[0] = fetch<V>(x + row * channels + channel);
-    if constexpr (kShortcut) inputs[1] = fetch<V>(x2 + row * channels + channel);
-    return inputs;
-  }
-
-  template <int V, class Constants, class Operands>
-  KF_INLINE void apply(int64_t row, int channel, const Constants& affine, const Operands& inputs,
-                       Lanes<A, V>*) const {
-    auto z = unpack(inputs[0]);
-    KF_LANES (i, V) z[i] = affine[0](z[i], i);
-    if constexpr (kShortcut) {
-      const auto shortcut = unpack(inputs[1]);
-      KF_LANES (i, V) z[i] += affine[1](shortcut[i], i);
-    }
-    store(out + row * channels + channel, activation.forward(z));
-  }
-
-  const T *x, *x2;
-  const A *norm, *norm2;
-  T* out;
-  int channels;
-  Activation<A> activation;
-};
 
 struct Normalize {
   static Kernel declare() {
@@ -70,12 +22,15 @@ struct Normalize {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    const Shape& x = call.shape("x");
-    if (call.has("x2")) {
-      device.for_channels<T>(x.rows(), x.back(), call.aligned(), NormalizeStage<T, true>(call));
-    } else {
-      device.for_channels<T>(x.rows(), x.back(), call.aligned(), NormalizeStage<T, false>(call));
-    }
+    call.has("x2") ? run_with<T, true>(call, device) : run_with<T, false>(call, device);
+  }
+
+  template <class T, bool kShortcut>
+  static void run_with(const Call& call, Device& device) {
+    using Epilogue = AddAndActivate<T, kShortcut, Activation<Wide<T>>>;
+    const Epilogue epilogue(call);
+    const FromTensor<T, Epilogue> stage = {call.data<T>("x"), epilogue.channels, epilogue};
+    device.for_channels<T>(call.shape("x").rows(), epilogue.channels, call.aligned(), stage);
   }
 };
 

@@ -84,6 +84,7 @@ struct PoolStage : Window<kUsual> {
     Lanes<uint8_t, V> bytes;
     KF_LANES (i, V) bytes[i] = tap[i];
     store(out + at, rectifier.forward(best));
+    if (!winners) return;
     store(winners + at, winner);
     put(taps + at, bit_cast<Packed<uint8_t, V>>(bytes));
   }
@@ -184,13 +185,15 @@ struct NormalizePool {
     return {"NormalizePool",
             {{"x"}, {"norm", Role::kWide}},
             {{"out"}, {"winners"}, {"taps", Role::kByte}},
-            with_window({"slope", "ceiling"})};
+            with_window({"slope", "ceiling", "only_out"})};
   }
 
   static void infer(Call& call) {
     const Shape pooled = windowed_shape(call);
     expect_norm(call, "norm", pooled.back());
-    for (const char* output : {"out", "winners", "taps"}) call.produce(output, pooled);
+    call.produce("out", pooled);
+    if (call.integer("only_out")) return;
+    for (const char* output : {"winners", "taps"}) call.produce(output, pooled);
   }
 
   template <class T>

@@ -1,143 +1,26 @@
-// The first half of the backward pass of activation(norm(x) + norm2(x2)): it adds `addend` to the
-// incoming gradient, takes that back through the activation, and sums it for both batch norms.
-// As the epilogue of a product it does so while the convolution's input gradient is computed.
+// The epilogue of sums.h, on a tensor or as a 1x1 convolution's input gradient is computed.
 #include "kernels/matrix/product.h"
+#include "kernels/norm/sums.h"
 
 namespace kf {
 namespace {
 
-// The sums are those of g, g * (x - center) and g * (x2 - center2). Only kJoins takes x2 and the
-// addend, which cost registers.
-template <class T, bool kJoins, class Function>
-struct GateAndSum {
-  using A = Wide<T>;
-  static constexpr int kNorms = 1 + kJoins, kInputs = kJoins ? 3 : 1;
-  static constexpr int kSums = 1 + kNorms, kRows = kJoins ? 1 : 4;
-  static constexpr bool kRescales = false;
-
-  explicit GateAndSum(const Call& call)
-      : inputs{call.data<T>("x"), call.data<T>("x2"), call.data<T>("addend")},
-        norms{call.data<A>("norm"), call.data<A>("norm2")},
-        gated(call.data<T>("gated")),
-        activated(call.data<T>("activated")),
-        channels(call.shape("x").back()),
-        activation(call) {}
-
-  template <int V>
-  KF_INLINE Lanes<Affine<A, V>, kNorms> prepare(int channel) const {
-    Lanes<Affine<A, V>, kNorms> affine;
-    KF_UNROLL
-    for (int n = 0; n < kNorms; ++n) affine[n] = Affine<A, V>::of(norms[n], channels, channel);
-    return affine;
-  }
-
-  KF_INLINE void hint(int64_t row, int channel) const {
-    KF_UNROLL
-    for (int n = 0; n < kInputs; ++n) {
-      if (inputs[n]) prefetch(inputs[n] + row * channels + channel);
-    }
-  }
-
-  template <int V>
-  KF_INLINE Lanes<Packed<T, V>, kInputs> read(int64_t row, int channel) const {
-    Lanes<Packed<T, V>, kInputs> operands = {};
-    KF_UNROLL
-    for (int n = 0; n < kInputs; ++n) {
-      if (n == 0 || inputs[n]) operands[n] = fetch<V>(inputs[n] + row * channels + channel);
-    }
-    return operands;
-  }
-
-  template <int V, class Constants, class Operands>
-  KF_INLINE void apply(int64_t row, int channel, const Constants& affine, const Operands& operands,
-                       Lanes<A, V> g, Lanes<A, V>* sums) const {
-    const auto x = unpack(operands[0]), x2 = unpack(operands[kJoins]);
-    const auto extra = unpack(operands[kInputs - 1]);
-    Lanes<A, V> z;
-    KF_LANES (i, V) {
-      z[i] = affine[0](x[i], i);
-      if constexpr (kJoins) z[i] += affine[1](x2[i], i), g[i] += extra[i];
-    }
-    g = activation.backward(z, g);
-    KF_LANES (i, V) {
-      sums[0][i] += g[i];
-      sums[1][i] = std::fma(g[i], x[i] - affine[0].center[i], sums[1][i]);
-      if constexpr (kJoins) sums[2][i] = std::fma(g[i], x2[i] - affine[1].center[i], sums[2][i]);
-    }
-    if (gated) store(gated + row * channels + channel, g);
-    if constexpr (!std::is_same_v<Function, Rectifier<A>>) {
-      if (activated) store(activated + row * channels + channel, activation.forward(z));
-    }
-  }
-
-  const T* inputs[3];
-  const A* norms[2];
-  T *gated, *activated;
-  int channels;
-  Function activation;
-};
-
-template <class A>
-struct FinishSums {
-  explicit FinishSums(const Call& call)
-      : norms{call.data<A>("norm"), call.data<A>("norm2")},
-        grad_gammas{call.data<A>("grad_gamma"), call.data<A>("grad_gamma2")},
-        grad_beta(call.data<A>("grad_beta")),
-        channels(call.shape("x").back()) {}
-
-  template <int S>
-  KF_INLINE void operator()(int channel, const Lanes<double, S>& totals) const {
-    grad_beta[channel] = totals[0];
-    KF_UNROLL
-    for (int n = 0; n < S - 1; ++n) {
-      if (!norms[n]) continue;
-      const A* norm = norms[n] + channel;
-      const double drift = double(norm[kMean * channels]) - norm[kCenter * channels];
-      grad_gammas[n][channel] = (totals[n + 1] - drift * totals[0]) * norm[kInvStd * channels];
-    }
-  }
-
-  const A* norms[2];
-  A *grad_gammas[2], *grad_beta;
-  int channels;
-};
-
-// `activated`, the forward output, is for a caller that did not keep it.
 struct NormalizeSums {
   static Kernel declare() {
-    return {"NormalizeSums",
-            GradientSource::with({optional("addend"),
-                                  {"x"},
-                                  {"norm", Role::kWide},
-                                  optional("x2"),
-                                  optional("norm2", Role::kWide)}),
-            {{"gated"},
-             {"activated"},
-             {"grad_beta", Role::kWide},
-             {"grad_gamma", Role::kWide},
-             {"grad_gamma2", Role::kWide}},
-            with_tiling({"activation", "slope", "ceiling", "want_gated", "want_activated"})};
+    return {"NormalizeSums", GradientSource::with(kSumsInputs), kSumsOutputs,
+            with_tiling(kSumsAttributes)};
   }
 
   static void infer(Call& call) {
-    const Shape& shape = call.shape_with_channels("x");
     call.expect("x", GradientSource::shape(call));
-    call.expect("addend", shape);
-    expect_norm(call, "norm", shape.back());
-    expect_shortcut(call, shape);
     require(!call.has("weight") || !(call.integer("activation") || call.integer("want_activated")),
             "A product's epilogue takes only a rectifier, and does not write `activated`");
-    if (call.integer("want_gated")) call.produce("gated", shape);
-    if (call.integer("want_activated")) call.produce("activated", shape);
-    call.produce("grad_beta", {shape.back()});
-    call.produce("grad_gamma", {shape.back()});
-    if (call.has("norm2")) call.produce("grad_gamma2", {shape.back()});
+    infer_sums(call);
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    call.has("x2") || call.has("addend") ? run_with<T, true>(call, device)
-                                         : run_with<T, false>(call, device);
+    joins(call) ? run_with<T, true>(call, device) : run_with<T, false>(call, device);
   }
 
   template <class T, bool kJoins>

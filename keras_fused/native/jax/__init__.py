@@ -14,7 +14,7 @@ from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_
 from keras_fused.native.jax.calls import call, gpus, register
 from keras_fused.native.jax.sharding import all_reduce, per_shard, shards
 
-name_scope = jax.named_scope
+compiled, name_scope = jax.jit, jax.named_scope
 
 
 def abi() -> None:
@@ -27,6 +27,11 @@ def tracing() -> bool:
 
 
 compiling, exporting = tracing, called_by_exporter
+
+
+def differentiating() -> bool:
+    """Returns `True`, since a function that is being traced cannot tell."""
+    return True
 
 
 def deterministic() -> bool:

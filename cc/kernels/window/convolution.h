@@ -1,0 +1,94 @@
+// A convolution over one to three spatial axes, as a call describes it.
+#pragma once
+
+#include "kernels/matrix/operand.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// Every convolution has three spatial axes. Those that its tensors lack come last, with length one.
+constexpr int kAxes = 3;
+// What the tables of a kernel, and the smallest GPU's shared memory, have room for.
+constexpr int kMostTaps = 120, kLargestSpan = 1024;
+
+const char* const kSlideAttributes[kAxes][4] = {{"stride0", "dilation0", "before0", "after0"},
+                                                {"stride1", "dilation1", "before1", "after1"},
+                                                {"stride2", "dilation2", "before2", "after2"}};
+
+inline std::vector<const char*> with_slides(std::vector<const char*> attributes) {
+  attributes.push_back("same");
+  for (const auto& names : kSlideAttributes) attributes.insert(attributes.end(), names, names + 4);
+  return with_tiling(attributes);
+}
+
+// How the window moves along one axis.
+struct Slide {
+  Slide() = default;
+  Slide(const Call& call, int axis, int64_t length, int size) : size(size), input(length) {
+    auto attribute = [&](int at, int least, int most) {
+      const char* name = kSlideAttributes[axis][at];
+      const int64_t value = call.integer(name);
+      require(value >= least && value <= most, "`", name, "` cannot be ", value);
+      return static_cast<int>(value);
+    };
+    stride = attribute(0, 1, 2), dilation = attribute(1, 1, kLargestSpan);
+    before = attribute(2, 0, span() - 1);
+    const int after = attribute(3, 0, span() - 1);
+    require(length < (1 << 30), "An axis is too long: ", length);
+    if (length == kUnknown) {
+      output = kUnknown;
+    } else if (call.integer("same")) {
+      output = ceil_div(input, stride);
+      before = std::max(0, (output - 1) * stride + span() - input) / 2;
+    } else {
+      require(input > 0 && input + before + after >= span(), "A window of ", span(),
+              " does not fit length ", input);
+      output = (input + before + after - span()) / stride + 1;
+    }
+  }
+
+  int span() const { return (size - 1) * dilation + 1; }
+
+  int size = 1, stride = 1, dilation = 1, before = 0, input = 1, output = 1;
+};
+
+struct Convolution {
+  // `input` names an operand with the shape of the convolution's input.
+  Convolution(const Call& call, const char* input) : output_shape(call.shape(input)) {
+    const Shape &x = call.shape(input), &weight = call.shape("weight");
+    const int rank = x.rank() - 2;
+    require(rank >= 1 && rank <= kAxes && weight.rank() == x.rank(), "`", input,
+            "` and `weight` must both have rank 3, 4 or 5. Received: shapes ", x, " and ", weight);
+    require(weight.count() > 0 && weight.count() < (1 << 28) && weight.rows() > 0 &&
+                weight.count(0, rank) <= kMostTaps,
+            "`weight` must have 1 to ", kMostTaps, " taps. Received: shape ", weight);
+    batch = x[0], channels = expect_matrix(call, input);
+    filters = expect_matrix_width(call, "weight", weight.back());
+    groups = channels / weight[rank];
+    require(groups > 0 && channels % weight[rank] == 0 && filters % groups == 0,
+            "`weight` does not divide into groups. Received: shape ", weight, " for ", x);
+    int64_t span = 1;
+    for (int i = 0; i < rank; ++i) {
+      axes[i] = Slide(call, i, x[1 + i], weight[i]);
+      output_shape[1 + i] = axes[i].output;
+      span *= axes[i].span();
+    }
+    output_shape.back() = filters;
+    require(span <= kLargestSpan, "A window spans at most ", kLargestSpan,
+            " pixels. Received: ", span);
+    require(output_shape.rows() < INT32_MAX - 1024, "Too many outputs: ", output_shape);
+  }
+
+  // Whether each output lies over an input pixel of its own.
+  bool keeps_pixels() const {
+    auto keeps = [](const Slide& axis) { return axis.stride == 1 && axis.output <= axis.input; };
+    return std::all_of(axes, axes + kAxes, keeps);
+  }
+
+  Shape output_shape;
+  Slide axes[kAxes];
+  int batch, channels, filters, groups;
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

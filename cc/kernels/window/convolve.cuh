@@ -1,0 +1,287 @@
+// The kernel of convolve.h. A block keeps to one tile of columns, and has two kinds of warps.
+//
+// Eight warps stage the pixels. Eight others multiply, 32 positions each, and run the epilogue. The
+// weights stay in shared memory if they fit, and otherwise stream through it.
+#pragma once
+
+#include "kernels/window/finisher.cuh"
+#include "kernels/window/steps.cuh"
+#include "kernels/window/stream.cuh"
+
+namespace kf {
+inline namespace on_cuda {
+
+constexpr int kWarps = kTilePositions / 32;  // of each kind
+constexpr int kMostSteps = 48;               // of a chunk
+
+// What a loader tells the multiplying warp's thread about its position.
+struct alignas(8) Position {
+  int corner, row;
+};
+
+struct ConvolveBarriers {
+  SlotBarriers pixels[4], weights[kLongestRing];
+};
+
+// Shared memory holds the weights' slots, the warps' rows, the pixels' slots, and the small things.
+// Each slot of pixels starts with the positions.
+struct ConvolveJob {
+  static constexpr int kPositionBytes = kTilePositions * sizeof(Position);
+
+  // Places everything, once the slots are counted. Returns the bytes of it all.
+  int lay_out(int width, int rows_bytes) {
+    slot_bytes = kPositionBytes + staging.slot_bytes();
+    rows_start = weight_slots * width * 128;
+    slots_start = rows_start + kWarps * rows_bytes;
+    barriers_start = slots_start + slots * slot_bytes;
+    tables_start = barriers_start + sizeof(ConvolveBarriers);
+    return tables_start + staging.table_bytes();
+  }
+
+  // Call this once the staging is settled.
+  void list_pairs(const Walk& walk) {
+    auto offset = [&](int i) {
+      const int phase = steps.phase_of(i / 8), index = i - 8 * steps.first_step[phase];
+      const int distance = staging.tiling.distance(walk.taps[steps.piece(phase, index).tap]);
+      return (kPositionBytes + staging.piece_offset(distance, index)) / 16;
+    };
+    for (int i = 0; i < 4 * steps.of_chunk(); ++i) {
+      const int near = offset(2 * i), far = offset(2 * i + 1);
+      pairs[i] = near | (staging.tiling.run_pitch ? far - near : far) << 16;
+    }
+  }
+
+  Staging staging;
+  Steps steps;
+  int slots, weight_slots;
+  int slot_bytes, rows_start, slots_start, barriers_start, tables_start;
+  const char* weights;
+  double* partials;
+  int tiles_each, tiles_over;  // the tiles divided by gridDim.y, and the remainder
+  // For each step of a chunk, its pairs of pieces: where they are from a corner, in units of 16
+  // bytes. The first is in the lower half. With a regular tiling the second counts from the first.
+  uint32_t pairs[4 * kMostSteps + 1];
+};
+
+template <class T, class Cores, int kWidth, class Prologue, class Epilogue>
+struct ConvolveBlock {
+  static constexpr int kFirstArchitecture = Cores::kFirstArchitecture;
+  static constexpr int kLastArchitecture = Cores::kLastArchitecture;
+  static constexpr int kThreads = 2 * kTilePositions, kStepBytes = kWidth * 128;
+  // A wide tile takes registers from the loaders.
+  static constexpr bool kWide = kWidth > 64, kMayBeInPlace = Cores::kAsynchronous && !kWide;
+  using Weights = WeightStream<Cores, kStepBytes>;
+
+  KF_INLINE void run() const {
+    init_ring(barriers().pixels, job.slots, kWarps, kWarps);
+    init_ring(barriers().weights, job.weight_slots, 1, kWarps);
+    Cores::see_writes();
+    __syncthreads();
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp < kWarps) {
+      if constexpr (kWide) Cores::template set_registers<176, true>();
+      in_place() ? multiply<kMayBeInPlace>(warp) : multiply<false>(warp);
+    } else {
+      if constexpr (kWide) Cores::template set_registers<80, false>();
+      load();
+    }
+  }
+
+  KF_INLINE void load() const {
+    constexpr int kBatch = sizeof(prologue.read(0)) == 16 || !kWide ? 6 : 3;
+    const Staging& staging = job.staging;
+    const int thread = threadIdx.x - kTilePositions;
+    const bool has_groups = staging.widths.group_columns < staging.widths.columns;
+    const Loader<T, kWarps, kBatch, Prologue> loader(
+        staging, prologue, memory + job.tables_start, thread,
+        staging.widths.template first_vector<T>(blockIdx.x * kWidth));
+    Turn turn = {barriers().pixels, job.slots};
+    for (int index = blockIdx.y; index < staging.tiling.tiles; index += gridDim.y) {
+      const Tiling::Tile tile = staging.tiling.tile(index);
+      loader.list(tile);
+      for (int phase = 0; phase < job.steps.phases; ++phase) {
+        const bool has_taps = job.steps.first_step[phase] < job.steps.first_step[phase + 1];
+        // The blocks that stage the same chunks take turns to write the prologue's output.
+        for (int chunk = 0, writer = 0; chunk < job.steps.chunks; ++chunk, turn.advance()) {
+          char* slot = pixels(turn.slot);
+          if (has_taps) {
+            loader.stage(turn, slot + job.kPositionBytes, tile, chunk,
+                         has_groups || writer == blockIdx.x);
+          } else {
+            turn.await_emptied();
+          }
+          if (chunk == 0) reinterpret_cast<Position*>(slot)[thread] = position(tile, phase, thread);
+          turn.mark_filled();
+          writer = writer + 1 == gridDim.x ? 0 : writer + 1;
+        }
+      }
+    }
+  }
+
+  KF_INLINE Position position(const Tiling::Tile& tile, int phase, int thread) const {
+    const Tiling& tiling = job.staging.tiling;
+    const Tiling::Place place = tiling.locate(tile.first + (thread < tile.positions ? thread : 0));
+    const int row = tiling.result_row(place, phase);
+    return {16 * tiling.corner(tile, place), thread < tile.positions ? row : -1};
+  }
+
+  KF_INLINE void add_totals() const {
+    const int columns = job.staging.widths.columns;
+    for (int i = threadIdx.x; i < Epilogue::kSums * kWidth; i += kTilePositions) {
+      const int sum = i / kWidth, column = blockIdx.x * kWidth + i % kWidth;
+      double total = 0;
+      KF_LANES (warp, kWarps) total += reinterpret_cast<const double*>(&rows_of(warp))[i];
+      if (column < columns) {
+        job.partials[(blockIdx.y * Epilogue::kSums + sum) * columns + column] = total;
+      }
+    }
+  }
+
+  template <bool kInPlace>
+  KF_INLINE void multiply(int warp) const {
+    Turn turn = {barriers().pixels, job.slots};
+    Finisher<T, kWidth, Epilogue> finisher(epilogue, job.staging.widths.columns, rows_of(warp));
+    // The previous kernel packs the weights. It lets this one start early, but not before the one
+    // before it has ended. So only the warp that reads the weights need wait.
+    if (warp == 0) await_previous_kernel();
+    const int steps = job.steps.of_tile();
+    const char* own_weights = job.weights + uint64_t{blockIdx.x * steps} * kStepBytes;
+    Weights weights(barriers().weights, memory, job.weight_slots, own_weights, steps, own_tiles(),
+                    warp == 0);
+    // Where no stream of weights ties them, one warpgroup starts late, so that it multiplies while
+    // the other runs its epilogue.
+    bool staggers = !kWide && job.weight_slots == steps && job.steps.chunks == 1;
+    if (staggers && warp >= 4) asm volatile("bar.sync 2, %0;" ::"n"(kTilePositions));
+    for (int tile = own_tiles(); tile > 0; --tile) {
+      for (int phase = 0; phase < job.steps.phases; ++phase) {
+        turn.await_filled();
+        // A warpgroup has two blocks of 64 positions, and each of its warps 16 of both.
+        const auto* blocks = reinterpret_cast<const Position*>(pixels(turn.slot)) + warp / 4 * 128;
+        const int lane = threadIdx.x % 32, own = warp % 4 * 16 + lane % 16;
+        const int row = blocks[lane / 16 * 64 + own].row, first = kInPlace ? 0 : own;
+        const int corners[] = {blocks[first].corner, blocks[64 + first].corner};
+        finisher.hint(row);
+        float acc[2][kWidth / 2] = {};
+        if constexpr (kInPlace) {
+          accumulate_in_place(acc, corners, phase, turn, weights);
+        } else {
+          accumulate(acc, corners, phase, turn, weights);
+        }
+        if (staggers && warp < 4) asm volatile("bar.arrive 2, %0;" ::"n"(kTilePositions));
+        staggers = false;
+        finisher.finish(acc, row);
+      }
+    }
+    if constexpr (Epilogue::kSums > 0) {
+      finisher.write_totals();
+      asm volatile("bar.sync 1, %0;" ::"n"(kTilePositions) : "memory");
+      add_totals();
+    }
+  }
+
+  // A beat has both of a warp's 16-row blocks, or for a wide tile one. Then a step takes two
+  // rounds.
+  KF_INLINE void accumulate(float (&acc)[2][kWidth / 2], const int (&corners)[2], int phase,
+                            Turn& turn, Weights& weights) const {
+    constexpr int kBlocks = kWide ? 1 : 2, kRounds = 2 / kBlocks, kDepth = 2 * kBlocks;
+    const int first = job.steps.first_step[phase] * kRounds;
+    const int end = job.steps.first_step[phase + 1] * kRounds;
+    const int half = threadIdx.x % 32 < 16 ? 0x4410 : 0x4432;
+    Fragment left[kBeats][kBlocks];
+    Cores::settle(acc);
+    for (int chunk = 0; chunk < job.steps.chunks; ++chunk, turn.advance()) {
+      const char *slot = pixels(turn.slot), *right;
+      auto load = [&](int round, int beat) {
+        const int offset = 16 * __byte_perm(job.pairs[round * kDepth + beat / kRounds], 0, half);
+        KF_LANES (m, kBlocks) {
+          const char* from = slot + corners[beat % kRounds + m] + offset;
+          load_fragments<cute::SM75_U32x4_LDSM_N>(left[beat][m], from);
+        }
+      };
+      turn.await_filled();
+      if (first < end) load(first, 0);
+      KF_UNROLL_BY(1)
+      for (int round = first; round < end; ++round) {
+        const int part = round % unsigned{kRounds};
+        KF_LANES (beat, kBeats) {
+          load(round + (beat + 1) / kBeats, (beat + 1) % kBeats);
+          if (beat == 0 && part == 0) right = weights.await();
+          Cores::start();
+          Cores::template multiply<T, false>(kBlocks, acc + beat % kRounds, left[beat], right,
+                                             part * kDepth + beat / kRounds);
+          Cores::commit();
+          Cores::template await<2>();
+          if (beat == 1 && part == 0) weights.release_previous();
+        }
+        if (part == kRounds - 1) weights.advance();
+      }
+      turn.mark_emptied();
+    }
+    Cores::template await<0>();
+    Cores::settle(acc);
+  }
+
+  // With a regular tiling, wgmma reads the pixels itself, which spares shared memory's bandwidth.
+  KF_INLINE bool in_place() const { return kMayBeInPlace && job.staging.tiling.run_pitch; }
+
+  KF_INLINE void accumulate_in_place(float (&acc)[2][kWidth / 2], const int (&corners)[2],
+                                     int phase, Turn& turn, Weights& weights) const {
+    const int first = job.steps.first_step[phase], end = job.steps.first_step[phase + 1];
+    Cores::settle(acc);
+    for (int chunk = 0; chunk < job.steps.chunks; ++chunk, turn.advance()) {
+      const uint32_t slot = cute::cast_smem_ptr_to_uint(pixels(turn.slot));
+      // All lanes agree, but only after a reduction does the compiler know it.
+      const uint32_t starts[] = {__reduce_max_sync(~0u, (slot + corners[0]) / 16),
+                                 __reduce_max_sync(~0u, (slot + corners[1]) / 16)};
+      turn.await_filled();
+      Cores::see_writes();
+      KF_UNROLL_BY(1)
+      for (int step = first; step < end; ++step, weights.advance()) {
+        const char* right = weights.await();
+        Cores::start();
+        KF_LANES (i, 8) {
+          Cores::template multiply_in_place<T>(acc[i % 2],
+                                               starts[i % 2] + job.pairs[4 * step + i / 2],
+                                               job.staging.tiling.run_pitch, right, i / 2);
+        }
+        Cores::commit();
+        Cores::template await<1>();
+        weights.release_previous();
+      }
+      Cores::template await<0>();
+      turn.mark_emptied();
+    }
+    Cores::settle(acc);
+  }
+
+  KF_INLINE int own_tiles() const { return job.tiles_each + (blockIdx.y < job.tiles_over); }
+  KF_INLINE char* pixels(int slot) const {
+    return memory + job.slots_start + slot * job.slot_bytes;
+  }
+  KF_INLINE WarpRows<T, kWidth>& rows_of(int warp) const {
+    return reinterpret_cast<WarpRows<T, kWidth>*>(memory + job.rows_start)[warp];
+  }
+  KF_INLINE ConvolveBarriers& barriers() const {
+    return *reinterpret_cast<ConvolveBarriers*>(memory + job.barriers_start);
+  }
+
+  const ConvolveJob& job;
+  const Prologue& prologue;
+  const Epilogue& epilogue;
+  char* const memory;
+};
+
+template <class Block, class Prologue, class Epilogue>
+__global__ void __launch_bounds__(Block::kThreads, 1)
+    convolve_kernel(const __grid_constant__ ConvolveJob job,
+                    const __grid_constant__ Prologue prologue,
+                    const __grid_constant__ Epilogue epilogue) {
+  if constexpr (kCompiles<Block>) {
+    Block{job, prologue, epilogue, held_shared_memory()}.run();
+  } else {
+    __trap();
+  }
+}
+
+}  // namespace on_cuda
+}  // namespace kf

@@ -1,0 +1,41 @@
+// Convolve, then Normalize as its epilogue, for a table that is known beforehand.
+#include "kernels/norm/activate.h"
+#include "kernels/window/convolve.h"
+
+namespace kf {
+namespace {
+
+struct ConvolveNormalize {
+  static Kernel declare() {
+    return {"ConvolveNormalize",
+            {{"x"},
+             {"weight", Role::kWide},
+             optional("x_norm", Role::kWide),
+             {"norm", Role::kWide},
+             optional("x2"),
+             optional("norm2", Role::kWide)},
+            {{"out"}},
+            with_slides(Activating<float>::with({"activation", "slope", "ceiling"}))};
+  }
+
+  static void infer(Call& call) {
+    const Convolution convolution(call, "x");
+    expect_norm(call, "x_norm", convolution.channels);
+    expect_norm(call, "norm", convolution.filters);
+    expect_shortcut(call, convolution.output_shape);
+    call.produce("out", convolution.output_shape);
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    if constexpr (kHasMatrixKernels<T>) {
+      convolve<T>(call, device, Walk::forward(Convolution(call, "x")), Activating<T>(call),
+                  AddAndActivate<T, true, QuickActivation<float>>(call));
+    }
+  }
+};
+
+const Register<ConvolveNormalize> convolve_normalize;
+
+}  // namespace
+}  // namespace kf

@@ -1,0 +1,75 @@
+// A ring of slots in shared memory, which some warps fill while others use them.
+#pragma once
+
+#include <cuda_awbarrier_primitives.h>
+#include <cuda_pipeline_primitives.h>
+
+#include "kernels/matrix/mma_sync.cuh"
+
+namespace kf {
+inline namespace on_cuda {
+
+constexpr int kLongestRing = 16;
+
+// They count whole warps.
+struct SlotBarriers {
+  uint64_t filled, emptied;
+};
+
+KF_INLINE void init_ring(SlotBarriers* barriers, int slots, int filling_warps, int using_warps) {
+  if (threadIdx.x >= slots) return;
+  __mbarrier_init(&barriers[threadIdx.x].filled, filling_warps);
+  __mbarrier_init(&barriers[threadIdx.x].emptied, using_warps);
+}
+
+// One warp's place in a ring.
+struct Turn {
+  KF_INLINE void await_filled() const { await(&barriers[slot].filled, lap); }
+  KF_INLINE void await_emptied() const { await(&barriers[slot].emptied, !lap); }
+  KF_INLINE void mark_filled() const { arrive(&barriers[slot].filled); }
+  KF_INLINE void mark_emptied() const { arrive(&barriers[slot].emptied); }
+  // Keeps the slot from counting as filled until this thread's cp.async copies are there.
+  KF_INLINE void track_copies() const { __pipeline_arrive_on(&barriers[slot].filled); }
+
+  KF_INLINE void advance() {
+    if (++slot == slots) slot = 0, lap ^= refills;
+  }
+
+  SlotBarriers* const barriers;
+  const int slots;
+  const bool refills = true;  // otherwise each slot is filled once, and used on every lap
+  int slot = 0, lap = 0;
+
+ private:
+  KF_INLINE static void await(uint64_t* barrier, bool parity) {
+#if __CUDA_ARCH__ >= 900
+    while (!__mbarrier_try_wait_parity(barrier, parity, 1000000)) continue;
+#else
+    while (!__mbarrier_test_wait_parity(barrier, parity)) __nanosleep(32);
+#endif
+  }
+  KF_INLINE static void arrive(uint64_t* barrier) {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) __mbarrier_arrive(barrier);
+  }
+};
+
+// shared_memory(), as a value that the compiler keeps rather than works out again in each loop.
+KF_INLINE char* held_shared_memory() {
+  const uint32_t address = __shfl_sync(~0u, cute::cast_smem_ptr_to_uint(shared_memory()), 0);
+  return static_cast<char*>(__cvta_shared_to_generic(address));
+}
+
+// The bytes that a block can have from there on, if it has its multiprocessor to itself.
+inline int shared_room() {
+  constexpr int kReserved = 1024;
+  return current_limits().shared_bytes - kReserved - kSharedSlack;
+}
+
+KF_INLINE void copy_async(void* to, const void* from, bool exists) {
+  cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(*static_cast<const uint4*>(from),
+                                                     *static_cast<uint4*>(to), exists);
+}
+
+}  // namespace on_cuda
+}  // namespace kf
