@@ -59,23 +59,46 @@ def unet(kit, x):
     return kit.apply(layers.Conv2D(11, 1), x)
 
 
-@pytest.mark.release
-@pytest.mark.parametrize("network", [small_resnet, resnet18, unet])
-def test_a_network_follows_the_stock_loss_curve(network):
-    """352 steps on real digits. On a GPU these are the matrix and the window kernels."""
-    keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
-    (x, y), _ = demo.digits()
-    y = np.where(x[..., 0] > 0.25, y[:, None, None], 10) if network is unet else y
+def twins_and_another(network):
+    """Yields a network's two twins, and the stock one from another seed, ready to train."""
     models = kits.twins(network, (8, 8, 1))
     keras.utils.set_random_seed(1)
     models["other seed"] = kits.twins(network, (8, 8, 1))["stock"]
-    curves = {}
     for name, model in models.items():
         model.compile(keras.optimizers.SGD(0.01, momentum=0.9), LOSS, jit_compile=False)
-        curves[name] = np.array(model.fit(x, y, 64, 16, 0, shuffle=False).history["loss"])
+        yield name, model
+
+
+def distances(curves):
+    return {name: np.linalg.norm(np.subtract(c, curves["stock"])) for name, c in curves.items()}
+
+
+@pytest.mark.release
+def test_a_resnet_follows_the_stock_loss_curve():
+    """352 steps on real digits. On a GPU these are the matrix kernels and the folded route."""
+    keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
+    (x, y), _ = demo.digits()
+    curves = {
+        name: model.fit(x, y, 64, 16, 0, shuffle=False).history["loss"]
+        for name, model in twins_and_another(small_resnet)
+    }
     assert curves["fused"][-1] < 0.1 * curves["fused"][0]
-    distance = {name: np.linalg.norm(curve - curves["stock"]) for name, curve in curves.items()}
-    assert distance["fused"] < distance["other seed"]
+    assert distances(curves)["fused"] < distances(curves)["other seed"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("network", [resnet18, unet])
+def test_the_window_kernels_follow_the_stock_loss_curve(network, generation):
+    """Step by step on real digits, since these networks learn most of it in one epoch."""
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    (x, y), _ = demo.digits()
+    y = np.where(x[..., 0] > 0.25, y[:, None, None], 10) if network is unet else y
+    batches = [(x[at : at + 64], y[at : at + 64]) for at in range(0, len(x), 64)] * 3
+    curves = {}
+    for name, model in twins_and_another(network):
+        curves[name] = [model.reset_metrics() or model.train_on_batch(*each) for each in batches]
+    assert curves["fused"][-1] < 0.3 * curves["fused"][0]
+    assert distances(curves)["fused"] < 0.5 * distances(curves)["other seed"]
 
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import keras
 
@@ -65,7 +65,11 @@ class Convolution(NamedTuple):
     def backend_ms(self) -> float:
         """Times the pass alone, with no batch norm, as XLA compiles it."""
         is_plain = self.window.dilation != (1, 1) or self.x[-1] != self.kernel[-2]
-        form = {"window": self.window, "depthwise": False, "form": "plain" if is_plain else "even"}
+        form: dict[str, Any] = {
+            "window": self.window,
+            "depthwise": False,
+            "form": "plain" if is_plain else "even",
+        }
 
         def run(x: Tensor, kernel: Tensor, grad: Tensor) -> Tensor:
             if self.result == "input":

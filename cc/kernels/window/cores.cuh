@@ -63,15 +63,19 @@ struct WarpCores {
   template <int kRegisters, bool kGrows>
   KF_INLINE static void set_registers() {}
 
-  // A warp fills a slot with a copy of contiguous memory.
+  // A warp starts to fill a slot with a copy of contiguous memory.
   template <int kBytes>
-  KF_INLINE static void fill(const Turn& turn, char* to, const char* from) {
+  KF_INLINE static void fill(const Turn&, char* to, const char* from) {
     KF_LANES (i, kBytes / 512) {
       const int at = (32 * i + threadIdx.x % 32) * 16;
       copy_async(to + at, from + at, true);
     }
-    turn.track_copies();
-    turn.mark_filled();
+    cute::cp_async_fence();
+  }
+  // It then completes every slot that it has started, from `first` up to `end`.
+  KF_INLINE static void complete(Turn& first, const Turn& end) {
+    cute::cp_async_wait<0>();
+    while (first.slot != end.slot || first.lap != end.lap) first.mark_filled(), first.advance();
   }
 };
 
@@ -133,11 +137,13 @@ struct WarpgroupCores {
 
   template <int kBytes>
   KF_INLINE static void fill(const Turn& turn, char* to, const char* from) {
-    if (!cute::elect_one_sync()) return;
+    if (!cute::elect_one_sync()) return turn.mark_filled();
     uint64_t* filled = &turn.barriers[turn.slot].filled;
     cutlass::arch::ClusterTransactionBarrier::arrive_and_expect_tx(filled, kBytes);
     cute::SM90_BULK_COPY_G2S::copy(from, filled, to, kBytes);
   }
+  // Such a copy marks the slot itself.
+  KF_INLINE static void complete(Turn&, const Turn&) {}
 
  private:
   // The start in units of 16 bytes, 1024 bytes from eight rows to the next, and the swizzle.

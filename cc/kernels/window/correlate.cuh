@@ -76,6 +76,7 @@ struct CorrelateBlock {
       loader.list(tile);
       copy_gradients(turn, slot, tile, thread);
       loader.stage(turn, slot + job.pixels_start(), tile, 0, false);
+      cute::cp_async_wait<0>();
       turn.mark_filled();
       turn.advance();
     }
@@ -111,7 +112,7 @@ struct CorrelateBlock {
                    others[r] >= 0);
       }
     }
-    turn.track_copies();
+    cute::cp_async_fence();
   }
 
   template <int kMost>

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cuda_awbarrier_primitives.h>
-#include <cuda_pipeline_primitives.h>
 
 #include "kernels/matrix/mma_sync.cuh"
 
@@ -11,25 +10,23 @@ inline namespace on_cuda {
 
 constexpr int kLongestRing = 16;
 
-// They count whole warps.
+// Every thread of a warp arrives. That is as fast as one for all, which racecheck cannot follow.
 struct SlotBarriers {
   uint64_t filled, emptied;
 };
 
 KF_INLINE void init_ring(SlotBarriers* barriers, int slots, int filling_warps, int using_warps) {
   if (threadIdx.x >= slots) return;
-  __mbarrier_init(&barriers[threadIdx.x].filled, filling_warps);
-  __mbarrier_init(&barriers[threadIdx.x].emptied, using_warps);
+  __mbarrier_init(&barriers[threadIdx.x].filled, 32 * filling_warps);
+  __mbarrier_init(&barriers[threadIdx.x].emptied, 32 * using_warps);
 }
 
 // One warp's place in a ring.
 struct Turn {
   KF_INLINE void await_filled() const { await(&barriers[slot].filled, lap); }
   KF_INLINE void await_emptied() const { await(&barriers[slot].emptied, !lap); }
-  KF_INLINE void mark_filled() const { arrive(&barriers[slot].filled); }
-  KF_INLINE void mark_emptied() const { arrive(&barriers[slot].emptied); }
-  // Keeps the slot from counting as filled until this thread's cp.async copies are there.
-  KF_INLINE void track_copies() const { __pipeline_arrive_on(&barriers[slot].filled); }
+  KF_INLINE void mark_filled() const { __mbarrier_arrive(&barriers[slot].filled); }
+  KF_INLINE void mark_emptied() const { __mbarrier_arrive(&barriers[slot].emptied); }
 
   KF_INLINE void advance() {
     if (++slot == slots) slot = 0, lap ^= refills;
@@ -47,10 +44,6 @@ struct Turn {
 #else
     while (!__mbarrier_test_wait_parity(barrier, parity)) __nanosleep(32);
 #endif
-  }
-  KF_INLINE static void arrive(uint64_t* barrier) {
-    __syncwarp();
-    if (threadIdx.x % 32 == 0) __mbarrier_arrive(barrier);
   }
 };
 

@@ -19,9 +19,11 @@ class WeightStream {
         fills_(fills),
         turn_{barriers, slots, slots < steps},
         behind_{barriers, slots},
+        unmarked_{barriers, slots},
         left_(turn_.refills ? tiles * steps : slots) {
     KF_UNROLL_BY(1)
     for (int slot = 0; slot < slots; ++slot) refill();
+    complete();
   }
 
   // Returns the current step's weights.
@@ -34,12 +36,18 @@ class WeightStream {
   KF_INLINE void release_previous() {
     if (left_ == 0 || behind_.slot == turn_.slot) return;
     behind_.mark_emptied();
+    complete();
     refill();
+    if (left_ == 0) complete();
   }
 
   KF_INLINE void advance() { turn_.advance(); }
 
  private:
+  KF_INLINE void complete() {
+    if (fills_) Cores::complete(unmarked_, behind_);
+  }
+
   KF_INLINE void refill() {
     if (fills_) {
       behind_.await_emptied();
@@ -54,8 +62,8 @@ class WeightStream {
   const char* const weights_;
   const int steps_;
   const bool fills_;
-  Turn turn_, behind_;
-  int left_, step_ = 0;  // how many copies are still to come, and the step of the next
+  Turn turn_, behind_, unmarked_;  // the slot in use, the next to refill, and the next to complete
+  int left_, step_ = 0;            // how many copies are still to come, and the step of the next
 };
 
 }  // namespace on_cuda
