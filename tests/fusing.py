@@ -5,7 +5,7 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import f64, graph_ops, kernels_in, normal, with_gradients
+from helpers import UNIT, f64, graph_ops, kernels_in, normal, with_gradients
 from keras import layers
 from samples import randomize
 
@@ -64,8 +64,46 @@ def assert_same(ours, stock, tolerance=1e-9):
         np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=f"result {index}")
 
 
-def kernels_of(model, x, training=True):
-    return kernels_in(graph_ops(tf.function(lambda x: model(x, training=training)), x))
+def assert_as_accurate(build, policy, training):
+    """Holds a fused model's output, and all its gradients together, to the accuracy rule.
+
+    Each side's rounding flips other ReLUs, so no single gradient could meet it. In float32 stock is
+    measured in float16, which rounds as TF32 does.
+    """
+
+    def built(policy):
+        keras.utils.set_random_seed(1)
+        keras.config.set_floatx("float64" if policy == "float64" else "float32")
+        keras.config.set_dtype_policy(policy)
+        model = build()
+        for layer in model.layers:
+            if isinstance(layer, layers.Dropout):  # whose mask depends on the dtype
+                layer.rate = 0
+        return model
+
+    def joined(model, weights):
+        model.set_weights([a.astype(b.dtype) for a, b in zip(weights, model.weights, strict=True)])
+        x = tf.cast(normal((32, *model.input_shape[1:]), "bfloat16"), model.input.dtype)
+        output, *rest = results(model, x, training)
+        return output, np.concatenate([each.ravel() for each in rest])
+
+    weights = (model := built(policy)).get_weights()
+    found = joined(kf.fuse(model), weights)
+    stock = joined(built("mixed_float16" if policy == "float32" else policy), weights)
+    with tf.device("CPU"):
+        exact = joined(built("float64"), weights)
+    roundoff = UNIT["bfloat16" if "bfloat16" in policy else "float16"]
+    for a, b, c in zip(found, exact, stock, strict=True):
+        assert np.linalg.norm(a - b) <= 2 * max(np.linalg.norm(c - b), roundoff * np.linalg.norm(b))
+
+
+def kernels_of(model, x, training=True, backward=False):
+    def run(x):
+        if not backward:
+            return model(x, training=training)
+        return with_gradients(lambda x: model(x, training=training), [x])
+
+    return kernels_in(graph_ops(tf.function(run), x))
 
 
 def check_fused(model, x=None, inside=(), tolerance=1e-9):

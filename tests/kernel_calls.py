@@ -7,8 +7,8 @@ import numpy as np
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
-_VALUES |= {"matrix", "bias", "packed"}
-_OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8"}
+_VALUES |= {"matrix", "bias", "packed", "into", "grad2"}
+_OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8", "keep": "uint8"}
 _GUARD = 0xFF  # a NaN in every dtype
 
 
@@ -88,6 +88,46 @@ def plain_calls(size, width):
         yield "NormalizePool", {"x": x, "norm": norm, **window, **RELU}
         taps = {"gated": pooled, "taps": pooled}
         yield "NormalizePoolGrad", {**taps, "x": x, "norm": norm, **sums, **window}
+    yield from link_calls(size, width)
+
+
+def link_calls(size, width):
+    """Yields the calls of the kernels between convolutions. A slice is the last of its tensor."""
+    x, wide, vector, norm = (*size, width), (*size, 2 * width), (width,), (6, width)
+    samples, cells = (size[0], width), {"size0": 2, "size1": 3}
+    fine, coarse = (size[0], 2 * size[1], 3 * size[2]), (size[0], size[1] // 2, size[2] // 3, width)
+    view = {"x": wide, "x_start": width, "norm": norm, **RELU}
+    grad, into = {"grad": wide, "grad_start": width}, {"into": wide, "into_start": width}
+    weighting = {"factor": samples, "keep": x, "boost": real(2)}
+    yield (
+        "Statistics",
+        {"x": wide, "x_start": width, "x_width": width, "gamma": vector, "beta": vector, **EPSILON},
+    )
+    yield (
+        "Activate",
+        {**view, **weighting, **into, "x2": x, "out_ceiling": real(6), "activation": 1},
+    )
+    yield "Activate", {**view, **cells, "keep": samples, "boost": real(2), "x2": (*fine, width)}
+    yield "Pool", {**view, **cells, "largest": 1, "want_taps": 1, "activation": 1}
+    yield "Pool", {**view, **cells, "mean": 1}
+    yield "Squeeze", {**view, "activation": 2}
+    yield "ExciteSums", {**view, **grad, "factor": samples, "activation": 1}
+    terms = {
+        **view,
+        **grad,
+        **weighting,
+        **cells,
+        "grad2": coarse,
+        "taps": coarse,
+        "shift": samples,
+    }
+    yield "GatherSums", {**terms, "activation": 1}
+    sums = {"grad_beta": vector, "grad_gamma": vector, "x_ceiling": real(math.inf)}
+    yield "Gather", {**terms, **sums, "want_bias": 1}
+    yield "Gather", {**view, **grad, **sums, "grad2": x, "adds_last": 1, "x_slope": real(1)}
+    yield "Accumulate", {**view, **into, "grad": x, "want_activated": 1, "activation": 1}
+    for activation in range(3, 11):
+        yield "Activate", {**view, "activation": activation, "slope": real(0.5)}
 
 
 def matrix_calls(size, depth, width, dtype):
@@ -116,7 +156,13 @@ def matrix_calls(size, depth, width, dtype):
     yield "NormalizeSums", {**folded, **summed}
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
     yield "WeightGrad", {"x": narrow, "grad": wide}
+    wider = (*size, width + 16)
+    total = {"x": wider, "x_start": 8, "norm": norm, "into": wider, "into_start": 16, **RELU}
+    yield "Accumulate", {**folded, **total, "earlier": norm, "want_correction": 1}
     if lanes(dtype) == 8:
+        sliced = {"x": (*size, depth + 24), "x_start": 8, "x_width": depth, "x_norm": (6, depth)}
+        yield "Statistics", {**measured, **sliced, **RELU}
+        yield "WeightGrad", {**sliced, "grad": wide, **RELU}
         yield "Statistics", {**measured, "x_norm": (6, depth), **RELU}
         yield (
             "WeightGrad",

@@ -41,7 +41,7 @@ BLOCKS = {
     },
     "unfused_activation": {
         "filters": [6, 6],
-        "activation": ["gelu", "tanh"],
+        "activation": ["softplus", "tanh"],
         "shortcut": True,
         "repeats": 2,
     },

@@ -31,7 +31,8 @@ def test_shapes_that_disagree(kernel):
     call(kernel, CALLS[kernel])
     for name, shape in CALLS[kernel].items():
         if isinstance(shape, tuple) and (name != "x" or kernel not in ("RReLU", "Clip")):
-            wrong = (*shape[:-1], shape[-1] - 1) if shape else (2,)
+            # A narrower table may only ask for a narrower slice.
+            wrong = (*shape[:-1], shape[-1] + (1 if name == "norm" else -1)) if shape else (2,)
             with pytest.raises(tf.errors.InvalidArgumentError, match=f"KerasFused>{kernel}"):
                 call(kernel, CALLS[kernel] | {name: wrong})
 
@@ -53,6 +54,22 @@ def test_shapes_that_disagree(kernel):
         ("FeedForwardGate", {"matrix": (8, 8), "bias": None}),
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
+        ("Normalize", {"activation": 3}),
+        ("Activate", {"activation": 11}),
+        ("Activate", {"x_start": -1}),
+        ("Activate", {"into_start": 9}),
+        ("Activate", {"into": None, "width": 15}),
+        ("Activate", {"into": None, "into_start": 0, "width": -8}),
+        ("Activate", {"x": (16,)}),
+        ("Pool", {"size1": 0}),
+        ("Pool", {"size0": 8, "size1": 9}),
+        ("Pool", {"x": (4, 16)}),
+        ("Gather", {"x": (2, 4, 4, 0), "x_start": 0}),
+        ("Gather", {"grad_beta": None}),
+        ("Accumulate", {"x_start": 2}),
+        ("Accumulate", {"into": None}),
+        ("Statistics", {"x_width": 8}),
+        ("WeightGrad", {"x_start": 8}),
         ("Convolve", {"stride1": 3}),
         ("Convolve", {"dilation0": 0}),
         ("Convolve", {"dilation0": 500}),

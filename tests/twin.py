@@ -125,8 +125,10 @@ def watch_units():
         values = run_calls(calls, given)
         for route in [each for each in routes if each.result.x in values]:
             routes.remove(route)
-            x, table, function, _ = route.result
+            x, table, function = route.result.x, route.result.table, route.result.function
             output = values[x]
+            if route.result.columns:
+                output = output[..., route.result.columns.start : route.result.columns.stop]
             if table:
                 output = operations.normalize(widen(output), values[table], function)
             else:

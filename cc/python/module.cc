@@ -135,7 +135,8 @@ class DirectCall {
 PYBIND11_MODULE(_kernels, module) {
   py::class_<Operand>(module, "Operand", py::module_local())
       .def_readonly("name", &Operand::name)
-      .def_readonly("optional", &Operand::optional);
+      .def_readonly("optional", &Operand::optional)
+      .def_readonly("updates", &Operand::updates);
   py::class_<Kernel>(module, "Kernel", py::module_local())
       .def_readonly("inputs", &Kernel::inputs)
       .def_readonly("outputs", &Kernel::outputs)

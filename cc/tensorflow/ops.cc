@@ -70,7 +70,9 @@ class DirectOp : public tf::OpKernel {
               call.kernel.outputs[i].name, "` must be ", name_of(call.outputs[i].dtype));
       check(tf::TensorShape::BuildTensorShape(call.outputs[i].shape, &shape));
       const Operand& operand = call.kernel.outputs[i];
-      if (platform_ == Platform::kCpu && operand.overwrites) {
+      if (const int updated = call.updated_input(i); updated >= 0) {
+        check(context->forward_input_or_allocate_output({updated}, i, shape, &output));
+      } else if (platform_ == Platform::kCpu && operand.overwrites) {
         check(context->forward_input_or_allocate_output({operand.overwrites}, operand.name, shape,
                                                         &output));
       } else {

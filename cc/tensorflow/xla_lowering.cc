@@ -59,7 +59,12 @@ class XlaOp : public tf::XlaOpKernel {
       operand_shapes.push_back(row_major(input.dtype, input.shape));
     }
     call.infer();
-    for (const Tensor& output : call.outputs) {
+    std::vector<std::pair<xla::ShapeIndex, std::pair<int64_t, xla::ShapeIndex>>> aliases;
+    for (size_t i = 0; i < call.outputs.size(); ++i) {
+      const Tensor& output = call.outputs[i];
+      if (const int updated = call.updated_input(i); updated >= 0) {
+        aliases.push_back({{int64_t(result_shapes.size())}, {updated, {}}});
+      }
       if (output.present) result_shapes.push_back(row_major(output.dtype, output.shape));
     }
     result_shapes.push_back(row_major(DType::kUInt8, {int64_t(call.workspace_bytes(platform_))}));
@@ -67,8 +72,8 @@ class XlaOp : public tf::XlaOpKernel {
     const xla::XlaOp results = xla::CustomCallWithLayout(
         context->builder(), ffi_target(call.kernel), operands,
         xla::ShapeUtil::MakeTupleShape(result_shapes), operand_shapes, backend_config(call),
-        /*has_side_effect=*/false, /*output_operand_aliasing=*/{}, /*literal=*/nullptr,
-        xla::SCHEDULE_NONE, xla::API_VERSION_TYPED_FFI);
+        /*has_side_effect=*/false, aliases, /*literal=*/nullptr, xla::SCHEDULE_NONE,
+        xla::API_VERSION_TYPED_FFI);
     for (size_t i = 0, produced = 0; i < call.outputs.size(); ++i) {
       const Tensor& output = call.outputs[i];
       if (output.present) {

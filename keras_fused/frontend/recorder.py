@@ -14,7 +14,7 @@ import keras
 from keras import KerasTensor, ops, tree
 
 from keras_fused import arguments
-from keras_fused.frontend import hooks, kinds, source, spellings, symbols
+from keras_fused.frontend import hooks, kinds, source, spellings, symbols, understanding
 from keras_fused.frontend.opaque import Inspection, Sample, inspect_call, unwrapped_call
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.recording import Invocation, Recording
@@ -221,7 +221,7 @@ class Recorder:
     def _closed(self, call: Invocation, reason: str) -> Any:
         """Records a layer that is skipped, or one that cannot be seen into."""
         self.recording.name = self.prefix + call.op.name
-        kind = spellings.kind_of(call.op) or "notable" * self.options.skips(call.op)
+        kind = understanding.kind_of(call.op) or "notable" * self.options.skips(call.op)
         return self._opaque(call, self._inspect(call), reason, kind)
 
     def _inspect(self, call: Invocation) -> Inspection:
@@ -232,12 +232,12 @@ class Recorder:
     def _add(self, call: Invocation, training: Any, shape: Any, inspect: Any) -> Any:
         mark = self.recording.mark()
         try:
-            values = spellings.spell(self.recording, *call[:3], training, shape)
+            values = understanding.spell(self.recording, *call[:3], training, shape)
         except spellings.NotUnderstood as error:
             self.recording.forget(mark)
             found = inspect()
             self.recording.closed += found.samples
-            return self._opaque(call, found, str(error), spellings.kind_of(call.op))
+            return self._opaque(call, found, str(error), understanding.kind_of(call.op))
         outputs = tree.map_structure(lambda x: Symbol(x, self), values)
         self.recording.add_call(mark, call, outputs)
         return outputs

@@ -18,6 +18,13 @@ _KNOWN_FUNCTIONS = {
     keras.activations.leaky_relu: Function(slope=0.2),
     keras.activations.silu: SILU,
     keras.activations.hard_silu: Function("hard_silu"),
+    keras.activations.elu: Function("elu", 1.0),
+    keras.activations.gelu: Function("gelu"),
+    keras.activations.selu: Function("selu"),
+    keras.activations.mish: Function("mish"),
+    keras.activations.sigmoid: Function("sigmoid"),
+    keras.activations.tanh: Function("tanh"),
+    keras.activations.hard_sigmoid: Function("hard_sigmoid"),
 }
 
 

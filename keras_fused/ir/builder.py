@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Cast, Conv, Moments, Node, Norm, Pad, Pool, Value
+from keras_fused.ir.nodes import Cast, Conv, Moments, Node, Norm, Pad, Pool, Upsample, Value
 from keras_fused.ir.settings import Window
 
 N = TypeVar("N", bound=Node)
@@ -23,6 +23,9 @@ class _Unknown:
 
     def __add__(self, count: int) -> "_Unknown":
         return _Unknown(self.origin, self.offset + count * self.divisor, self.divisor)
+
+    def __mul__(self, factor: int) -> "_Unknown":
+        return _Unknown((self, factor))
 
     def __floordiv__(self, stride: int) -> "_Unknown":
         return _Unknown(self.origin, self.offset, self.divisor * stride)
@@ -109,8 +112,14 @@ class Builder:
         settings = {"kernel": kernel, "window": window, "depthwise": depthwise}
         return self.node(Conv, [x], [y], axis=axis, **settings).output
 
-    def pool(self, x: Value, axis: int, window: Window) -> Value:
-        return self.node(Pool, [x], [self._slid(x, axis, window)], axis=axis, window=window).output
+    def pool(self, x: Value, axis: int, window: Window, average: bool = False) -> Value:
+        y = self._slid(x, axis, window)
+        return self.node(Pool, [x], [y], axis=axis, window=window, average=average).output
+
+    def upsample(self, x: Value, axis: int, sizes: tuple[int, ...]) -> Value:
+        spatial = zip((i for i in range(1, len(x.shape)) if i != axis), sizes, strict=True)
+        lengths = {i: self.sizes(x)[i] * size for i, size in spatial}
+        return self.node(Upsample, [x], [self.resized(x, lengths)], axis=axis, sizes=sizes).output
 
     def pad(self, x: Value, axis: int, zeros: Sequence[tuple[int, int]]) -> Value:
         y = self._slid(x, axis, Window.of([1] * len(zeros), 1, tuple(zeros)))

@@ -120,6 +120,28 @@ class Multiply(Node):
     """Their product."""
 
 
+class Scale(Node):
+    """A tensor times a gate, which has one number for each channel of each sample."""
+
+    axis: int
+
+
+class Dropout(Node):
+    """An active dropout. Its mask has `noise_shape`, in which `None` is the input's size.
+
+    `seed` holds the generator's two words, of `seed_dtype`, in 16-bit pieces.
+    """
+
+    rate: float
+    noise_shape: Shape
+    seed: Value
+    seed_dtype: str
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.seed]
+
+
 class Pad(Node):
     """Zeros around the spatial axes."""
 
@@ -128,10 +150,24 @@ class Pad(Node):
 
 
 class Pool(Node):
-    """A max-pool. Explicit padding in its window is zeros, as from a `Pad`."""
+    """The largest or the average in each window. Explicit padding is zeros, as from a `Pad`."""
 
     axis: int
     window: Window
+    average: bool = False
+
+
+class Mean(Node):
+    """The mean of each channel of each sample. The output may keep the other axes, of size 1."""
+
+    axis: int
+
+
+class Upsample(Node):
+    """Repeats each pixel along the spatial axes."""
+
+    axis: int
+    sizes: tuple[int, ...]
 
 
 class Concat(Node):

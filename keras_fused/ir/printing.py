@@ -20,7 +20,7 @@ _DTYPES = {
     "float64": ("f64", 8),
 }
 _WRAPPER = textwrap.TextWrapper(100, "stock: ", " " * 7)
-_SHOWN_SETTINGS = ("window", "form", "strides", "groups")
+_SHOWN_SETTINGS = ("window", "form", "strides", "groups", "into_start", "grad_start", "x_width")
 _GENERATIONS = {"hopper": "wgmma", "turing": "sm75"}
 
 
@@ -35,9 +35,19 @@ def bytes_of(values: Iterable[Value]) -> int:
 
 
 def bytes_moved(call: Call) -> int:
-    """Counts each operand and result once. A reshape moves nothing."""
-    read = [x for name, x in call.operands.items() if name != "like"]
-    return 0 if call.name == "reshape" else bytes_of([*read, *call.results.values()])
+    """Counts each operand and result once, and of a slice only its channels."""
+    if call.name == "reshape":
+        return 0
+    read = {name: x for name, x in call.operands.items() if name != "like"}
+    if call.name == "columns":
+        return 2 * bytes_of(call.results.values())
+    if call.name == "Activate":  # which leaves the rest of `into` alone
+        read.pop("into", None)
+    sliced = {name for name in read if f"{name}_start" in call.settings}
+    sliced |= {"out", "total"} if "into_start" in call.settings else set()
+    width = call.settings.get("x_width") or (read["norm"].shape[-1] if sliced else 0)
+    tensors = {x: name in sliced for name, x in (read | call.results).items()}
+    return bytes_of(x.like((*x.shape[:-1], width)) if cut else x for x, cut in tensors.items())
 
 
 def describe(plan: Plan) -> str:

@@ -52,6 +52,13 @@ class Window(NamedTuple):
         """Whether no window is all padding, as the kernels require."""
         return all(max(zeros) < size for zeros, size in zip(self.zeros, self.size, strict=True))
 
+    def tiles(self, lengths: Sequence[int | None]) -> bool:
+        """Returns whether the windows lie side by side, with no padding in any."""
+        fits = all(n and n % size == 0 for n, size in zip(lengths, self.size, strict=True))
+        return self.size == self.strides and (
+            fits if self.padding == "same" else not self.has_zeros
+        )
+
     def positions(self, axis: int, length: Any) -> Any:
         """Returns how many windows fit along a spatial axis, whose length may be a tensor."""
         size, stride, zeros = self.spans[axis], self.strides[axis], self.zeros[axis]
@@ -114,8 +121,17 @@ class Window(NamedTuple):
         return f"{size} by {strides}" + " transposed" * self.transposed
 
 
+# In the order of cc/kernels/norm/norm.h, and then of cc/kernels/graph/functions.h.
+_BASIC_KINDS = ("rectifier", "silu", "hard_silu")
+_SMOOTH_KINDS = ("gelu", "tanh_gelu", "elu", "selu", "mish", "sigmoid", "tanh", "hard_sigmoid")
+KINDS = _BASIC_KINDS + _SMOOTH_KINDS
+
+
 class Function(NamedTuple):
-    """An activation that the kernels know. A rectifier has `slope` below 0, and a `ceiling`."""
+    """An activation that the kernels know.
+
+    A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`.
+    """
 
     kind: str = "rectifier"
     slope: float = 0.0
@@ -125,12 +141,21 @@ class Function(NamedTuple):
     def is_rectifier(self) -> bool:
         return self.kind == "rectifier"
 
-    def rectifier_attributes(self) -> dict[str, float]:
-        return {"slope": self.slope, "ceiling": self.ceiling}
+    @property
+    def rises(self) -> bool:
+        """Whether it is a rectifier that never falls, so that its output tells its slope."""
+        return self.is_rectifier and self.slope >= 0
+
+    @property
+    def is_basic(self) -> bool:
+        """Whether the convolution kernels know it too."""
+        return self.kind in _BASIC_KINDS
+
+    def rectifier_attributes(self, prefix: str = "") -> dict[str, float]:
+        return {f"{prefix}slope": self.slope, f"{prefix}ceiling": self.ceiling}
 
     def attributes(self) -> dict[str, float]:
-        kind = ("rectifier", "silu", "hard_silu").index(self.kind)
-        return {"activation": kind, **self.rectifier_attributes()}
+        return {"activation": KINDS.index(self.kind), **self.rectifier_attributes()}
 
 
 RELU = Function()

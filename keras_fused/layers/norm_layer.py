@@ -51,8 +51,12 @@ class NormLayer(FusedLayer):
         return norm
 
     def _build_activation(self, activation: Any, shape: Shape) -> Any:
-        """Returns a copy of a layer that the kernels lack, so that each use has its own weights."""
-        if not isinstance(activation, keras.layers.Layer) or stock.known_activation(activation):
+        """Returns a copy of any but a basic activation layer, so that each use has its own weights.
+
+        Saved files have a place for each copy.
+        """
+        known = stock.known_activation(activation)
+        if not isinstance(activation, keras.layers.Layer) or (known and known.is_basic):
             return activation
         name = f"{activation.name}_{len(self.weights)}"
         copy = type(activation).from_config(activation.get_config() | self._for_sublayer(name))

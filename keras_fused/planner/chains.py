@@ -1,85 +1,87 @@
-"""The rule for chains: units in a row, each of which reads the one before it."""
+"""The rule for chains: units and links whose outputs, but for the last, nothing else reads."""
 
+import collections
 import functools
 from collections.abc import Iterator, Sequence, Set
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Conv, Node, Pool, Value
+from keras_fused.ir.nodes import Activation, Conv, Node, Pool, Value
 from keras_fused.ir.plan import Left
 from keras_fused.planner import gains, layout
 from keras_fused.planner.gradient import Gradient, skipping, subsample
+from keras_fused.planner.links import Link, Step, find_links
 from keras_fused.planner.program import XLA_IS_AS_FAST, Match, Passes, Program
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit, find_units
 
 
 def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Left]:
-    """Yields the longest chains that are safe, and that gain."""
-    units = find_units(graph, target.insist)
-    is_idle = gains.idleness(graph, target, units)
-    pending = _runs(graph, units)
+    """Yields the largest chains that are safe, and that gain."""
+    steps = _steps(graph, target)
+    judge = gains.Gains(graph, target, steps)
+    pending = _chains(graph, steps)
     while pending:
-        for chain in _closed_pieces(graph, pending.pop()):
-            kept = chain if target.insist else gains.trimmed(chain, is_idle)
-            if kept != chain:
-                pending += [kept] if kept else []
-                stays = {node for unit in kept for node in unit.nodes}
-                for unit in chain:
-                    rest = graph.ordered(*(node for node in unit.nodes if node not in stays))
-                    if rest and unit.main.norm:
-                        yield Left(rest, XLA_IS_AS_FAST)
-            elif target.insist or gains.beats_onednn(chain, target):
-                yield _match(graph, chain)
-            else:
-                yield Left(_match(graph, chain).nodes, gains.ONEDNN_IS_AS_FAST)
-
-
-def _runs(graph: Graph, units: Sequence[Unit]) -> list[list[Unit]]:
-    """Puts each unit behind the one whose output it takes, if no other has that place."""
-    runs: list[list[Unit]] = []
-    open_runs: dict[Value, tuple[list[Unit], float]] = {}
-    for unit in units:
-        run, deadline = open_runs.get(unit.main.source, ([], 0))
-        if run and run[-1].main.axis == unit.main.axis and graph.positions[unit.anchor] < deadline:
-            del open_runs[unit.main.source]
-            deadline = min(deadline, graph.deadline(unit.nodes))
+        chain = pending.pop()
+        kept = chain if target.insist else judge.trimmed(chain)
+        if kept != chain:
+            pending += _chains(graph, kept)
+            stays = {node for step in kept for node in step.nodes}
+            for step in chain:
+                rest = graph.ordered(*(node for node in step.nodes if node not in stays))
+                if rest and isinstance(step, Unit) and step.main.norm:
+                    yield Left(rest, XLA_IS_AS_FAST)
+        elif target.insist or gains.beats_onednn(chain, target):
+            yield _match(graph, chain)
         else:
-            runs.append(run := [])
-            deadline = graph.deadline(unit.nodes)
-        run.append(unit)
-        if not unit.pool:
-            open_runs[unit.output] = run, deadline
-    return runs
+            yield Left(_match(graph, chain).nodes, gains.ONEDNN_IS_AS_FAST)
 
 
-def _closed_pieces(graph: Graph, run: list[Unit]) -> Iterator[list[Unit]]:
-    """Cuts a run after each unit whose output is read outside the rest of its piece."""
-    end = len(run)
-    inside: set[Node | None] = set()
-    for index in range(len(run) - 1, 0, -1):
-        inside.update(run[index].nodes)
-        if not inside.issuperset(graph.readers[run[index - 1].output]):
-            yield run[index:end]
-            end, inside = index, set()
-    yield run[:end]
+def _steps(graph: Graph, target: Target) -> list[Step]:
+    """Returns the units and links in the order of their anchors."""
+    units = find_units(graph, target.insist)
+    links = [] if target.insist else find_links(graph, target, units)
+    # The small convolutions of a squeeze-and-excite step are part of that.
+    linked = {node for link in links for node in link.nodes}
+    steps: list[Step] = [*links, *(unit for unit in units if linked.isdisjoint(unit.nodes))]
+    return sorted(steps, key=lambda step: graph.positions[step.anchor])
 
 
-def _match(graph: Graph, chain: list[Unit]) -> Match:
+def _chains(graph: Graph, steps: Sequence[Step]) -> list[list[Step]]:
+    """From the last step on, puts each in the chain that holds all its readers, if there is one."""
+    chains: dict[Step, list[Step]] = {}  # by their last step, and so far backward
+    lasts: dict[Node | None, Step] = {}
+    for step in reversed(steps):
+        ends = {lasts.get(node) for x in step.outputs for node in graph.readers[x]}
+        last = ends.pop() if len(ends) == 1 and not step.ends_a_chain else None
+        in_time = last and graph.positions[last.anchor] < graph.deadline(step.nodes)
+        last = last if last and in_time and last.axis == step.axis else step
+        chains.setdefault(last, []).append(step)
+        lasts |= dict.fromkeys(step.nodes, last)
+    return [chain[::-1] for chain in chains.values()]
+
+
+def _match(graph: Graph, chain: list[Step]) -> Match:
     def is_first_half(conv: Conv) -> bool:
         after = graph.after(conv.output)
         halves = isinstance(after, Conv) and after.name == conv.name and not after.depthwise
         return halves and conv.depthwise
 
-    branches = [branch for unit in chain for branch in unit.branches]
-    counts = {
-        "convolution": sum(bool(each.conv and not is_first_half(each.conv)) for each in branches),
-        "batch norm": sum(bool(each.norm) for each in branches),
-        "sum": len(branches) - len(chain),
-        "activation": sum(bool(unit.activation) for unit in chain),
-        "max-pool": sum(bool(unit.pool) for unit in chain),
-    }
+    units = [step for step in chain if isinstance(step, Unit)]
+    links = [step for step in chain if isinstance(step, Link)]
+    branches = [branch for unit in units for branch in unit.branches]
+    counts = collections.Counter(
+        {
+            "convolution": sum(bool(b.conv and not is_first_half(b.conv)) for b in branches),
+            "batch norm": sum(bool(each.norm) for each in branches),
+            "sum": len(branches) - len(units),
+            "activation": sum(bool(unit.activation) for unit in units),
+            "max-pool": sum(bool(unit.pool) for unit in units),
+        }
+    )
+    counts.update(link.kind for link in links)
+    counts["activation"] += sum(isinstance(link.nodes[-1], Activation) for link in links)
     pattern = ", ".join(f"{n} {name}s" if n > 1 else name for name, n in counts.items() if n)
-    nodes = graph.ordered(*(node for unit in chain for node in unit.nodes))
+    nodes = graph.ordered(*(node for step in chain for node in step.nodes))
     return Match(pattern, nodes, functools.partial(layout.lower, chain), chain[-1].anchor)
 
 
@@ -90,7 +92,13 @@ def find_subsamples(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[
     """
     for node in graph.nodes:
         is_read = node.outputs and graph.after(node.output) in taken
-        if isinstance(node, Pool) and node.window.is_pointwise and node.axis == 3 and is_read:
+        is_slice = isinstance(node, Pool) and node.window.is_pointwise and not node.average
+        if (
+            isinstance(node, Pool)
+            and is_slice
+            and is_read
+            and (node.axis, len(node.input.shape)) == (3, 4)
+        ):
             yield Match("max-pool as a slice", (node,), functools.partial(_lower_subsample, node))
 
 

@@ -1,34 +1,14 @@
 """Who computes a branch's convolution: our kernels, the backend, or nobody."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.gradient import Backflow, Gradient, skipping, subsample
+from keras_fused.ir.settings import LINEAR
+from keras_fused.planner.backflows import Backflow
+from keras_fused.planner.gradient import Gradient, skipping, subsample
 from keras_fused.planner.program import Program, Results
+from keras_fused.planner.sources import Source, ones_for, table_for, vector_for, with_width
 from keras_fused.planner.units import Branch
-
-
-class Source(NamedTuple):
-    """What a branch reads: `function(table(x))`.
-
-    If it is `pending`, the convolution computes that as it loads. Otherwise it is `x` itself.
-    """
-
-    x: Value
-    table: Value | None = None
-    function: Function = LINEAR
-    pending: bool = False
-
-
-def vector_for(x: Value) -> Value:
-    """Returns a new value with a number for each of a tensor's channels."""
-    return Value(x.shape[-1:], x.wide)
-
-
-def table_for(x: Value) -> Value:
-    """Returns a new value for the six per-channel constants that stand for a batch norm."""
-    return Value((6, x.shape[-1]), x.wide)
 
 
 class Convolver:
@@ -116,18 +96,25 @@ class MatrixConvolver(_Windowed):
     def _input(self, x: Value) -> dict[str, Any]:
         if self.source.pending:
             settings = self.source.function.rectifier_attributes()
+            if columns := self.source.columns:
+                settings |= {"x_start": columns.start, "x_width": len(columns)}
             return {"x": self.x, "x_norm": self.source.table, **settings}
         pixels = self.pixels if x is self.x else subsample(self.program, x, self.window.strides)
         return {"x": pixels}
 
     def product(self, **source: Value) -> Gradient:
         """Returns the input gradient that these operands multiply out to."""
-        return Gradient(self.program, self.pixels, source, skipping(self.window.strides))
+        like = with_width(self.pixels, self.matrix.shape[0])
+        return Gradient(self.program, like, source, skipping(self.window.strides))
 
     def as_kernel(self, matrix: Value) -> dict[Value, Value]:
         return {self.conv.kernel: self.program.reshape(matrix, self.kernel.shape)}
 
     def forward(self) -> None:
+        if self.source.pending:  # of the products, only the one that measures has a prologue
+            ones = ones_for(self.program, self.y)
+            self.measure(gamma=ones, beta=ones, epsilon=1.0)
+            return
         linear = LINEAR.rectifier_attributes()
         self.program.multiply("Project", self.y, x=self.pixels, weight=self.matrix, **linear)
 

@@ -1,29 +1,24 @@
 """The direct route: each convolution's output is written, measured, and then normalised."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.convolvers import Convolver, Source, vector_for
-from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
+from keras_fused.planner.convolvers import Convolver
+from keras_fused.planner.gathered import Gathered
+from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
+from keras_fused.planner.sources import Source, vector_for
 from keras_fused.planner.units import Unit
 from keras_fused.planner.windowed import WindowConvolver
 
-# Who applies a unit's batch norm and activation: a kernel of its own, the convolution that reads
-# it, or XLA, which merges it into whatever follows the chain. A "loader" is a reader that is to
-# apply them only if the unit's own convolution cannot.
-Writer = Literal["kernel", "reader", "loader", "xla"]
-
-
-class Unwound(NamedTuple):
-    """A unit's backward pass down to its convolutions."""
-
-    backflows: list[Backflow]  # one for each branch
-    gradients: dict[Value, Value]  # of the weights but the kernels
-    output: Value  # the unit's forward output, kept or rebuilt
+# Who applies a unit's batch norm and activation: a kernel of its own, the convolution or the links
+# that read it, or XLA, which merges it into whatever follows the chain. A "loader" is a reader that
+# is to apply them only if the unit's own convolution cannot.
+Writer = Literal["kernel", "reader", "loader", "links", "xla"]
 
 
 class Direct:
@@ -43,7 +38,7 @@ class Direct:
         self.floor: Value | None = None
         main = convolvers[0]
         # A known table rides in a window's epilogue, and a backward pass then convolves again.
-        is_known = not (unit.main.measures or unit.is_raw or unit.pool)
+        is_known = not (unit.main.measures or unit.is_raw or unit.pool) and unit.function.is_basic
         self.is_lean = program.target.lean and is_known and isinstance(main, WindowConvolver)
         for convolver, normalizer in self.branches:
             if normalizer.takes_moments:
@@ -54,6 +49,7 @@ class Direct:
                 normalizer.prepare(convolver.y)
         self.y, table = main.y, normalizers[0].table
         self.operands: dict[str, Any] = {"x": self.y, "norm": table}
+        self.view = Source(self.y, table, self.function, pending=True)
         if unit.shortcut:
             self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
         if unit.is_raw:
@@ -61,21 +57,27 @@ class Direct:
         elif self.is_lean and isinstance(main, WindowConvolver):
             operands = self.operands | self.function.attributes()
             self.result = Source(main.normalize(**{k: x for k, x in operands.items() if k != "x"}))
-        elif writer in ("reader", "loader"):
-            self.result = Source(self.y, table, self.function, pending=True)
+        elif writer in ("reader", "loader", "links"):
+            self.result = self.view
         elif self.pool:
             self.result = Source(self._pooled())
         elif writer == "xla" and not unit.shortcut:
             out = program.call("normalize", self.y.like(), **self.operands, function=self.function)
             self.result = Source(out)
-        else:
+        elif unit.shortcut:
             operands = self.operands | self.function.attributes()
             self.result = Source(program.call("Normalize", self.y.like(), **operands))
+        else:
+            self.result = Source(self.view.written(program))
 
     @property
     def like(self) -> Value:
         """A kept tensor with the shape of the unit's output."""
         return self.y if self.dropped else self.result.x
+
+    @property
+    def can_drop(self) -> bool:
+        return self.function.is_basic and not (self.is_raw or self.is_lean)
 
     def _pooled(self) -> Value:
         assert self.pool
@@ -95,15 +97,19 @@ class Direct:
         results = {"out": out} | ({} if only_out else {"winners": self.winners, "taps": self.taps})
         self.program.call("NormalizePool", results, **self.operands, **settings, only_out=only_out)
 
-    def unwind(self, gradient: Gradient) -> Unwound:
+    def unwind(self, gradient: AnyGradient) -> Unwound:
         """Takes the output's gradient back through the pool, the activation and the batch norms."""
         program, output = self.program, self.result.x
         if self.is_raw:
-            return Unwound([self.branches[0][0].backward(gradient.gated())], {}, output)
+            return Unwound([self.branches[0][0].backward(gradient.gated())], {})
         if self.is_lean:
             self.branches[0][0].forward()
         if self.pool and program.target.lean:
             self._pick(self.winners.like())
+        if isinstance(gradient, Gathered) or not self.function.is_basic:
+            if len(self.branches) == 1 and not self.pool:
+                return self._gathered(Gathered.of(gradient).before_a_view())
+            gradient = Gradient.of(program, gradient.gated())
         if gradient.sums:
             grad_gamma, grad_beta = gradient.sums
             return self._through_norms(gradient.gated(), LINEAR, [grad_gamma], grad_beta)
@@ -128,7 +134,24 @@ class Direct:
         function = self.function if gates_twice else LINEAR
         grad_gammas = [sums["grad_gamma"], sums.get("grad_gamma2", sums["grad_gamma"])]
         unwound = self._through_norms(grad, function, grad_gammas, sums["grad_beta"])
-        return unwound._replace(output=sums.get("activated", output))
+        return unwound._replace(rebuilt=sums.get("activated"))
+
+    def _gathered(self, gradient: Gathered) -> Unwound:
+        """The same for a gradient that is never written."""
+        (convolver, normalizer), sums = self.branches[0], gradient.summed(self.view)
+        shared = normalizer.shared(*sums) if normalizer.branch.measures else None
+        return Unwound(
+            [self._onward(convolver, gradient.through(self.view, shared))],
+            normalizer.gradients(*sums),
+        )
+
+    def _onward(self, convolver: Convolver, gradient: Gathered) -> Backflow:
+        """Without a convolution, the step before the unit can do more in the same pass."""
+        return (
+            Backflow.of(gradient)
+            if type(convolver) is Convolver
+            else convolver.backward(gradient.gated())
+        )
 
     def _merges(self, convolver: Convolver) -> bool:
         """Whether the convolution's backward kernel also goes through the batch norm."""
@@ -137,7 +160,7 @@ class Direct:
     def _through_norms(
         self, grad: Value, function: Function, grad_gammas: Sequence[Value], grad_beta: Value
     ) -> Unwound:
-        unwound = Unwound([], {}, self.result.x)
+        unwound = Unwound([], {})
         for (convolver, normalizer), grad_gamma in zip(self.branches, grad_gammas, strict=False):
             norm: dict[str, Any] = {"norm": normalizer.table}
             if normalizer.branch.measures:
@@ -157,5 +180,8 @@ class Direct:
         if self.pool:
             norm |= {"taps": self.taps, **self.pool.attributes()}
             return convolver.backward(call("NormalizePoolGrad", y.like(), gated=grad, x=y, **norm))
-        norm |= function.attributes()
-        return convolver.backward(call("NormalizeGrad", y.like(), grad=grad, x=y, **norm))
+        view = Source(y, norm["norm"], function, pending=True)
+        sums = (norm["grad_gamma"], norm["grad_beta"]) if "grad_gamma" in norm else None
+        return self._onward(
+            convolver, Gathered.reading(self.program, Source(grad)).through(view, sums)
+        )

@@ -11,11 +11,11 @@ from typing import Any
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.printing import nominal_shape
 from keras_fused.ir.settings import LINEAR, Function
-from keras_fused.planner.convolvers import Convolver, MatrixConvolver, Source, table_for, vector_for
-from keras_fused.planner.direct import Unwound
-from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
+from keras_fused.planner.convolvers import Convolver, MatrixConvolver
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
+from keras_fused.planner.sources import Source, table_for, vector_for
 from keras_fused.planner.units import Unit
 
 # The per-channel algebra grows with the square of the input's width, and what folding saves grows
@@ -31,7 +31,7 @@ def serves(unit: Unit, function: Function, convolvers: Sequence[Convolver]) -> b
     for index, (branch, convolver) in enumerate(zip(unit.branches, convolvers, strict=True)):
         if index and not branch.nodes:
             continue
-        if not isinstance(convolver, MatrixConvolver):
+        if not isinstance(convolver, MatrixConvolver) or convolver.source.pending:
             return False
         if branch.measures and not _worth_moments(convolver, must_widen=index == 0):
             return False
@@ -124,10 +124,10 @@ class Folded:
         results = {"out": out} | ({"mask": mask} if mask else {})
         self.program.multiply("Project", results, **self.operands, want_mask=bool(mask))
 
-    def unwind(self, gradient: Gradient) -> Unwound:
+    def unwind(self, gradient: AnyGradient) -> Unwound:
         if self.mask and self.program.target.lean:
             self._project(self.like.like(), self.mask)
-        grad, unwound = gradient.gated(self.mask, self.function), Unwound([], {}, self.like)
+        grad, unwound = gradient.gated(self.mask, self.function), Unwound([], {})
         through = Backflow.through(self.program, grad)
         for fold in self.folds:
             backflow, found = fold.backward(grad) if fold else (through, {})

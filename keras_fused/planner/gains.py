@@ -1,10 +1,11 @@
-"""Which units of a chain are faster in the kernels than in stock layers, as measured."""
+"""Which steps of a chain are faster in the kernels than in stock layers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Multiply, Opaque
+from keras_fused.ir.nodes import Activation, Multiply, Node, Opaque, Scale, Value
 from keras_fused.planner.choice import choose
+from keras_fused.planner.links import Link, Step
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit
 from keras_fused.planner.windowed import WindowConvolver
@@ -15,19 +16,98 @@ ONEDNN_IS_AS_FAST = (
 )
 
 
-def idleness(graph: Graph, target: Target, units: Sequence[Unit]) -> Callable[[Unit], bool]:
-    """Returns whether a unit, at the end of a chain, keeps XLA from as many passes as it saves."""
-    by_output = {unit.output: unit for unit in units}
-    gaining = set()
-    for unit in units:
-        first = by_output.get(unit.main.source)
-        first = first if first and _is_separable(first, unit) else unit
-        if unit.main.norm and first.main.slides:
-            gaining |= {first, unit}
-            # A depthwise kernel applies whatever comes before it as it loads.
-            if first.main.source in by_output and graph.after(first.main.source):
-                gaining.add(by_output[first.main.source])
-    return lambda unit: target.xla and unit not in gaining and not _beats_xla(graph, target, unit)
+class Gains:
+    """Judges the steps at the ends of a chain. Those between two that gain are always taken."""
+
+    def __init__(self, graph: Graph, target: Target, steps: Sequence[Step]) -> None:
+        self.graph, self.target = graph, target
+        self.units = {step.output: step for step in steps if isinstance(step, Unit)}
+        self.linked = {node for step in steps if isinstance(step, Link) for node in step.nodes}
+        self.around_depthwise = set()
+        for unit in self.units.values():
+            first = self.units.get(unit.main.source)
+            first = first if first and _is_separable(first, unit) else unit
+            if unit.main.norm and first.main.slides:
+                self.around_depthwise |= {first, unit}
+                # A depthwise kernel applies whatever comes before it as it loads.
+                if first.main.source in self.units and graph.after(first.main.source):
+                    self.around_depthwise.add(self.units[first.main.source])
+
+    def trimmed(self, chain: list[Step]) -> list[Step]:
+        """Returns a chain without its first steps that gain nothing, or else without its last."""
+        readers = {step.main.source: step for step in chain if isinstance(step, Unit)}
+        kept: list[Step] = []
+        made: set[Value] = set()
+        for step in chain:
+            if not made.isdisjoint(step.inputs) or self._starts(step, readers.get(step.outputs[0])):
+                kept.append(step)
+                made.update(step.outputs)
+        if kept == chain and not self._ends(last := kept[-1]):
+            kept.pop()
+            # Ending in a bare convolution lets the chain drop the tensor that it reads.
+            if isinstance(last, Unit) and last.main.conv and not (last.main.bias or last.is_raw):
+                kept.append(Unit(last.main._replace(norm=None)))
+        return kept
+
+    def _starts(self, step: Step, reader: Unit | None = None) -> bool:
+        """A convolution is worth starting with only for a batch norm after it."""
+        if isinstance(step, Link):
+            return False
+        if step.main.norm or step.pool:
+            return self._gains(step)
+        if reader and step.activation and reader.main.norm and not reader.main.conv:
+            return self._gains(reader) or self._is_in_a_window_kernel(step)
+        return bool(reader and _is_separable(step, reader) and self._starts(reader))
+
+    def _ends(self, step: Step) -> bool:
+        if isinstance(step, Unit):
+            # A bias or an activation would cost any other convolution a pass of its own.
+            main = step.main
+            return bool(main.norm or main.is_pointwise or step.pool or step.is_raw) and self._gains(
+                step
+            )
+        if step.kind in ("dropout", "global pool"):  # which save a pass only behind a batch norm
+            unit = self.units.get(step.inputs[0])
+            return bool(unit and unit.main.norm and not unit.shortcut)
+        return step.kind not in (
+            "split",
+            "subsampling",
+            "upsampling",
+        )  # which XLA merges into their readers
+
+    def _gains(self, unit: Unit) -> bool:
+        """Returns whether a unit saves more passes than it keeps XLA from saving."""
+        main, target = unit.main, self.target
+        if not target.xla or unit.pool or unit in self.around_depthwise:
+            return True
+        folds = main.is_pointwise and unit.function.is_rectifier
+        if folds and target.gains_by_multiplying(main.source.dtype, *main.widths):
+            return True
+        if main.norm and self._is_in_a_window_kernel(unit):
+            return True
+        if main.conv and len(main.window.size) == 3:
+            return (
+                False  # XLA's convolution wants its channels first, and so a transpose on each side
+            )
+        if not (main.measures if main.norm else target.training):
+            return False  # XLA too applies frozen statistics in one pass
+        readers = (node for node in self.graph.readers[unit.output] if node not in self.linked)
+        return not any(_absorbs(node, unit) for node in readers)
+
+    def _is_in_a_window_kernel(self, unit: Unit) -> bool:
+        conv = unit.main.conv
+        return conv is not None and choose(self.target, unit.main, conv.kernel) is WindowConvolver
+
+
+def _absorbs(reader: Node | None, unit: Unit) -> bool:
+    """XLA would apply a batch norm within a gate, or an activation that the unit could not take."""
+    kind = reader.kind if isinstance(reader, Opaque) else ""
+    activates = kind == "activation" or isinstance(reader, Activation)
+    return (
+        kind == "product"
+        or isinstance(reader, Multiply | Scale)
+        or (activates and not unit.activation)
+    )
 
 
 def _is_separable(first: Unit, second: Unit) -> bool:
@@ -35,44 +115,8 @@ def _is_separable(first: Unit, second: Unit) -> bool:
     return depthwise and first.is_raw and second.main.is_pointwise
 
 
-def _beats_xla(graph: Graph, target: Target, unit: Unit) -> bool:
-    main = unit.main
-    if unit.pool:
-        return True
-    folds = main.is_pointwise and unit.function.is_rectifier
-    if folds and target.gains_by_multiplying(main.source.dtype, *main.widths):
-        return True
-    if main.norm and main.conv and choose(target, main, main.conv.kernel) is WindowConvolver:
-        return True
-    if main.conv and len(main.window.size) == 3:
-        return False  # XLA's convolution wants its channels first, and so a transpose on each side
-    if not (main.measures if main.norm else target.training):
-        return False  # XLA too applies frozen statistics in one pass
-    # XLA would apply the batch norm within a gate or an activation that the kernels lack.
-    readers = graph.readers[unit.output]
-    kinds = {node.kind for node in readers if isinstance(node, Opaque)}
-    gated = "product" in kinds or any(isinstance(node, Multiply) for node in readers)
-    return not gated and (bool(unit.activation) or "activation" not in kinds)
-
-
-def trimmed(chain: list[Unit], is_idle: Callable[[Unit], bool]) -> list[Unit]:
-    """Returns a chain without the units at its ends that gain nothing."""
-    # A convolution is worth taking only for the batch norm before or after it.
-    starts = (i for i, u in enumerate(chain) if (u.main.norm or u.pool) and not is_idle(u))
-    start = next(starts, len(chain))
-    if 0 < start < len(chain) and _is_separable(chain[start - 1], chain[start]):
-        start -= 1
-    kept = chain[start:]
-    while kept and is_idle(kept[-1]):
-        main = kept.pop().main
-        # Ending in a bare convolution lets the chain drop the tensor that the convolution reads.
-        if main.norm and main.conv and not main.bias:
-            kept.append(Unit(main._replace(norm=None)))
-    return kept
-
-
-def beats_onednn(chain: Sequence[Unit], target: Target) -> bool:
+def beats_onednn(chain: Sequence[Step], target: Target) -> bool:
     """On a CPU, inference is all arithmetic, but for the depthwise convolutions."""
     if target.training or not target.onednn:
         return True
-    return any(unit.main.measures or unit.main.slides for unit in chain)
+    return any(step.main.measures or step.main.slides for step in chain if isinstance(step, Unit))

@@ -1,8 +1,7 @@
 """A gradient that is not computed yet, so that the kernel which takes it can compute it."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function, Window
@@ -94,19 +93,3 @@ class Gradient:
         if first.strides != other.strides and not halved:
             first, other = first.whole(like), other.whole(like)
         return dataclasses.replace(first, addend=other.gated(), halved=halved)
-
-
-class Backflow(NamedTuple):
-    """The backward pass of a branch's convolution, which waits for the branch's input.
-
-    `to_input` takes any tensor of that shape. `to_kernel` takes the input itself, which may have to
-    be rebuilt first, and returns the gradient by the node's kernel.
-    """
-
-    to_input: Callable[[Value], Gradient]
-    to_kernel: Callable[[Value], dict[Value, Value]] = lambda _: {}
-
-    @classmethod
-    def through(cls, program: Program, grad: Value) -> "Backflow":
-        """Returns that of a branch without a convolution."""
-        return cls(lambda _: Gradient.of(program, grad))

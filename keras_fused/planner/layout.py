@@ -7,8 +7,9 @@ A zero channel has zero weights, so it stays zero.
 from collections.abc import Sequence
 
 from keras_fused.ir.graph import inputs_of
-from keras_fused.ir.nodes import Norm, Value
+from keras_fused.ir.nodes import Value
 from keras_fused.planner import windowed
+from keras_fused.planner.links import Step
 from keras_fused.planner.program import Passes, Program
 from keras_fused.planner.schedule import Schedule
 from keras_fused.planner.target import Target
@@ -18,13 +19,16 @@ _MULTIPLE = 8
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero
 
 
-def lower(units: Sequence[Unit], program: Program) -> Passes:
+def lower(steps: Sequence[Step], program: Program) -> Passes:
     """Adds a chain's forward pass, between the changes of form that it needs."""
-    axis, output = units[0].main.axis, units[-1].output
-    nodes = [node for unit in units for node in unit.nodes]
-    inputs, weights = inputs_of(nodes), [weight for node in nodes for weight in node.weights]
+    (output,), units = steps[-1].outputs, [step for step in steps if isinstance(step, Unit)]
+    # A global pool's output may have fewer axes.
+    axis = -1 if steps[0].axis == len(steps[0].inputs[0].shape) - 1 else steps[0].axis
+    inputs = inputs_of([node for step in steps for node in step.nodes])
+    weights = [weight for unit in units for node in unit.nodes for weight in node.weights]
     widens = _widening_pays(units, program.target)
-    variances = {n.statistics[1] for n in nodes if isinstance(n, Norm) and n.statistics}
+    norms = (branch.norm for unit in units for branch in unit.branches)
+    variances = {norm.statistics[1] for norm in norms if norm and norm.statistics}
 
     def widened(x: Value, axes: int = 1) -> Value:
         shape = (*x.shape[:-axes], *map(_rounded, x.shape[-axes:])) if widens else x.shape
@@ -37,13 +41,13 @@ def lower(units: Sequence[Unit], program: Program) -> Passes:
         return _moved(program, program.resized(x, (*x.shape[:-1], like.shape[axis])), -1, axis)
 
     values = {x: inward(x) for x in inputs} | {w: widened(w, min(len(w.shape), 2)) for w in weights}
-    schedule = Schedule(program, units, values, trimmed=widens)
+    schedule = Schedule(program, steps, values, trimmed=widens)
     results = {x: program.resized(y, x.shape) for x, y in schedule.moments.items()}
 
     def backward(upstream: Value) -> dict[Value, Value]:
         found = schedule.backward({output: inward(upstream)})
         grads = {x: outward(found[x], x) for x in inputs}
-        return grads | {w: program.resized(found[w], w.shape) for w in weights if w in found}
+        return grads | {w: program.resized(g, w.shape) for w, g in found.items() if w not in grads}
 
     return Passes(results | {output: outward(schedule.output, output)}, backward)
 

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.planner.convolvers import table_for
 from keras_fused.planner.program import Program
+from keras_fused.planner.sources import table_for
 from keras_fused.planner.units import Branch
 
 
@@ -73,14 +73,16 @@ class Normalizer:
         self.moments |= {norm.moments.mean: found["mean"], norm.moments.variance: found["variance"]}
         self.table = table
 
-    def shared(self, grad_gamma: Value, grad_beta: Value, drifts: bool = False) -> list[Value]:
+    def shared(
+        self, grad_gamma: Value, grad_beta: Value, drifts: bool = False
+    ) -> tuple[Value, Value]:
         """Returns all replicas' sums, scaled for a kernel that divides by its own rows."""
         if not self.fraction:
-            return [grad_gamma, grad_beta]
+            return grad_gamma, grad_beta
         results = {"grad_gamma": grad_gamma.like(), "grad_beta": grad_beta.like()}
         operands = {"grad_gamma": grad_gamma, "grad_beta": grad_beta, "fraction": self.fraction}
         self.program.call("share", results, **operands, drift=self.drift if drifts else None)
-        return list(results.values())
+        return results["grad_gamma"], results["grad_beta"]
 
     def gradients(self, grad_gamma: Value, grad_beta: Value) -> dict[Value, Value]:
         """Returns the gradients of the branch's weights, but for its kernel."""

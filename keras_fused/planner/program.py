@@ -20,14 +20,24 @@ class Program:
         self.target, self.split = target, split
         self.calls: list[Call] = []
         self.scope = ""
+        self._newer: dict[Value, Value] = {}
 
     def call(self, name: str, results: Results, **arguments: Any) -> Results:
         """Adds a call, and returns its results. An argument that is `None` is left out."""
-        operands = {key: x for key, x in arguments.items() if isinstance(x, Value)}
+        operands = {key: self._newest(x) for key, x in arguments.items() if isinstance(x, Value)}
         settings = {k: v for k, v in arguments.items() if v is not None and k not in operands}
         named: Any = results if isinstance(results, dict) else {"out": results}
         self.calls.append(Call(name, operands, settings, named, self.scope))
         return results
+
+    def supersede(self, old: Value, new: Value) -> None:
+        """Makes later calls read a tensor that has all of an older one, so that none keeps that."""
+        self._newer[old] = new
+
+    def _newest(self, x: Value) -> Value:
+        while x in self._newer:
+            x = self._newer[x]
+        return x
 
     def multiply(self, name: str, results: Results, **arguments: Any) -> Results:
         """Adds a call of a matrix kernel. Each GPU uses the best that it has of these loops."""

@@ -65,8 +65,9 @@ def _why_left(graph: Graph, node: Node) -> str | None:
     if isinstance(after, Bias):
         output = after.output
         after = graph.after(output)
-    if isinstance(after, Activation) and after.name == node.name:
-        return "it has an activation of its own"
+    if isinstance(after, Activation):
+        output = after.output
+        after = graph.after(output)
     readers = graph.readers_past_casts(output)
     norms = [n for n in readers if isinstance(n, Norm) or getattr(n, "kind", "") == "norm"]
     if not norms:

@@ -1,33 +1,49 @@
 """The order in which the kernels compute a chain, forward and backward."""
 
 import collections
-import functools
 from collections.abc import Collection, Mapping, Sequence
 
 from keras_fused.ir.graph import Graph, inputs_of
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.plan import Call, pruned
 from keras_fused.ir.settings import LINEAR
-from keras_fused.planner import folded
+from keras_fused.planner import accumulated, biased, folded, joints, linking
+from keras_fused.planner.accumulated import Accumulated
+from keras_fused.planner.backflows import Backflow, Backflows, Unwound
 from keras_fused.planner.choice import choose
-from keras_fused.planner.convolvers import BackendConvolver, Convolver, MatrixConvolver, Source
+from keras_fused.planner.convolvers import BackendConvolver, Convolver, MatrixConvolver
 from keras_fused.planner.direct import Direct, Writer
-from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.links import Link, Step, Unwind
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
+from keras_fused.planner.sources import Source, Sources
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Branch, Unit, find_units
 from keras_fused.planner.windowed import WindowConvolver, is_stem, widths_of
 
 # Making one adds a unit's forward pass to the program, and leaves its output in `result`.
-Route = Direct | folded.Folded
+Route = Direct | folded.Folded | biased.Biased | Accumulated
+
+_LINKS = {
+    "sum": linking.add,
+    "split": joints.split,
+    "max-pool": linking.pool,
+    "average pool": linking.pool,
+    "subsampling": linking.pick,
+    "global pool": linking.mean,
+    "upsampling": linking.upsample,
+    "dropout": linking.dropout,
+    "squeeze-and-excite": linking.excite,
+}
+# A product repeats its prologue for every 128 columns.
+_WIDEST_WITH_PROLOGUE = 256
 
 
 class Schedule:
     """Making one adds a chain's forward pass to a program.
 
     Args:
-        values: Each input and weight of the chain, in the form that the kernels take.
+        values: Each input, and each weight of a unit, in the form that the kernels take.
         trimmed: Whether the output is going to be sliced.
         drops: Whether to drop a unit's output where that pays, and write it again going backward.
     """
@@ -35,63 +51,107 @@ class Schedule:
     def __init__(
         self,
         program: Program,
-        units: Sequence[Unit],
+        steps: Sequence[Step],
         values: Mapping[Value, Value],
         trimmed: bool = False,
         drops: bool = True,
     ) -> None:
-        self.program, self.units, self.values = program, units, values
-        self.shortcut_sources = {unit.shortcut.source for unit in units if unit.shortcut}
-        self.sources = {x: Source(y) for x, y in values.items()}
-        self.routes: list[Route] = []
+        self.program, self.values, self.trimmed, self.drops = program, values, trimmed, drops
+        self.steps, self.sources = joints.nested(steps), Sources(program)
+        self.sources.update({x: Source(y) for x, y in values.items()})
+        self.joints = joints.Joints(self.sources, self.steps)
+        self.readers: dict[Value, list[Step]] = collections.defaultdict(list)
+        for step in self.steps:
+            for x in step.inputs:
+                self.readers[x].append(step)
+        links = (step for step in self.steps if isinstance(step, Link))
+        self.gated = {link.outputs[0] for link in links if link.kind == "squeeze-and-excite"}
+        self.routes: dict[Value, Route] = {}  # by the unit's output
+        self.unwinds: dict[Step, Unwind] = {}  # of the links
+        self.loaded: set[Value] = set()  # what the convolution that reads it is to finish
         self.moments: dict[Value, Value] = {}  # where those of the batch norms are
-        for unit, reader in zip(units, [*units[1:], None], strict=True):
-            writer = self._writer(unit, reader) if reader else self._last_writer(unit, trimmed)
-            writer = "kernel" if writer == "loader" and not drops else writer
-            self.routes.append(self._route(unit, writer, drops))
-            self.sources[unit.output] = self.routes[-1].result
-        self.output = self.routes[-1].result.x
+        for step in self.steps:
+            if isinstance(step, Unit):
+                self.routes[step.output] = route = self._route(step)
+                self.sources[step.output] = route.result
+            elif step.kind == "concatenation":
+                self.unwinds[step] = self.joints.join(step)
+            else:
+                self.unwinds[step] = _LINKS[step.kind](self.sources, step)
+        self.output = self.sources.tensor(self.steps[-1].outputs[0]).x
 
-    def _writer(self, unit: Unit, reader: Unit) -> Writer:
-        """A convolution that can applies the batch norm and activation before it as it loads."""
-        main = reader.main
-        if unit.shortcut or unit.is_raw or not main.conv or unit.output in self.shortcut_sources:
+    def _writer(self, unit: Unit, accumulates: bool) -> Writer:
+        """Whatever reads a unit applies its batch norm and activation as it loads, if it can."""
+        readers = self.readers[unit.output]
+        if not readers:
+            # XLA merges it into a slice, or into a gate after a smooth activation.
+            merges = self.trimmed or not unit.function.is_rectifier
+            return "xla" if merges and self.program.target.xla else "kernel"
+        if unit.shortcut or unit.is_raw:
             return "kernel"
+        if all(isinstance(reader, Link) for reader in readers):
+            return "links"
+        if not (reader := self._only_convolution(unit.output)) or not unit.function.is_basic:
+            return "kernel"
+        main = reader.main
+        assert main.conv
         kernel = self.values[main.conv.kernel]
-        kind, (width, columns) = choose(self.program.target, main, kernel, True), widths_of(kernel)
-        if kind is WindowConvolver:
+        kind, (width, _) = choose(self.program.target, main, kernel, True), widths_of(kernel)
+        if kind is MatrixConvolver:
+            return "reader" if self._has_prologue(unit, reader, kernel) else "kernel"
+        if kind is WindowConvolver and self.drops and not accumulates:
             return "kernel" if is_stem(width * main.groups, kernel) else "loader"
-        # A product has a prologue in 16 bits and in training, and if it is never folded.
-        plain = max(main.window.strides) == 1 and main.measures and columns < 2 * width
-        narrow = unit.output.dtype != "float32" and kind is MatrixConvolver
-        projected = unit.main.slides and unit.function.is_rectifier and plain and narrow
-        return "reader" if main.slides or projected else "kernel"
+        return "reader" if main.slides and not accumulates else "kernel"
 
-    def _last_writer(self, unit: Unit, trimmed: bool) -> Writer:
-        """XLA merges it into a slice, or into the squeeze-and-excite after a smooth activation."""
-        merges = trimmed or not unit.function.is_rectifier
-        return "xla" if merges and self.program.target.xla else "kernel"
+    def _only_convolution(self, x: Value) -> Unit | None:
+        """Returns the unit whose main convolution is all that reads a value."""
+        reader, *others = self.readers[x]
+        is_main = isinstance(reader, Unit) and reader.main.conv and reader.main.source is x
+        return reader if isinstance(reader, Unit) and is_main and not others else None
 
-    def _route(self, unit: Unit, writer: Writer, drops: bool) -> Route:
-        program, values = self.program, self.values
-        convolvers = [self._convolver(branch) for branch in unit.branches]
-        normalizers = [Normalizer(program, branch, values) for branch in unit.branches]
+    def _has_prologue(self, unit: Unit, reader: Unit, kernel: Value) -> bool:
+        """A product has one in 16 bits. It pays for a narrowing one, which is then not folded."""
+        main, (width, columns) = reader.main, widths_of(kernel)
+        fits = unit.function.is_rectifier and unit.output.dtype != "float32"
+        if not fits or max(main.window.strides) > 1 or columns >= 2 * width:
+            return False
+        if unit.main.conv:
+            return unit.main.slides and main.measures
+        is_narrow = columns <= _WIDEST_WITH_PROLOGUE or self.joints.grows(unit.main.source)
+        return self.drops and is_narrow and not reader.shortcut
+
+    def _route(self, unit: Unit) -> Route:
+        program, accumulates = self.program, accumulated.serves(self.program, unit, self.joints)
+        writer = self._writer(unit, accumulates)
+        if writer in ("reader", "loader"):
+            self.loaded.add(unit.output)
+        convolvers = [] if accumulates else [self._convolver(branch) for branch in unit.branches]
+        normalizers = [Normalizer(program, branch, self.values) for branch in unit.branches]
         function = LINEAR if writer == "reader" else unit.function
         route: Route
-        if folded.serves(unit, function, convolvers):
+        if accumulates:
+            route = Accumulated(
+                program, unit, self.joints, normalizers[0], writer in ("reader", "links")
+            )
+        elif folded.serves(unit, function, convolvers):
             route = folded.Folded(program, function, convolvers, normalizers)
             if writer == "reader":
                 route.result = Source(route.like, None, unit.function, pending=True)
         else:
-            if drops:
-                self._drop_input(unit, convolvers[0])
-            route = Direct(program, unit, convolvers, normalizers, writer)
+            self._drop_input(unit, convolvers[0])
+            if biased.serves(unit):
+                route = biased.Biased(
+                    program, unit.function, convolvers[0], normalizers[0], writer == "links"
+                )
+            else:
+                route = Direct(program, unit, convolvers, normalizers, writer)
         for normalizer in normalizers:
             self.moments |= normalizer.moments
         return route
 
     def _convolver(self, branch: Branch) -> Convolver:
-        source = self.sources[branch.source]
+        x = branch.source
+        source = self.sources[x] if x in self.loaded else self.sources.tensor(x)
         if branch.conv is None:
             return Convolver(self.program, source)
         kernel = self.values[branch.conv.kernel]
@@ -101,15 +161,23 @@ class Schedule:
     def _drop_input(self, unit: Unit, reader: Convolver) -> None:
         """Before the backend's convolution, writing an output again costs one store.
 
-        Before a product it costs a pass more, which pays only for the wide inputs of a DenseNet.
+        Before a product it may cost a pass more, which pays for wide pre-activations and gates.
         """
-        previous = self.routes[-1] if self.routes else None
-        if isinstance(previous, Direct) and unit.main.source not in self.shortcut_sources:
-            dense = len(self.routes) == 1 and not (self.units[0].main.conv or self.shortcut_sources)
-            if previous.result.pending:
-                previous.dropped = reader.reads_activated
-            elif not (previous.is_raw or previous.is_lean):
-                previous.dropped = dense or type(reader) is BackendConvolver
+        x, is_backends = unit.main.source, type(reader) is BackendConvolver
+        if not (self.drops and self._only_convolution(x)):
+            return
+        previous, takes_any = self.routes.get(x), is_backends or isinstance(reader, MatrixConvolver)
+        if x in self.gated and takes_any:
+            self.sources.dropped.add(x)
+        elif isinstance(previous, Accumulated):
+            previous.dropped = takes_any and not previous.result.pending
+        elif isinstance(previous, Direct) and previous.result.pending:
+            previous.dropped = reader.reads_activated
+        elif isinstance(previous, Direct) and previous.can_drop:
+            first = self.steps[0]
+            is_first = isinstance(first, Unit) and first.output is x and not first.main.conv
+            adds = any(isinstance(step, Unit) and step.shortcut for step in self.steps)
+            previous.dropped = is_backends or (is_first and not adds)
 
     def backward(self, upstream: Mapping[Value, Value]) -> dict[Value, Value]:
         """Adds the backward pass, and returns the gradients of the inputs and weights.
@@ -117,32 +185,34 @@ class Schedule:
         Each step goes back through whatever reads a unit's output, and then through the unit's
         activation and batch norms. That is PaddlePaddle's `fused_dconv_drelu_dbn`.
         """
-        # For each value, what waits to flow back into it. A main branch comes first, as the one
-        # whose product is worth fusing.
-        readers: dict[Value, list[Backflow]] = collections.defaultdict(list)
+        backflows = Backflows()
         for x, grad in upstream.items():
-            readers[x].append(Backflow.through(self.program, grad))
+            backflows.add(x, Backflow.through(self.program, grad))
         found: dict[Value, Value] = {}
         self.program.scope = "fused_dconv_drelu_dbn"
-        for unit, route in zip(self.units[::-1], self.routes[::-1], strict=True):
-            backflows = readers.pop(unit.output)
-            unwound = route.unwind(_total(backflows, route.like))
+        for step in reversed(self.steps):
+            unwound = self._unwind(step, backflows)
             found |= unwound.gradients
-            for backflow in backflows:
-                found |= backflow.to_kernel(unwound.output)
-            for branch, backflow in reversed([*zip(unit.branches, unwound.backflows, strict=True)]):
-                readers[branch.source].insert(0, backflow)
+            for x in step.outputs:
+                found |= backflows.to_kernels(x, unwound.rebuilt or self.sources[x].x)
+            for x, backflow in reversed([*zip(step.inputs, unwound.backflows, strict=True)]):
+                backflows.add(x, backflow)
         self.program.scope = ""
-        for x, backflows in readers.items():
-            found[x] = _total(backflows, self.values[x]).gated()
-            for backflow in backflows:
-                found |= backflow.to_kernel(self.values[x])
+        for x in backflows.waiting():
+            found[x] = backflows.take(x, self.values[x]).gated()
+            found |= backflows.to_kernels(x, self.values[x])
         return found
 
-
-def _total(backflows: Sequence[Backflow], like: Value) -> Gradient:
-    first, *others = (backflow.to_input(like) for backflow in backflows)
-    return functools.reduce(lambda a, b: a.plus(b, like), others, first).whole(like)
+    def _unwind(self, step: Step, backflows: Backflows) -> Unwound:
+        if isinstance(step, Link):
+            return self.unwinds[step](
+                *(backflows.take(x, self.sources[x].like) for x in step.outputs)
+            )
+        route, x = self.routes[step.output], step.main.source
+        gradient = backflows.take(step.output, route.like)
+        if isinstance(route, Accumulated) and x in backflows:
+            return route.unwind(gradient, backflows.take(x, self.sources[x].like))
+        return route.unwind(gradient)
 
 
 def plan_gradients(

@@ -1,13 +1,27 @@
 """Finds units: a convolution and its batch norm, with the sum, activation and pool after them."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Activation, Add, Bias, Conv, Node, Norm, Pad, Pool, Value
+from keras_fused.ir.nodes import (
+    Activation,
+    Add,
+    Bias,
+    Cast,
+    Conv,
+    Node,
+    Norm,
+    Opaque,
+    Pad,
+    Pool,
+    Value,
+)
 from keras_fused.ir.settings import LINEAR, Function, Shape, Window
 
 _LARGEST_POOL = 16
+MOST_TAPS = 64  # of a cell, in cc/kernels/graph/cells.h
 
 
 class Branch(NamedTuple):
@@ -101,6 +115,22 @@ class Unit:
         return self.nodes[-1].output
 
     @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(branch.source for branch in self.branches)
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return (self.output,)
+
+    @property
+    def axis(self) -> int:
+        return self.main.axis
+
+    @property
+    def ends_a_chain(self) -> bool:
+        return self.pool is not None
+
+    @property
     def function(self) -> Function:
         return self.activation.function if self.activation else LINEAR
 
@@ -113,6 +143,12 @@ class Unit:
         """Whether it only convolves. It may measure its output, but does not normalise it."""
         norm = self.main.norm
         return self.nodes[-1] is self.main.conv or bool(norm and norm.mode == "measure")
+
+
+def is_tiling(pool: Pool) -> bool:
+    """Returns whether a pool's windows lie side by side, so that it can be a link."""
+    lengths = [size for axis, size in enumerate(pool.input.shape) if axis not in (0, pool.axis)]
+    return 1 < math.prod(pool.window.size) <= MOST_TAPS and pool.window.tiles(lengths)
 
 
 def _padded(window: Window, pad: Pad | None) -> Window:
@@ -142,7 +178,7 @@ def find_units(graph: Graph, insist: bool) -> list[Unit]:
         elif isinstance(node, Add):
             _join(graph, node, units)
     found = (_finished(graph, unit, insist) for unit in units.values())
-    return sorted(filter(None, found), key=lambda unit: graph.positions[unit.anchor])
+    return sorted(found, key=lambda unit: graph.positions[unit.anchor])
 
 
 def _branch_before(graph: Graph, norm: Norm, units: dict[Value, Unit]) -> Branch:
@@ -176,38 +212,44 @@ def _join(graph: Graph, add: Add, units: dict[Value, Unit]) -> None:
     units[add.output] = Unit(main, units.pop(other).main if takes_other else Branch(other), add)
 
 
-def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit | None:
-    """Returns the unit with all that it gains from taking in, or `None` if it gains nothing."""
-    main, whole = unit.main, _with_tail(graph, unit)
-    if insist or main.norm or (main.is_pointwise and not whole.pool):
+def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit:
+    """Returns the unit with all that it gains from taking in."""
+    main, activated = unit.main, _with_activation(graph, unit)
+    whole = _with_pool(graph, activated)
+    if insist or not whole.pool or (main.norm and main.conv):
         return whole
-    assert main.conv
-    feeds_norm = any(isinstance(node, Norm) for node in graph.readers[whole.output])
-    if whole.pool and feeds_norm and not main.conv.depthwise:
-        return whole  # the stem of a pre-activation network
-    # A bias or an activation would cost any other convolution a pass of its own.
-    return None if main.bias and not main.is_pointwise else unit
+    if main.conv:  # the stem of a pre-activation network
+        feeds_norm = any(isinstance(node, Norm) for node in graph.readers[whole.output])
+        return whole if feeds_norm and not main.conv.depthwise else activated
+    # As a link, the pool lets the backward pass go on through whatever is before the batch norm.
+    is_link = is_tiling(whole.pool) and not whole.pool_pad
+    return activated if is_link and (whole.output.shape[main.axis] or 0) % 8 == 0 else whole
 
 
-def _with_tail(graph: Graph, unit: Unit) -> Unit:
-    """Takes in the activation and the max-pool after a unit."""
-    if unit.main.norm and unit.is_raw:
-        return unit
+def _with_activation(graph: Graph, unit: Unit) -> Unit:
     node = graph.after(unit.output)
-    if isinstance(node, Activation):
-        unit, node = dataclasses.replace(unit, activation=node), graph.after(node.output)
+    if (unit.main.norm and unit.is_raw) or not isinstance(node, Activation):
+        return unit
+    # Keras's losses take the logits from the sigmoid layer that gave them their input.
+    may_leave = any(not n or isinstance(n, Opaque | Cast) for n in graph.readers[node.output])
+    kind = node.function.kind
+    if (kind == "sigmoid" and may_leave) or (unit.shortcut and not node.function.is_basic):
+        return unit
+    if kind.endswith("gelu") and node.input.dtype == "float64":
+        return unit  # whose constants TensorFlow rounds to float32
+    return dataclasses.replace(unit, activation=node)
+
+
+def _with_pool(graph: Graph, unit: Unit) -> Unit:
+    """Takes in a 2D max-pool. The kernel picks before it activates, so that must never fall."""
+    node = graph.after(unit.output)
     pad = node if isinstance(node, Pad) else None
     pool = graph.after(pad.output) if pad else node
-    if (
-        not isinstance(pool, Pool)
-        or len(pool.window.size) != 2
-        or _pad_before(graph, pool) is not pad
-    ):
+    if not isinstance(pool, Pool) or pool.average or _pad_before(graph, pool) is not pad:
         return unit
-    # The kernel picks before it activates, which is right if the activation never falls.
-    rises = unit.function.is_rectifier and unit.function.slope >= 0
     window = _padded(pool.window, pad)
     fits = max(*window.size, *window.strides) <= _LARGEST_POOL and window.always_touches_the_image
-    if rises and fits and not unit.shortcut and pool.axis == unit.main.axis:
+    is_plain = not (unit.shortcut or (unit.main.norm and unit.is_raw)) and unit.function.rises
+    if fits and is_plain and len(window.size) == 2 and pool.axis == unit.axis:
         return dataclasses.replace(unit, pool_pad=pad, pool=pool)
     return unit

@@ -8,9 +8,11 @@ from typing import Any
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Window
-from keras_fused.planner.convolvers import BackendConvolver, Source, table_for
-from keras_fused.planner.gradient import Backflow, Gradient
+from keras_fused.planner.backflows import Backflow
+from keras_fused.planner.convolvers import BackendConvolver
+from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.program import Program
+from keras_fused.planner.sources import Source, table_for
 from keras_fused.planner.target import LANES, Target
 from keras_fused.planner.units import Branch
 
@@ -51,6 +53,7 @@ def gains(target: Target, branch: Branch, channels: int, kernel: Value, pending:
     area = math.prod(window.strides)
     # The passes over the input and the output that are saved, forward and backward on average.
     before, after = (2, 2) if target.lean else (3, 2 if area == 1 else 0.5)
+    after *= bool(branch.norm or not branch.bias)  # the backend's adds a bias as it stores too
     saved = pending * before * area * channels + after * filters
     most = MOST_ARITHMETIC[min(target.generations), LANES[branch.source.dtype]]
     # Under seven taps, or with strides, staging the pixels takes longer than multiplying them.

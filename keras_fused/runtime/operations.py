@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_fused import arguments, native
-from keras_fused.ir.settings import Function, Window
+from keras_fused.ir.nodes import Dropout, Node
+from keras_fused.ir.settings import RELU, Function, Window
 from keras_fused.native import Tensor
-from keras_fused.runtime import reference, statistics
+from keras_fused.runtime import dropout, reference, statistics
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
@@ -25,6 +26,14 @@ def pad(x: Tensor, zeros: Sequence[tuple[int, int]], fill: int = 0) -> Tensor:
 
 def trim(x: Tensor, added: Sequence[int]) -> Tensor:
     return x[tuple(slice(count or None) for count in added)]
+
+
+def columns(x: Tensor, start: int, stop: int) -> Tensor:
+    return x[..., start:stop]
+
+
+def ones(width: int, dtype: str) -> Tensor:
+    return ops.ones(width, dtype)
 
 
 def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -93,6 +102,22 @@ def bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
     return ops.stack([zeros, ones, zeros if bias is None else bias, zeros, ones, ones])
 
 
+def rescaled(table: Tensor, **norm: Any) -> Tensor:
+    """Returns another batch norm's table for the same moments."""
+    rows = Rows.of(table)
+    return frozen_table(mean=rows.mean, variance=rows.variance, **norm)
+
+
+def side_by_side(**tables: Tensor) -> Tensor:
+    return ops.concatenate(list(tables.values()), -1)
+
+
+def biased(x: Tensor, function: Function, bias: Tensor = None) -> Tensor:
+    """Spelled as in a stock layer, which XLA can merge into the convolution before it."""
+    x = x if bias is None else x + ops.cast(bias, x.dtype)
+    return ops.relu(x) if function == RELU else reference.activate(x, function)
+
+
 def normalize(x: Tensor, norm: Tensor, function: Function) -> Tensor:
     rows = Rows.of(norm)
     z = (arguments.widen(x) - rows.center) * rows.scale + rows.offset
@@ -130,6 +155,41 @@ def share(
     totals = native.backend().all_reduce(ops.stack([grad_gamma, grad_beta]))
     gamma, beta = ops.unstack(totals * fraction)
     return gamma, beta if drift is None else beta + gamma * drift
+
+
+def keep_mask(seed: Tensor, like: Tensor, node: Dropout, per_sample: bool) -> Tensor:
+    """Returns what a dropout keeps, of each element or of each channel of each sample."""
+    batch, *pixels = ops.shape(like)[:-1]
+    keep = dropout.draw(node, seed, shape := (batch, *pixels, node.input.shape[-1]))
+    if per_sample:
+        keep, shape = keep[:, *[0] * len(pixels)], (batch, shape[-1])
+    return ops.cast(ops.broadcast_to(keep, shape), "uint8")
+
+
+def excite(x: Tensor, nodes: Sequence[Node], **weights: Tensor) -> Tensor:
+    """Runs the nodes between a `Mean` and a `Scale`, from the means to the gate."""
+    mean, *between, scale = nodes
+    own = (weight for node in between for weight in node.weights)
+    values = reference.Values(zip(own, weights.values(), strict=True))
+    values[mean.output] = ops.reshape(ops.cast(x, mean.output.dtype), (-1, *mean.output.shape[1:]))
+    for node in between:
+        reference.compute(node, values)
+    return ops.reshape(arguments.widen(values[scale.inputs[1]]), (-1, x.shape[-1]))
+
+
+def excite_grad(sums: Tensor, x: Tensor, nodes: Sequence[Node], **weights: Tensor) -> Any:
+    """Returns the gradients of the means and of each weight."""
+
+    def forward(x: Tensor, *varied: Tensor) -> Tensor:
+        return excite(x, nodes, **dict(zip(weights, varied, strict=True)))
+
+    return tuple(native.backend().vjp(forward, [x, *weights.values()], sums[0]))
+
+
+def excited_sums(sums: Tensor, factor: Tensor, shift: Tensor, table: Tensor) -> Any:
+    """Returns the gradients of gamma and beta, from what `ExciteSums` gives for each sample."""
+    total, moment = (ops.sum(factor * sums[i] + shift * sums[i + 2], 0) for i in (1, 2))
+    return moment * Rows.of(table).inv_std, total
 
 
 def join(count: int, dtype: str, x: Tensor = None, y: Tensor = None) -> Tensor:

@@ -3,14 +3,26 @@
 import math
 from typing import Any
 
-from keras import ops
+from keras import activations, ops
 
 from keras_fused.arguments import move_axis, widen
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
-from keras_fused.runtime import statistics, windows
+from keras_fused.runtime import dropout, statistics, windows
+
+_SMOOTH = {
+    "silu": ops.silu,
+    "hard_silu": lambda z: z * ops.relu6(z + 3) / 6,
+    "gelu": lambda z: ops.gelu(z, approximate=False),
+    "tanh_gelu": lambda z: ops.gelu(z, approximate=True),
+    "selu": ops.selu,
+    "mish": activations.mish,
+    "sigmoid": ops.sigmoid,
+    "tanh": ops.tanh,
+    "hard_sigmoid": ops.hard_sigmoid,
+}
 
 
 class Values(dict[Value, Tensor]):
@@ -30,6 +42,10 @@ def compute(node: Node, values: Values, split: bool = False) -> None:
         parts = ops.split(values[node.input], len(node.outputs), node.axis)
         values.update(zip(node.outputs, parts, strict=True))
         return
+    if isinstance(node, nodes.Activation) and node.function.kind == "sigmoid":
+        # Keras's losses look for the logits on this very tensor.
+        values[node.output] = activations.sigmoid(values[node.input])
+        return
     result = _result(node, values, split)
     if isinstance(node, nodes.Bias | nodes.Norm | nodes.Add):
         values.unrounded[node.output] = result
@@ -46,7 +62,23 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
             y = windows.convolve(move_axis(x, axis, -1), kernel, node.window, node.depthwise)
             return move_axis(y, -1, axis)
         case nodes.Pool(axis=axis):
-            return move_axis(windows.max_pool(move_axis(x, axis, -1), node.window), -1, axis)
+            return move_axis(
+                windows.pool(move_axis(x, axis, -1), node.window, node.average), -1, axis
+            )
+        case nodes.Mean(axis=axis):
+            spatial = [i for i in range(1, len(x.shape)) if i != axis]
+            return ops.mean(widen(x), spatial, keepdims=len(node.output.shape) > 2)
+        case nodes.Upsample(axis=axis):
+            x = move_axis(x, axis, -1)
+            for i, size in enumerate(node.sizes, 1):
+                x = ops.repeat(x, size, i)
+            return move_axis(x, -1, axis)
+        case nodes.Dropout():
+            keep = dropout.draw(node, values[node.seed], ops.shape(x))
+            return ops.where(keep, widen(x) / (1 - node.rate), ops.zeros_like(widen(x)))
+        case nodes.Scale():
+            gate = values[node.inputs[1]]
+            return x * gate[:, *[None] * (len(x.shape) - len(gate.shape))]
         case nodes.Pad(axis=axis):
             return move_axis(windows.pad(move_axis(x, axis, -1), node.zeros), -1, axis)
         case nodes.Bias(axis=axis):
@@ -98,7 +130,7 @@ def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tens
 def activate(z: Tensor, function: Function) -> Tensor:
     """Applies an activation. NaN stays NaN."""
     if not function.is_rectifier:
-        return ops.silu(z) if function.kind == "silu" else z * ops.relu6(z + 3) / 6
+        return ops.elu(z, function.slope) if function.kind == "elu" else _SMOOTH[function.kind](z)
     if function.slope != 1:
         z = ops.where(z <= 0, z * function.slope if function.slope else ops.zeros_like(z), z)
     if math.isfinite(function.ceiling):

@@ -1,4 +1,4 @@
-"""The backend's convolution and max-pool, on channels-last tensors that may be empty.
+"""The backend's convolution and pools, on channels-last tensors that may be empty.
 
 A 2D convolution has several equal forms, of which the planner names the fastest.
 """
@@ -43,11 +43,12 @@ def convolve(x: Tensor, kernel: Tensor, window: Window, depthwise: bool = False)
     return _slide(partial(function, kernel=kernel, dilation_rate=window.dilation), x, window, shape)
 
 
-def max_pool(x: Tensor, window: Window) -> Tensor:
+def pool(x: Tensor, window: Window, average: bool) -> Tensor:
     shape = window.output_shape(x.shape, x.shape[-1])
     if 0 in shape and None not in shape:  # oneDNN would end the process
         return ops.reshape(x, shape)
-    return _slide(partial(ops.max_pool, pool_size=window.size), x, window, shape)
+    function = ops.average_pool if average else ops.max_pool
+    return _slide(partial(function, pool_size=window.size), x, window, shape)
 
 
 def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form: str) -> Tensor:

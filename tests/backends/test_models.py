@@ -6,6 +6,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from linked_networks import NETWORKS
 from portable import assert_near, errors, normal, results
 from samples import every_layer, mobile_network, randomize
 
@@ -42,6 +43,17 @@ def test_fuse_and_unfuse(training, mode):
     assert_near(results(kf.fuse(model), x, training), stock)
     assert len(kf.fusion_report(model).fused) >= 2
     assert_near(results(kf.unfuse(model), x, training), stock)
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="tests/fuse has them for TensorFlow")
+@pytest.mark.parametrize("name", NETWORKS)
+def test_links(name):
+    model = keras.Model(x := keras.Input((6, 8, 8)), NETWORKS[name][0](x))
+    randomize(model)
+    stock = results(model, x := normal((8, 6, 8, 8)))
+    assert_near(results(kf.fuse(model), x), stock)
+    model.compile(jit_compile=True)
+    assert all(f"{kernel}(" in kf.fusion_report(model).plan for kernel in NETWORKS[name][1])
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])

@@ -50,12 +50,12 @@ def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
         (2, "2 convolutions, batch norm, activation"),
     ],
 )
-def test_squeeze_and_excite_ends_a_chain(size, pattern, pretend):
+def test_a_gate_that_is_no_link_ends_a_chain(size, pattern, pretend):
     """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
 
     def network(x):
         x = ops.silu(norm(layers.DepthwiseConv2D(size, use_bias=False)(ops.silu(conv_norm(x)))))
-        return x * ops.mean(x, (1, 2), keepdims=True)
+        return x * ops.max(x, (1, 2), keepdims=True)
 
     model = model_of(network)
     stock = results(model, batch_for(model), True)

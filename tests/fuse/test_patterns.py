@@ -42,6 +42,12 @@ ACTIVATIONS = {
     "ops.hard_silu": ops.hard_silu,
     "ops.leaky_relu": lambda x: ops.leaky_relu(x, 0.5),
     "activations.relu": lambda x: keras.activations.relu(x, max_value=1.5),
+    "ELU": layer(layers.ELU, 0.5),
+    "Activation(elu)": layer(layers.Activation, "elu"),
+    "ops.selu": ops.selu,
+    "Activation(mish)": layer(layers.Activation, "mish"),
+    "ops.tanh": ops.tanh,
+    "ops.hard_sigmoid": ops.hard_sigmoid,
 }
 
 
@@ -109,7 +115,8 @@ def test_channels_first():
         (lambda x: x, layer(layers.MaxPooling2D), True),
         (lambda x: x, padded(layers.MaxPooling2D, 3, 2), True),  # the zeros can win
         (lambda x: x, padded(layers.MaxPooling2D, 2), False),  # a window of zeros alone
-        (ops.silu, layer(layers.MaxPooling2D), False),
+        (ops.silu, layer(layers.MaxPooling2D), True),
+        (ops.silu, layer(layers.MaxPooling2D, 3, 2), False),
     ],
 )
 def test_pools(activation, pool, fused):
@@ -143,7 +150,7 @@ def test_something_before_the_sum(between):
         return x
 
     report = check_fused(model_of(network))
-    assert len(report.fused) == 2
+    assert len(report.fused) == 1
     assert not report.left
 
 
@@ -214,7 +221,7 @@ def read_twice(x):
         (lambda x: norm(OwnConv(8, 1)(x)), ["it is not a stock layer"]),
         (lambda x: conv_norm(OwnNorm()(x)), ["it is not a stock layer"]),
         (lambda x: conv_norm(x, activity_regularizer="l2"), ["it has an activity regularizer"]),
-        (lambda x: conv_norm(x, activation="relu"), ["it has an activation of its own"]),
+        (lambda x: conv_norm(x, activation="softplus"), ["it has an activation of its own"]),
         (
             lambda x: norm(layers.Conv2D(8, 1)(x), axis=1),
             ["its batch norm has another axis or dtype"],

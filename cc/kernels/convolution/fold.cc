@@ -69,7 +69,7 @@ struct FoldStatistics {
     const int width = call.shape("weight")[0], columns = call.shape("weight")[1];
 
     const T* shift = choose_shift(device, x, rows, width);
-    const Outer<T> outer = {x, x, rows, width, width, shift};
+    const Outer<T> outer = {x, x, rows, width, width, width, shift};
     float* moments = device.take<float>(outer.size());
     const double share = 1.0 / std::max<int64_t>(rows, 1);
     auto average = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {

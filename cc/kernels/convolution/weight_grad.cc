@@ -1,5 +1,5 @@
 // x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. With
-// `x_norm`, x is taken through it and a rectifier first.
+// `x_norm`, x is taken through it and a rectifier first. x may be a slice.
 #include "kernels/matrix/outer.h"
 
 namespace kf {
@@ -10,13 +10,12 @@ struct WeightGrad {
     return {"WeightGrad",
             {{"x"}, {"grad"}, optional("x_norm", Role::kWide)},
             {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
-            with_tiling({"slope", "ceiling"})};
+            with_tiling({"slope", "ceiling", "x_start", "x_width"})};
   }
 
   static void infer(Call& call) {
-    const int64_t width = expect_matrix(call, "x"), columns = expect_matrix(call, "grad");
+    const int64_t width = Prologue<float>::infer(call), columns = expect_matrix(call, "grad");
     call.expect("grad", call.shape("x").with_width(columns));
-    Prologue<float>::infer(call);
     call.produce("grad_weight", {width, columns});
     call.produce("grad_bias", {columns});
   }
@@ -29,8 +28,9 @@ struct WeightGrad {
   template <class T>
   static void multiply(const Call& call, Device& device) {
     const Shape& shape = call.shape("grad_weight");
-    const Outer<T> outer = {call.data<T>("grad"), call.data<T>("x"), call.shape("x").rows(),
-                            int(shape[1]), int(shape[0])};
+    const Slice<T> x(call, "x");
+    const Outer<T> outer = {call.data<T>("grad"), x.data,        call.shape("x").rows(),
+                            int(shape[1]),        int(shape[0]), x.pitch};
     float *grad_weight = call.data<float>("grad_weight"),
           *grad_bias = call.data<float>("grad_bias");
     const int64_t size = shape.count();

@@ -118,6 +118,13 @@ bool Call::aligned() const {
          std::all_of(outputs.begin(), outputs.end(), on_boundary);
 }
 
+int Call::updated_input(size_t output) const {
+  const char* name = kernel.outputs[output].updates;
+  if (!name || !has(name)) return -1;
+  return std::count_if(inputs.begin(), inputs.begin() + index_of(kernel.inputs, name),
+                       [](const Tensor& input) { return input.present; });
+}
+
 void Call::produce(std::string_view name, Shape shape) {
   Tensor& output = outputs.at(index_of(kernel.outputs, name));
   output.present = true;

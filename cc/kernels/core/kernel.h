@@ -57,10 +57,16 @@ struct Operand {
   bool optional = false;
   // For an output: an input whose memory it may take on a CPU, where fresh memory is slow.
   const char* overwrites = nullptr;
+  // For an output: an optional input of which it is a changed copy. Given that input's own memory,
+  // the kernel touches only what changes.
+  const char* updates = nullptr;
 };
 inline Operand optional(const char* name, Role role = Role::kValue) { return {name, role, true}; }
 inline Operand in_place(const char* name, const char* input) {
   return {name, Role::kValue, false, input};
+}
+inline Operand update_of(const char* name, const char* input) {
+  return {name, Role::kValue, false, nullptr, input};
 }
 
 enum class Platform { kCpu, kCuda };
@@ -125,6 +131,8 @@ class Call {
   DType dtype() const { return inputs[0].dtype; }
   // Whether every operand starts on a 16-byte boundary.
   bool aligned() const;
+  // The place among the present inputs of the one that an output updates, or -1.
+  int updated_input(size_t output) const;
 
   // For Kernel::infer.
   void produce(std::string_view name, Shape shape);

@@ -14,6 +14,7 @@
 #include <cuda_fp16.h>
 #define KF_PLATFORM on_cuda
 #define KF_INLINE __device__ __forceinline__
+#define KF_OUTLINED __device__ __noinline__
 #define KF_ANYWHERE __host__ __device__ __forceinline__
 #define KF_LAMBDA [=] __device__
 #define KF_UNROLL _Pragma("unroll")
@@ -22,6 +23,7 @@
 #else
 #define KF_PLATFORM on_cpu
 #define KF_INLINE inline __attribute__((always_inline))
+#define KF_OUTLINED __attribute__((noinline))
 #define KF_ANYWHERE inline
 #define KF_LAMBDA [=]
 #define KF_UNROLL

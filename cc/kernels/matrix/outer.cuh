@@ -66,16 +66,16 @@ struct MmaOuter {
 
     // Rows past the end are zeros, or the shift, which comes to the same.
     template <class Copy>
-    KF_INLINE static void each(const Outer<T>& outer, const T* matrix, int width, int64_t top,
-                               int first_column, int first_piece, const Copy& copy) {
+    KF_INLINE static void each(const Outer<T>& outer, const T* matrix, int width, int pitch,
+                               int64_t top, int first_column, int first_piece, const Copy& copy) {
       const int row = threadIdx.x / kAcross, rows_left = outer.rows - top - row;
       const bool exists = first_column + offset() < width;
       const int column = exists ? first_column + offset() : 0;
-      const T* from = matrix + (top + row) * width + column;
+      const T* from = matrix + (top + row) * pitch + column;
       const T* beyond = kShifted ? outer.shift + column : matrix;
       KF_LANES (i, kCount) {
         const bool inside = i * kRowsAtOnce < rows_left;
-        copy(first_piece + i, inside ? from + i * kRowsAtOnce * width : beyond,
+        copy(first_piece + i, inside ? from + i * kRowsAtOnce * pitch : beyond,
              exists && (inside || kShifted));
       }
     }
@@ -95,8 +95,9 @@ struct MmaOuter {
     template <class Copy>
     KF_INLINE void next(const Copy& copy) {
       if (top >= outer.rows) return;
-      Left::each(outer, outer.left, outer.left_width, top, tile.left, 0, copy);
-      Right::each(outer, outer.right, outer.right_width, top, tile.right, Left::kCount, copy);
+      Left::each(outer, outer.left, outer.left_width, outer.left_width, top, tile.left, 0, copy);
+      Right::each(outer, outer.right, outer.right_width, outer.right_pitch, top, tile.right,
+                  Left::kCount, copy);
       top += gridDim.y * kDepth;
     }
 
@@ -212,7 +213,8 @@ struct HopperOuter {
   struct Maps {
     explicit Maps(const Outer<T>& outer)
         : left(tensor_map(outer.left, outer.rows, outer.left_width, kDepth)),
-          right(tensor_map(outer.right, outer.rows, outer.right_width, kDepth)) {}
+          right(tensor_map(outer.right, outer.rows, outer.right_width, kDepth, outer.right_pitch)) {
+    }
     CUtensorMap left, right;
   };
 

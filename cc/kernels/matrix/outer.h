@@ -16,7 +16,7 @@ struct Outer {
 
   const T *left, *right;
   int64_t rows;
-  int left_width, right_width;
+  int left_width, right_width, right_pitch;
   const T* shift = nullptr;  // subtracted from each row of both, which are then one matrix
 
   KF_ANYWHERE int64_t size() const { return int64_t{right_width + 1} * left_width; }
@@ -36,11 +36,13 @@ inline namespace on_cpu {
 template <bool kShifted, class Problem>
 Partials<double> sum_outer(const Call&, Device& device, Problem outer) {
   using T = typename Problem::Element;
-  if constexpr (kHasPrologue<Problem>)
+  if constexpr (kHasPrologue<Problem>) {
     outer.right = outer.prologue.written(device, outer.right, outer.rows);
+    outer.right_pitch = outer.right_width;
+  }
   const Partials<double> partials = {device.take<double>(outer.size()), 1, outer.size()};
-  auto element = [=](const T* matrix, int width, int64_t row, int column) {
-    const float value = round_operand<T>(widen(matrix[row * width + column]));
+  auto element = [=](const T* matrix, int pitch, int64_t row, int column) {
+    const float value = round_operand<T>(widen(matrix[row * pitch + column]));
     return kShifted ? round_operand<T>(value - widen(outer.shift[column])) : value;
   };
   device.for_each(outer.size(), [=](int64_t at) {
@@ -48,7 +50,7 @@ Partials<double> sum_outer(const Call&, Device& device, Problem outer) {
     double total = 0;
     for (int64_t row = 0; row < outer.rows; ++row) {
       const float right =
-          j < outer.right_width ? element(outer.right, outer.right_width, row, j) : 1;
+          j < outer.right_width ? element(outer.right, outer.right_pitch, row, j) : 1;
       total += element(outer.left, outer.left_width, row, i) * right;
     }
     partials.data[at] = total;

@@ -103,12 +103,13 @@ class MmaPipeline : public Slot<T, kWidth> {
       const Factors<T>& f = this->product.factors;
       const T* input = this->in_first() ? f.first.input : f.second.input;
       const int width = this->in_first() ? f.first.width : f.second.width;
+      const int stride = this->in_first() ? f.first.pitch : f.second.pitch;
       const int column = this->input_column() + offset, pitch = this->product.steps * kStep<T>;
       const int rows_left = column < width ? f.rows - this->row - row : 0;
-      const T* from = input + (this->row + row) * width + column;
+      const T* from = input + (this->row + row) * stride + column;
       KF_LANES (i, kTileRows / 16) {
         const bool exists = 16 * i < rows_left;
-        copy(i, exists ? from + 16 * i * width : input, exists);
+        copy(i, exists ? from + 16 * i * stride : input, exists);
       }
       from = this->product.weights + int64_t(blockIdx.x * kWidth + row) * pitch +
              this->step * kStep<T> + offset;
@@ -154,7 +155,7 @@ class HopperPipeline : public Slot<T, kWidth> {
   struct Maps {
     explicit Maps(const Product<T>& product) {
       const Factors<T>& f = product.factors;
-      first = tensor_map(f.first.input, f.rows, f.first.width, kTileRows);
+      first = tensor_map(f.first.input, f.rows, f.first.width, kTileRows, f.first.pitch);
       second =
           f.second.width ? tensor_map(f.second.input, f.rows, f.second.width, kTileRows) : first;
       weights =

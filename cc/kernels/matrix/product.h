@@ -43,7 +43,7 @@ struct FromProduct {
     auto consume = [&](const Factor<T>& factor) {
       float dot = 0;
       for (int k = 0; k < factor.width; ++k) {
-        dot += round_operand<T>(widen(factor.input[row * factor.width + k])) * widen(weights[k]);
+        dot += round_operand<T>(widen(factor.input[row * factor.pitch + k])) * widen(weights[k]);
       }
       weights += factor.steps() * kStep<T>;
       return dot;
@@ -63,6 +63,7 @@ Partials<double> multiply(const Call&, Device& device, Product<T> product,
   if constexpr (kHasPrologue<Epilogue>) {
     Factors<T>& f = product.factors;
     f.first.input = epilogue.prologue.written(device, f.first.input, f.rows);
+    f.first.pitch = f.first.width;
   }
   return device.for_channels_by<T, kLanes<T>>(product.factors.rows, product.factors.columns,
                                               FromProduct<T, Epilogue>{product, epilogue});
@@ -71,11 +72,12 @@ Partials<double> multiply(const Call&, Device& device, Product<T> product,
 #endif
 
 // Checks `input` @ `weight`, which is [input width, columns] or its transpose, and returns the
-// product's shape.
-inline Shape product_shape(const Call& call, const char* input, const char* weight, bool backward) {
+// product's shape. A `sliced` width is that of the input's channels that count.
+inline Shape product_shape(const Call& call, const char* input, const char* weight, bool backward,
+                           int64_t sliced = 0) {
   const Shape& found = call.shape(weight);
   require(found.rank() == 2, "`", weight, "` must have rank 2. Received: shape ", found);
-  const int64_t width = expect_matrix(call, input);
+  const int64_t pitch = expect_matrix(call, input), width = sliced ? sliced : pitch;
   const int64_t columns = expect_matrix_width(call, weight, found[!backward]);
   call.expect(weight, backward ? Shape{columns, width} : Shape{width, columns});
   return call.shape(input).with_width(columns);
@@ -84,7 +86,8 @@ inline Shape product_shape(const Call& call, const char* input, const char* weig
 template <class T>
 Factor<T> factor(const Call& call, const char* input, const char* weight) {
   if (!call.has(weight)) return {};
-  return {call.data<T>(input), call.data<float>(weight), int(call.shape(input).back())};
+  const int width = call.shape(input).back();
+  return {call.data<T>(input), call.data<float>(weight), width, width};
 }
 
 // The operands with which a backward kernel takes its gradient. Alone, `grad` is that gradient.

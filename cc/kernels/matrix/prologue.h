@@ -2,6 +2,8 @@
 // activated tensor is then neither written nor kept. It serves 16 bits.
 #pragma once
 
+#include "kernels/core/slice.h"
+#include "kernels/matrix/operand.h"
 #include "kernels/norm/norm.h"
 
 namespace kf {
@@ -12,13 +14,21 @@ struct Prologue {
   static constexpr int V = kLanes<T>;
 
   explicit Prologue(const Call& call)
-      : norm(call.data<float>("x_norm")), channels(call.shape("x").back()), rectifier(call) {}
+      : norm(call.data<float>("x_norm")),
+        channels(width_of_x(call)),
+        pitch(call.shape("x").back()),
+        rectifier(call) {}
 
-  static void infer(const Call& call) {
-    if (!call.has("x_norm")) return;
-    require(call.dtype() <= DType::kBFloat16,
+  // Checks x, of which a product may read a slice, and returns the width that counts.
+  static int64_t infer(const Call& call) {
+    expect_matrix(call, "x");
+    const int64_t width = expect_matrix_width(call, "x", width_of_x(call));
+    require(call.integer("x_start") % 8 == 0,
+            "`x_start` must be a multiple of 8. Received: ", call.integer("x_start"));
+    require(!call.has("x_norm") || call.dtype() <= DType::kBFloat16,
             "`x_norm` needs 16 bits. Received: ", name_of(call.dtype()));
-    expect_norm(call, "x_norm", call.shape("x").back());
+    expect_norm(call, "x_norm", width);
+    return width;
   }
 
   // Past the last channel it gives zeros.
@@ -53,15 +63,16 @@ struct Prologue {
   struct Writer;
 
   const float* norm;
-  int channels;
+  int channels, pitch;
   Rectifier<float> rectifier;
 };
 
 template <class T>
 struct Prologue<T>::Writer {
   KF_INLINE void operator()(int64_t index) const {
-    auto vector = fetch<V>(x + index * V);
-    prologue.template rewrite<1>(&vector, 0, prologue.prepare(index * V % prologue.channels));
+    const auto [row, channel] = divide(index * V, prologue.channels);
+    auto vector = fetch<V>(x + row * prologue.pitch + channel);
+    prologue.template rewrite<1>(&vector, 0, prologue.prepare(channel));
     put(out + index * V, vector);
   }
 

@@ -22,22 +22,23 @@ inline namespace on_cuda {
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // Describes a row-major matrix that is copied in swizzled boxes 128 bytes wide. TMA fills what lies
-// outside the matrix with zeros, and rounds float32 to TF32.
+// outside the matrix with zeros, and rounds float32 to TF32. A slice of a wider one has a `pitch`.
 template <class T>
-CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows) {
+CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int pitch = 0) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                                 cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)}, pitch[] = {width * sizeof(T)};
+  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)};
+  const cuuint64_t strides[] = {(pitch ? pitch : width) * sizeof(T)};
   const cuuint32_t box[] = {128 / sizeof(T), cuuint32_t(box_rows)}, dense[] = {1, 1};
   const auto type =
       sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult result =
-      encode(&map, type, 2, const_cast<T*>(data), sizes, pitch, box, dense,
+      encode(&map, type, 2, const_cast<T*>(data), sizes, strides, box, dense,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA: TMA error " + std::to_string(result));

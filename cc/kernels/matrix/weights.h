@@ -26,7 +26,7 @@ template <class T>
 struct Factor {
   const T* input = nullptr;
   const float* weight = nullptr;
-  int width = 0;
+  int width = 0, pitch = 0;
   const float *center = nullptr, *norm = nullptr;
 
   KF_ANYWHERE int steps() const { return ceil_div(width, kStep<T>); }
@@ -115,7 +115,7 @@ struct PackColumn {
     const float lift = headroom(team, column);
     float constant = 0;
     if (f.sample) {
-      const T* row = f.rows ? f.first.input + f.rows / 2 * f.first.width : nullptr;
+      const T* row = f.rows ? f.first.input + f.rows / 2 * f.first.pitch : nullptr;
       const float dot = team.sum(pack(team, f.first, row, column, lift, false, packed));
       if (team.rank == 0 && column < f.columns) f.sample[column] = narrow<T>(dot);
     } else {

@@ -26,7 +26,7 @@ struct FromTensor {
   template <int V>
   KF_INLINE auto read(int64_t row, int channel) const {
     const auto rest = epilogue.template read<V>(row, channel);
-    return Operands<std::decay_t<decltype(rest)>, V>{fetch<V>(values + row * channels + channel),
+    return Operands<std::decay_t<decltype(rest)>, V>{fetch<V>(values + row * pitch + channel),
                                                      rest};
   }
   template <int V, class Constants, class Read>
@@ -37,7 +37,7 @@ struct FromTensor {
   }
 
   const T* values;
-  int channels;
+  int pitch;
   Epilogue epilogue;
 };
 

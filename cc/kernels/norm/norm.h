@@ -112,13 +112,15 @@ struct Rectifier {
   Bits keeps;
 };
 
-// Any activation that the kernels know. The `activation` attribute holds its Kind.
+// The activations that every family of kernels knows. The `activation` attribute holds the Kind.
 template <class A>
 struct Activation {
-  enum Kind { kRectifier, kSilu, kHardSilu };
+  enum Kind { kRectifier, kSilu, kHardSilu, kKinds };
 
-  explicit Activation(const Call& call, const std::string& prefix = "")
-      : kind(call.integer(prefix + "activation")), rectifier(call, prefix) {}
+  explicit Activation(const Call& call, const std::string& prefix = "", int kinds = kKinds)
+      : kind(call.integer(prefix + "activation")), rectifier(call, prefix) {
+    require(kind >= 0 && kind < kinds, "`", prefix, "activation` cannot be ", kind);
+  }
 
   KF_INLINE bool is_identity() const {
     return kind == kRectifier && rectifier.slope == 1 && rectifier.ceiling == INFINITY;

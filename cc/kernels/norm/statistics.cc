@@ -1,5 +1,5 @@
 // Batch norm's table for x, or for the 1x1 convolution x @ weight, which is then an output too.
-// With `x_norm`, the convolution takes x through it and a rectifier first.
+// With `x_norm`, the convolution takes x through it and a rectifier first. x may be a slice.
 #include "kernels/matrix/product.h"
 #include "kernels/norm/measure.h"
 
@@ -15,14 +15,14 @@ struct Statistics {
              {"beta", Role::kWide},
              optional("x_norm", Role::kWide)},
             {{"out"}, {"norm", Role::kWide}},
-            with_tiling({"epsilon", "slope", "ceiling"})};
+            with_tiling({"epsilon", "slope", "ceiling", "x_start", "x_width"})};
   }
 
   static void infer(Call& call) {
-    if (call.has("weight")) call.produce("out", product_shape(call, "x", "weight", false));
     require(call.has("weight") || !call.has("x_norm"), "`x_norm` needs `weight`");
-    Prologue<float>::infer(call);
-    NormWriter<float>::infer(call, call.shape_with_channels(call.has("out") ? "out" : "x").back());
+    if (!call.has("weight")) return NormWriter<float>::infer(call, width_of_x(call));
+    call.produce("out", product_shape(call, "x", "weight", false, Prologue<float>::infer(call)));
+    NormWriter<float>::infer(call, call.shape("out").back());
   }
 
   template <class T>
@@ -30,16 +30,17 @@ struct Statistics {
     const NormWriter<Wide<T>> write(call);
     const int64_t rows = call.shape("x").rows();
     const int channels = write.channels;
+    const Slice<T> x(call, "x");
     if (!call.has("weight")) {
-      const T* x = call.data<T>("x");
-      const Measure<T> measure = {x, rows / Measure<T>::kSamples * channels, nullptr, channels};
-      const FromTensor<T, Measure<T>> stage = {x, channels, measure};
-      device.finish<2>(device.for_channels<T>(rows, channels, call.aligned(), stage),
+      const Measure<T> measure = {x.data, rows / Measure<T>::kSamples * x.pitch, nullptr, channels};
+      const FromTensor<T, Measure<T>> stage = {x.data, x.pitch, measure};
+      const bool aligned = x.pitch == channels ? call.aligned() : slices_are_aligned<T>(call);
+      device.finish<2>(device.for_channels<T>(rows, channels, aligned, stage),
                        FinishStatistics<T>{measure, write, rows});
     } else if constexpr (kHasMatrixKernels<T>) {
       T* sample = device.take<T>(channels);
-      const Factors<T> factors = {
-          factor<T>(call, "x", "weight"), {}, rows, channels, false, sample};
+      const Factor<T> input = {x.data, call.data<float>("weight"), int(width_of_x(call)), x.pitch};
+      const Factors<T> factors = {input, {}, rows, channels, false, sample};
       const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
       device.finish<2>(convolve(call, device, factors, measure),
                        FinishStatistics<T>{measure, write, rows});
@@ -55,7 +56,7 @@ struct Statistics {
         const WithPrologue<Measure<T>, T> epilogue = {measure, Prologue<T>(call)};
         Factors<T> middle = factors;
         middle.rows = std::min<int64_t>(factors.rows, 1);
-        const int64_t start = device.planning() ? 0 : factors.rows / 2 * factors.first.width;
+        const int64_t start = device.planning() ? 0 : factors.rows / 2 * factors.first.pitch;
         expect_aligned(call);
         middle.first.input =
             epilogue.prologue.written(device, factors.first.input + start, middle.rows);

@@ -78,6 +78,13 @@ struct GateAndSum {
   Function activation;
 };
 
+// From the sums of g and of g * (x - center). `norm` points at the channel's column of the table.
+template <class A>
+KF_INLINE double grad_gamma_of(const A* norm, int channels, double total, double moment) {
+  const double drift = double(norm[kMean * channels]) - norm[kCenter * channels];
+  return (moment - drift * total) * norm[kInvStd * channels];
+}
+
 template <class A>
 struct FinishSums {
   explicit FinishSums(const Call& call)
@@ -92,9 +99,8 @@ struct FinishSums {
     KF_UNROLL
     for (int n = 0; n < S - 1; ++n) {
       if (!norms[n]) continue;
-      const A* norm = norms[n] + channel;
-      const double drift = double(norm[kMean * channels]) - norm[kCenter * channels];
-      grad_gammas[n][channel] = (totals[n + 1] - drift * totals[0]) * norm[kInvStd * channels];
+      grad_gammas[n][channel] =
+          grad_gamma_of(norms[n] + channel, channels, totals[0], totals[n + 1]);
     }
   }
 

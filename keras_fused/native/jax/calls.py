@@ -69,14 +69,20 @@ def _outputs_of(name: str) -> Any:
 
 
 def _launch(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> dict[str, Tensor]:
-    order = [each.name for each in _loaded.kernels[name].inputs]
+    kernel = _loaded.kernels[name]
+    order = [each.name for each in kernel.inputs]
+    given = [operand for operand in order if operand in inputs]
     described = {operand: (x.shape, x.dtype.name) for operand, x in inputs.items()}
     if "seed" in inputs:
         described["seed"] = ((2,), "int64")
     needed = _loaded.plan(name, described, attributes)
     results = [jax.ShapeDtypeStruct(*each) for each in needed.values()]
-    found = jax.ffi.ffi_call(_TARGET, results, vmap_method="sequential")(
-        *(inputs[operand] for operand in order if operand in inputs),
+    updates = [each for each in kernel.outputs if each.updates in inputs]
+    aliases = {given.index(each.updates): list(needed).index(each.name) for each in updates}
+    found = jax.ffi.ffi_call(
+        _TARGET, results, vmap_method="sequential", input_output_aliases=aliases
+    )(
+        *(inputs[operand] for operand in given),
         kernel=name,
         present=np.int64(sum(1 << order.index(operand) for operand in inputs)),
         **{attribute: np.int64(value) for attribute, value in attributes.items()},

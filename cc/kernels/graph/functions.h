@@ -1,0 +1,179 @@
+// The table of activations. Those beyond norm.h's three are for this family of kernels alone.
+//
+// To add one, write its functor, list it in `evaluate_smooth`, and name it in ir/settings.py.
+#pragma once
+
+#include "kernels/norm/norm.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// exp(x) - 1 for x <= 0. Near zero the subtraction would cancel.
+KF_INLINE double exp_minus_one(double x) { return expm1(x); }
+KF_INLINE float exp_minus_one(float x) {
+  const float tail = 1.f / 24 + x * (1.f / 120 + x * (1.f / 720 + x * (1.f / 5040)));
+  const float series = x + x * x * (0.5f + x * (1.f / 6 + x * tail));
+  const float direct = exp_of_negative(x) - 1;
+  return x > -0.35f ? series : direct;
+}
+
+// The chance that a standard normal number exceeds a >= 0, given exp(-a * a / 2). The polynomial is
+// a fit with a relative error of 6e-8.
+KF_INLINE double normal_tail(double a, double) { return erfc(a * M_SQRT1_2) / 2; }
+KF_INLINE float normal_tail(float a, float bell) {
+  const float t = reciprocal(1 + 0.25f * a);
+  const float high = -0.205820031f + t * (0.29615598f + t * (-0.152826782f + t * 0.0257272646f));
+  const float middle = 0.103748927f + t * (0.0329184457f + t * (0.201782116f + t * high));
+  return bell * t * (0.0997974968f + t * (0.0985165552f + t * middle));
+}
+
+// A functor activates z in place, and returns its slope there. Only ELU has an `alpha`.
+struct Gelu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    const A bell = exp_of_negative(A(-0.5) * z * z), tail = normal_tail(std::abs(z), bell);
+    const A below = z < 0 ? tail : 1 - tail, slope = below + z * bell * A(0.3989422804014327);
+    z *= below;
+    return slope;
+  }
+};
+
+struct GeluByTanh {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    constexpr A kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
+    const A square = z * z, gate = sigmoid(z * (kLinear + kCubic * square));
+    z *= gate;
+    return gate + z * (1 - gate) * (kLinear + 3 * kCubic * square);
+  }
+};
+
+struct Elu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A alpha) {
+    const A negative = z > 0 ? 0 : z;
+    const A value = alpha * exp_minus_one(negative), slope = alpha * exp_of_negative(negative);
+    const bool positive = z > 0;
+    z = positive ? z : value;
+    return positive ? 1 : slope;
+  }
+};
+
+struct Selu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    constexpr A kScale = 1.0507009873554805;
+    const A slope = Elu::apply(z, A(1.6732632423543772));
+    z *= kScale;
+    return slope * kScale;
+  }
+};
+
+// z * tanh(softplus(z)), where the tanh is a ratio of polynomials in exp(-|z|).
+struct Mish {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    const A e = exp_of_negative(-std::abs(z));
+    const A above = z > 0 ? 1 + 2 * e : e * (e + 2), rest = z > 0 ? 2 * e * e : 2;
+    const A inverse = reciprocal(above + rest), gate = above * inverse;
+    const A rise = (z > 0 ? 1 : e) * reciprocal(1 + e);
+    const A slope = gate + z * (rest * inverse) * (1 + gate) * rise;
+    z *= gate;
+    return slope;
+  }
+};
+
+struct Sigmoid {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    const A e = exp_of_negative(-std::abs(z)), inverse = reciprocal(1 + e);
+    z = (z < 0 ? e : 1) * inverse;
+    return e * inverse * inverse;
+  }
+};
+
+struct Tanh {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    const A doubled = -2 * std::abs(z), less = exp_minus_one(doubled),
+            inverse = reciprocal(2 + less);
+    z = (z < 0 ? less : -less) * inverse;
+    return 4 * exp_of_negative(doubled) * inverse * inverse;
+  }
+};
+
+struct HardSigmoid {
+  template <class A>
+  KF_INLINE static A apply(A& z, A) {
+    const A slope = std::abs(z) < 3 ? A(1. / 6) : 0;
+    z = z >= 3 ? 1 : z <= -3 ? 0 : (z + 3) * A(1. / 6);
+    return slope;
+  }
+};
+
+template <class A, int V>
+struct Evaluated {
+  Lanes<A, V> values, slopes;
+};
+
+template <class Functor, class A, int V>
+KF_INLINE Evaluated<A, V> evaluate_lanes(const Lanes<A, V>& z, A alpha) {
+  Evaluated<A, V> found = {z};
+  KF_LANES (i, V) found.slopes[i] = Functor::apply(found.values[i], alpha);
+  return found;
+}
+
+constexpr int kSmoothKinds = 8;
+
+// Out of line, so that a kernel holds the table once however many rows it unrolls.
+template <class A, int V>
+KF_OUTLINED Evaluated<A, V> evaluate_smooth(int index, Lanes<A, V> z, A alpha) {
+  switch (index) {
+    case 0:
+      return evaluate_lanes<Gelu>(z, alpha);
+    case 1:
+      return evaluate_lanes<GeluByTanh>(z, alpha);
+    case 2:
+      return evaluate_lanes<Elu>(z, alpha);
+    case 3:
+      return evaluate_lanes<Selu>(z, alpha);
+    case 4:
+      return evaluate_lanes<Mish>(z, alpha);
+    case 5:
+      return evaluate_lanes<Sigmoid>(z, alpha);
+    case 6:
+      return evaluate_lanes<Tanh>(z, alpha);
+    default:
+      return evaluate_lanes<HardSigmoid>(z, alpha);
+  }
+}
+
+template <class A>
+struct AnyActivation : QuickActivation<A> {
+  using Base = QuickActivation<A>;
+
+  explicit AnyActivation(const Call& call) : Base(call, "", Base::kKinds + kSmoothKinds) {}
+
+  template <int V>
+  KF_INLINE Lanes<A, V> evaluate(Lanes<A, V>& z) const {
+    if (this->kind < Base::kKinds) return Base::evaluate(z);
+    const auto found = evaluate_smooth(this->kind - Base::kKinds, z, this->rectifier.slope);
+    z = found.values;
+    return found.slopes;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
+    evaluate(z);
+    return z;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> backward(Lanes<A, V> z, Lanes<A, V> g) const {
+    if (this->kind == Base::kRectifier) return this->rectifier.backward(z, g);
+    const auto slopes = evaluate(z);
+    KF_LANES (i, V) g[i] *= slopes[i];
+    return g;
+  }
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

@@ -1,0 +1,157 @@
+// Sums of a view over the pixels of each sample: a global pool, and squeeze-and-excite.
+//
+// With a the view and s its activation's slope, Squeeze gives the mean of a. Backward, the gradient
+// of a is grad * gate plus a constant that depends on the gate's own gradient. So ExciteSums takes
+// all five sums that the gate and the batch norm need in one pass:
+//
+//   grad * a      grad * s      grad * s * (x - center)      s      s * (x - center)
+//
+// Given the gate as `factor`, it also writes a * gate again, for a caller that did not keep that.
+#include "kernels/graph/view.h"
+
+namespace kf {
+namespace {
+
+// To the loop, a sample's pixels are the rows, and all samples' channels lie side by side.
+template <class T, bool kBackward>
+struct SampleStage {
+  using A = Wide<T>;
+  static constexpr int kSums = kBackward ? 5 : 1, kRows = kBackward ? 2 : 6;
+
+  explicit SampleStage(const Call& call)
+      : view(call),
+        grad(call, kBackward ? "grad" : "x"),
+        factor(kBackward ? call.data<A>("factor") : nullptr),
+        excited(kBackward ? call.data<T>("excited") : nullptr),
+        width(view.channels),
+        pixels(pixels_of(call.shape("x"))) {}
+
+  struct Place {
+    int64_t row;
+    int channel;
+  };
+
+  KF_INLINE Place locate(int64_t pixel, int index) const {
+    const int sample = width.quotient(index);
+    return {sample * pixels + pixel, index - sample * view.channels};
+  }
+
+  template <int V>
+  KF_INLINE auto prepare(int index) const {
+    return view.template prepare<V>(index % view.channels);
+  }
+
+  template <int V>
+  KF_INLINE Lanes<Packed<T, V>, 1 + kBackward> read(int64_t pixel, int index) const {
+    const auto [row, channel] = locate(pixel, index);
+    Lanes<Packed<T, V>, 1 + kBackward> operands = {fetch<V>(view.x.at(row, channel))};
+    if constexpr (kBackward) operands[1] = fetch<V>(grad.at(row, channel));
+    return operands;
+  }
+
+  template <int V, class Operands>
+  KF_INLINE void apply(int64_t pixel, int index, const Affine<A, V>& affine,
+                       const Operands& operands, Lanes<A, V>* sums) const {
+    const auto x = unpack(operands[0]);
+    auto z = view.normalized(affine, x);
+    [[maybe_unused]] const auto slopes = view.activation.evaluate(z);
+    if constexpr (kBackward) {
+      const auto g = unpack(operands[1]);
+      KF_LANES (i, V) {
+        const A moment = slopes[i] * (x[i] - affine.center[i]);
+        sums[0][i] = std::fma(g[i], z[i], sums[0][i]);
+        sums[1][i] = std::fma(g[i], slopes[i], sums[1][i]);
+        sums[2][i] = std::fma(g[i], moment, sums[2][i]);
+        sums[3][i] += slopes[i];
+        sums[4][i] += moment;
+      }
+      if (!factor) return;
+      const auto gate = load<V>(factor + index);
+      const auto [row, channel] = locate(pixel, index);
+      KF_LANES (i, V) z[i] *= gate[i];
+      store(excited + row * view.channels + channel, z);
+    } else {
+      KF_LANES (i, V) sums[0][i] += z[i];
+    }
+  }
+
+  View<T> view;
+  Slice<T> grad;
+  const A* factor;
+  T* excited;
+  Divisor width;
+  int64_t pixels;
+};
+
+// Returns the view's shape.
+Shape infer_samples(const Call& call) {
+  const Shape shape = View<float>::infer(call);
+  require(shape.back() <= 0 || shape[0] < (1 << 28) / shape.back(), "A tensor of shape ", shape,
+          " has too many samples");
+  return shape;
+}
+
+// Writes the sums that have `grad` in them, and the means of the others.
+template <class T, bool kBackward>
+void sum_samples(const Call& call, Device& device) {
+  using Stage = SampleStage<T, kBackward>;
+  constexpr int V = Device::kPlatform == Platform::kCpu ? 8 : kLanes<T>, S = Stage::kSums;
+  const Stage stage(call);
+  const int count = call.shape("x")[0] * stage.view.channels;
+  const int64_t pixels = stage.pixels;
+  // No vector may span two samples.
+  const bool whole = stage.view.channels % V == 0 && slices_are_aligned<T>(call);
+  const auto partials = whole ? device.for_channels_by<T, V>(pixels, count, stage)
+                              : device.for_channels_by<T, 1>(pixels, count, stage);
+  Wide<T>* out = call.data<Wide<T>>("out");
+  device.finish<S>(
+      partials, KF_LAMBDA(int index, const Lanes<double, S>& totals) {
+        for (int s = 0; s < S; ++s)
+          out[s * count + index] = totals[s] / (kBackward && s < 3 ? 1 : pixels);
+      });
+}
+
+struct Squeeze {
+  static Kernel declare() {
+    return {
+        "Squeeze", {{"x"}, {"norm", Role::kWide}}, {{"out", Role::kWide}}, View<float>::with({})};
+  }
+
+  static void infer(Call& call) {
+    const Shape shape = infer_samples(call);
+    call.produce("out", {shape[0], shape.back()});
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    sum_samples<T, false>(call, device);
+  }
+};
+
+struct ExciteSums {
+  static Kernel declare() {
+    return {"ExciteSums",
+            {{"x"}, {"norm", Role::kWide}, {"grad"}, optional("factor", Role::kWide)},
+            {{"out", Role::kWide}, {"excited"}},
+            View<float>::with({"grad_start"})};
+  }
+
+  static void infer(Call& call) {
+    const Shape shape = infer_samples(call);
+    expect_slice(call, "grad", shape);
+    call.expect("factor", {shape[0], shape.back()});
+    if (call.has("factor")) call.produce("excited", shape);
+    call.produce("out", {5, shape[0], shape.back()});
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    sum_samples<T, true>(call, device);
+  }
+};
+
+const Register<Squeeze> squeeze;
+const Register<ExciteSums> excite_sums;
+
+}  // namespace
+}  // namespace kf

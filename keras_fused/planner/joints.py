@@ -1,0 +1,124 @@
+"""Concatenations and splits, as places in a tensor that the kernels write and read.
+
+A concatenation that is part of a later one lies inside that one's tensor, so all of a dense block's
+are one tensor.
+"""
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+
+from keras_fused.ir.nodes import Concat, Value
+from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
+from keras_fused.planner.gathered import Gathered
+from keras_fused.planner.links import Link, Step, Unwind
+from keras_fused.planner.sources import Source, Sources, ones_for, table_for, with_width
+
+
+def _is_joint(step: Step) -> bool:
+    return isinstance(step.nodes[0], Concat)
+
+
+def nested(steps: Sequence[Step]) -> list[Step]:
+    """Rewrites a concatenation of a list that has grown, as one of the earlier one and the rest."""
+    outputs: dict[tuple[Value, ...], Value] = {}
+    found = []
+    for step in steps:
+        if isinstance(step, Link) and _is_joint(step):
+            parts = step.inputs
+            if count := next((n for n in range(len(parts) - 1, 1, -1) if parts[:n] in outputs), 0):
+                step = dataclasses.replace(step, inputs=(outputs[parts[:count]], *parts[count:]))
+            outputs[parts] = step.outputs[0]
+        found.append(step)
+    return found
+
+
+class Joints:
+    """The concatenations of a chain."""
+
+    def __init__(self, sources: Sources, steps: Sequence[Step]) -> None:
+        self.program, self.sources, self.axis = sources.program, sources, steps[0].axis
+        self._parts = {step.outputs[0]: step.inputs for step in steps if _is_joint(step)}
+        # The outermost concatenation that each lies in, and its first channel there.
+        self._places: dict[Value, tuple[Value, int]] = {}
+        for joint in reversed(self._parts):
+            outer, first = self._places.setdefault(joint, (joint, 0))
+            for part, start, _ in self._spans(joint):
+                if part in self._parts:
+                    self._places.setdefault(part, (outer, first + start))
+        self._tensors: dict[Value, Value] = {}
+        self._moments: dict[Value, Value] = {}
+
+    def _width(self, x: Value) -> int:
+        return x.shape[self.axis] or 0
+
+    def _spans(self, joint: Value) -> Iterator[tuple[Value, int, int]]:
+        widths = list(map(self._width, self._parts[joint]))
+        return zip(
+            self._parts[joint], itertools.accumulate(widths, initial=0), widths, strict=False
+        )
+
+    def grows(self, x: Value) -> bool:
+        """Returns whether this is a concatenation that lies in another, or holds one."""
+        holds = any(part in self._parts for part in self._parts.get(x, ()))
+        return holds or self._places.get(x, (x, 0))[0] is not x
+
+    def join(self, link: Link) -> Unwind:
+        """Writes each part that is not in its place yet."""
+        (joint,), program = link.outputs, self.program
+        outer, first = self._places[joint]
+        for part, start, _ in self._spans(joint):
+            if self._places.get(part) != (outer, first + start):
+                source, into, width = (
+                    self.sources[part],
+                    self._tensors.get(outer),
+                    self._width(outer),
+                )
+                out = into.like() if into else with_width(source.like, width)
+                self._tensors[outer] = source.write(
+                    program, out, into=into, into_start=first + start, width=width
+                )
+                if into:
+                    program.supersede(into, out)
+        columns = None if joint is outer else range(first, first + self._width(joint))
+        self.sources[joint] = Source(self._tensors[outer], columns=columns)
+
+        def unwind(gradient: AnyGradient) -> Unwound:
+            whole = Gathered.of(gradient).lone()
+            return Unwound([Backflow.of(whole.cut(*span)) for _, *span in self._spans(joint)], {})
+
+        return unwind
+
+    def moments(self, x: Value, source: Source) -> Value:
+        """Returns a table with the moments of a concatenation or a part, which is in `source`."""
+        program, like = self.program, source.like
+        if x in self._moments:
+            return self._moments[x]
+        self._moments[x] = table = table_for(like)
+        if x in self._parts:
+            tables = (
+                self.moments(part, source.cut(program, *span)) for part, *span in self._spans(x)
+            )
+            return program.call("side_by_side", table, **{f"x{i}": t for i, t in enumerate(tables)})
+        ones = ones_for(program, like)
+        operands = source.named("x") | {"x_width": like.shape[-1], "gamma": ones, "beta": ones}
+        return program.call("Statistics", {"norm": table}, **operands, epsilon=1.0)["norm"]
+
+
+def split(sources: Sources, link: Link) -> Unwind:
+    """Each output is a slice. Their gradients are written side by side."""
+    program, view = sources.program, sources.view(link.inputs[0])
+    total = view.like.shape[-1] or 0
+    width = total // len(link.outputs)
+    for index, x in enumerate(link.outputs):
+        sources[x] = view.cut(program, index * width, width)
+
+    def unwind(*gradients: AnyGradient) -> Unwound:
+        whole = None
+        for index, gradient in enumerate(gradients):
+            place = {"into": whole, "into_start": index * width, "width": total}
+            whole = Gathered.of(gradient).as_slice().write(program, view.like.like(), **place)
+        assert whole
+        return Unwound([Backflow.through(program, whole)], {})
+
+    return unwind

@@ -1,0 +1,45 @@
+"""Draws the mask that a stock dropout layer would, inside a region.
+
+A region's operands are all floats, so a seed travels through it as 16-bit pieces.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fused.ir.nodes import Dropout
+from keras_fused.native import Tensor
+
+
+class _Drawn(keras.random.SeedGenerator):
+    """Hands on a seed that was drawn already. `keras.random` takes no tensor for one."""
+
+    def __init__(self, seed: Tensor) -> None:
+        self.seed = seed
+
+    def next(self, ordered: bool = True) -> Tensor:
+        return self.seed
+
+
+def _shifts(dtype: str) -> range:
+    return range(0, 8 * np.dtype(dtype).itemsize, 16)
+
+
+def next_seed(generator: keras.random.SeedGenerator, dtype: str) -> Tensor:
+    """Advances a generator, and returns its seed in four rows of pieces."""
+    seed, shifts = generator.next(), _shifts(generator.state.dtype)
+    pieces = [ops.cast(ops.right_shift(seed, shift) & 0xFFFF, dtype) for shift in shifts]
+    return ops.pad(ops.stack(pieces), ((0, 4 - len(pieces)), (0, 0)))
+
+
+def draw(node: Dropout, pieces: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns what is kept of a tensor of this shape, as booleans in the node's noise shape."""
+    pieces = ops.cast(ops.stop_gradient(pieces), node.seed_dtype)
+    shifted = (ops.left_shift(pieces[i], shift) for i, shift in enumerate(_shifts(node.seed_dtype)))
+    seed = _Drawn(functools.reduce(ops.bitwise_or, shifted))
+    noise = [size if n is None else n for n, size in zip(node.noise_shape, shape, strict=True)]
+    return keras.random.dropout(ops.ones(noise, node.input.dtype), node.rate, seed=seed) > 0

@@ -1,0 +1,120 @@
+"""Small networks of each kind of link, for inputs of 6x8 pixels, and kernels that each must run."""
+
+from keras import layers, ops
+
+
+def norm(x, **kwargs):
+    return layers.BatchNormalization(momentum=0.5, **kwargs)(x)
+
+
+def conv_norm(x, filters=8, size=1):
+    return norm(conv(x, filters, size, use_bias=False))
+
+
+def unit(x, filters=8, size=1, activation="silu"):
+    return layers.Activation(activation)(conv_norm(x, filters, size))
+
+
+def conv(x, filters=8, size=3, **kwargs):
+    return layers.Conv2D(filters, size, padding="same", **kwargs)(x)
+
+
+def dense_block(x, depth, as_list=False, activation="relu"):
+    parts = [x]
+    for _ in range(depth):
+        y = unit(layers.Activation(activation)(norm(x)), 16)
+        parts.append(conv(y, use_bias=False))
+        x = layers.Concatenate()(parts if as_list else [x, parts[-1]])
+    return x
+
+
+def dense(x):
+    x = ops.relu(norm(dense_block(unit(x), 3), epsilon=0.1))
+    x = layers.AveragePooling2D(2)(conv(x, 16, 1, use_bias=False))
+    return layers.GlobalAveragePooling2D()(ops.relu(norm(dense_block(x, 2))))
+
+
+def dense_list(x):
+    return norm(dense_block(unit(x), 3, as_list=True, activation="tanh"), trainable=False)
+
+
+def dense_without_bottlenecks(x):
+    x = unit(x, 16)
+    for frozen in (False, False, True, False):
+        x = layers.Concatenate()([conv(ops.silu(norm(x, trainable=not frozen))), x])
+    return unit(x)
+
+
+def u_net(x):
+    skip = unit(unit(x, 16, 3), 16, 3)
+    y = unit(layers.MaxPooling2D()(skip), 16, 3)
+    y = layers.Concatenate()([layers.Conv2DTranspose(8, 2, 2)(y), skip, layers.UpSampling2D()(y)])
+    return conv(unit(y, 8, 3), 4, 1)
+
+
+def split_and_gather(x):
+    parts = list(ops.split(unit(x, 32), 2, -1))
+    for _ in range(2):
+        parts.append(parts[-1] + unit(unit(parts[-1], 16, 3), 16, 3))
+    return unit(ops.concatenate(parts, -1))
+
+
+def excited(x, by_convolutions=False):
+    means = layers.GlobalAveragePooling2D()(x)
+    if by_convolutions:
+        means = conv(layers.Reshape((1, 1, x.shape[-1]))(means), 3, 1, activation="silu")
+        return conv(means, x.shape[-1], 1, activation="sigmoid") * x
+    gate = layers.Dense(x.shape[-1], "hard_sigmoid")(layers.Dense(3, "tanh")(means))
+    return layers.Multiply()([x, gate])
+
+
+def squeeze_and_excite(x):
+    x = unit(x, 16)
+    y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(unit(x, 24))))
+    x = x + conv_norm(excited(y, by_convolutions=True), 16)
+    return ops.relu(excited(conv_norm(unit(x), 16)) + x)
+
+
+def activation_first(x):
+    for filters, activation in [(8, "relu"), (16, "elu")]:
+        x = norm(
+            conv(norm(conv(x, filters, activation="leaky_relu")), filters, activation=activation)
+        )
+        x = layers.Dropout(0.25)(layers.MaxPooling2D()(x))
+    return norm(conv(x, activation="relu6", use_bias=False))
+
+
+def dropped(x):
+    x = unit(x, 16)
+    for noise in (None, (None, 1, 1, 1)):
+        y = layers.Dropout(0.25)(ops.silu(norm(conv(ops.silu(norm(x)), 16))))
+        x = x + layers.Dropout(0.5, noise)(conv(y, 16))
+    return ops.silu(norm(x))
+
+
+def pre_activated(x):
+    x = unit(x, 32)
+    for strides in (1, 2, 1):
+        y = unit(unit(ops.relu(norm(x)), 8), 8, 3)
+        x = layers.Conv2D(32, 1, strides)(y) + (layers.MaxPooling2D(1, 2)(x) if strides > 1 else x)
+    return ops.silu(norm(x))
+
+
+def many_branches(x):
+    x = unit(x, 16)
+    y = layers.Add()([unit(x, 16, 3), conv_norm(x, 16), norm(x), conv_norm(x, 16, 3), x])
+    return layers.Concatenate()([unit(y, 8, 3, "mish"), y, y])
+
+
+NETWORKS = {
+    "dense": (dense, {"Accumulate", "Pool", "Squeeze"}),
+    "dense_list": (dense_list, {"Accumulate"}),
+    "dense_without_bottlenecks": (dense_without_bottlenecks, {"Accumulate"}),
+    "u_net": (u_net, {"Activate", "Pool", "GatherSums", "Gather"}),
+    "split_and_gather": (split_and_gather, {"Activate", "Gather"}),
+    "excited": (squeeze_and_excite, {"Squeeze", "ExciteSums"}),
+    "activation_first": (activation_first, {"Pool", "Gather"}),
+    "dropped": (dropped, {"Activate", "GatherSums"}),
+    "pre_activated": (pre_activated, {"Gather"}),
+    "many_branches": (many_branches, {"Activate"}),
+}
