@@ -5,7 +5,7 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import UNIT, f64, graph_ops, kernels_in, normal, with_gradients
+from helpers import UNIT, assert_accurate, f64, graph_ops, kernels_in, normal, with_gradients
 from keras import layers
 from samples import randomize
 
@@ -65,10 +65,11 @@ def assert_same(ours, stock, tolerance=1e-9):
 
 
 def assert_as_accurate(build, policy, training):
-    """Holds a fused model's output, and all its gradients together, to the accuracy rule.
+    """Holds a fused model's output to the accuracy rule, and its gradients to the same by median.
 
-    Each side's rounding flips other ReLUs, so no single gradient could meet it. In float32 stock is
-    measured in float16, which rounds as TF32 does.
+    Each side's rounding flips other ReLUs and pools, and one flip can outweigh the rest of a norm.
+    So each gradient by itself is only held to being near. In float32 stock is measured in float16,
+    which rounds as TF32 does.
     """
 
     def built(policy):
@@ -81,20 +82,28 @@ def assert_as_accurate(build, policy, training):
                 layer.rate = 0
         return model
 
-    def joined(model, weights):
+    def run(model, weights):
         model.set_weights([a.astype(b.dtype) for a, b in zip(weights, model.weights, strict=True)])
         x = tf.cast(normal((32, *model.input_shape[1:]), "bfloat16"), model.input.dtype)
-        output, *rest = results(model, x, training)
-        return output, np.concatenate([each.ravel() for each in rest])
+        return results(model, x, training)
 
     weights = (model := built(policy)).get_weights()
-    found = joined(kf.fuse(model), weights)
-    stock = joined(built("mixed_float16" if policy == "float32" else policy), weights)
+    found = run(kf.fuse(model), weights)
+    stock = run(built("mixed_float16" if policy == "float32" else policy), weights)
     with tf.device("CPU"):
-        exact = joined(built("float64"), weights)
-    roundoff = UNIT["bfloat16" if "bfloat16" in policy else "float16"]
-    for a, b, c in zip(found, exact, stock, strict=True):
-        assert np.linalg.norm(a - b) <= 2 * max(np.linalg.norm(c - b), roundoff * np.linalg.norm(b))
+        exact = run(built("float64"), weights)
+    precision = "bfloat16" if "bfloat16" in policy else "float16"
+    assert_accurate(found[0], exact[0], precision, stock[0])
+    ours, theirs = (
+        [(a - b).ravel() for a, b in zip(side, exact, strict=True)][1:] for side in (found, stock)
+    )
+    medians = [np.median(np.abs(np.concatenate(errors))) for errors in (ours, theirs)]
+    assert medians[0] <= 2 * medians[1]
+    sizes = [np.linalg.norm(each) for each in exact[1:]]
+    for index, (a, b, size) in enumerate(zip(ours, theirs, sizes, strict=True)):
+        assert np.linalg.norm(a) <= max(
+            2 * np.linalg.norm(b), 0.2 * size, UNIT[precision] * max(sizes)
+        ), index
 
 
 def kernels_of(model, x, training=True, backward=False):

@@ -6,6 +6,7 @@ import re
 import keras
 import numpy as np
 import pytest
+from linked_networks import NETWORKS
 from portable import assert_near, normal, results, to_numpy
 from samples import every_layer, mobile_network
 
@@ -102,6 +103,15 @@ def test_data_parallel_has_the_statistics_of_the_whole_batch(rows, distribution)
     x = normal((rows, 12, 12, 3)) + np.linspace(-2, 2, rows, dtype="float32")[:, None, None, None]
     with distribution.scope():
         model = mobile_network()
+        stock = results(model, x)
+        assert_near(results(kf.fuse(model), x), stock)
+
+
+@pytest.mark.parametrize("name", ["dense", "u_net", "excited", "dropped"])
+def test_data_parallel_across_links(name, distribution):
+    x = normal((8, 6, 8, 8)) + np.linspace(-2, 2, 8, dtype="float32")[:, None, None, None]
+    with distribution.scope():
+        model = keras.Model(inputs := keras.Input((6, 8, 8)), NETWORKS[name][0](inputs))
         stock = results(model, x)
         assert_near(results(kf.fuse(model), x), stock)
 
