@@ -122,11 +122,12 @@ def link_calls(size, width):
         "shift": samples,
     }
     yield "GatherSums", {**terms, "activation": 1}
+    yield "GatherSums", {**view, **grad, "activation": 14, "want_alpha": 1}
     sums = {"grad_beta": vector, "grad_gamma": vector, "x_ceiling": real(math.inf)}
     yield "Gather", {**terms, **sums, "want_bias": 1}
     yield "Gather", {**view, **grad, **sums, "grad2": x, "adds_last": 1, "x_slope": real(1)}
     yield "Accumulate", {**view, **into, "grad": x, "want_activated": 1, "activation": 1}
-    for activation in range(3, 11):
+    for activation in range(3, 15):
         yield "Activate", {**view, "activation": activation, "slope": real(0.5)}
 
 

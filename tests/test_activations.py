@@ -37,6 +37,10 @@ EXACT = {
     "sigmoid": EXPIT,
     "tanh": np.tanh,
     "hard_sigmoid": lambda z: np.clip(z / 6 + 0.5, 0, 1),
+    "clip": lambda z: np.maximum(z, 0.5),
+    "open_clip": lambda z: np.maximum(z, 0.5),
+    "mean_rrelu": lambda z: np.where(z > 0, z, 0.5 * z),
+    "prelu": lambda z: np.where(z > 0, z, 0.25 * z),
 }
 
 
@@ -46,7 +50,7 @@ def evaluated(kind, z):
     settings = Function(kind, 0.5).attributes() | {"x_slope": 1.0, "x_ceiling": math.inf}
     settings = {k: native.real(v) if isinstance(v, float) else v for k, v in settings.items()}
     x = tf.reshape(z, (-1, 8))
-    table = tf.constant([[0], [1], [0], [0], [1], [1]], x.dtype) * tf.ones(8, x.dtype)
+    table = tf.constant([[0], [1], [0], [0], [1], [0.25]], x.dtype) * tf.ones(8, x.dtype)
     values = native.call(
         "Activate", x=x, norm=table, **{k: v for k, v in settings.items() if k[0] != "x"}
     )

@@ -17,6 +17,7 @@ import tensorflow as tf
 from fusing import model_of
 from helpers import assert_accurate, assert_close, f64, normal, with_gradients
 from keras import layers, ops
+from linked_networks import NETWORKS
 from processes import ROOT
 from samples import every_layer, randomize
 from twin import make_block, watch_units
@@ -67,6 +68,24 @@ def test_a_fused_model_trains_as_the_stock_one(synchronized, strategy):
         weights.append(model.get_weights())
     assert seen
     assert_close(*weights, 1e-6)
+
+
+@pytest.mark.parametrize("name", ["dense", "dropped", "excited"])
+def test_links_on_each_replica(name, strategy):
+    keras.config.set_dtype_policy("float64")
+    keras.config.set_floatx("float64")
+    found = []
+    for change in (lambda model: model, kf.fuse):
+        keras.utils.set_random_seed(0)
+        with strategy.scope():
+            model = change(model_of(NETWORKS[name][0], (6, 8, 8)))
+            for layer in model.layers:
+                layer.synchronized = name != "dropped"
+        x = uneven((6, 6, 8, 8), "float64")
+        found.append(
+            on_replicas(strategy, model, x, normal((6, *model.output_shape[1:]), "float64"), 2)
+        )
+    assert_close(*found, 1e-7)
 
 
 def train_once(layer, x, upstream):

@@ -83,6 +83,7 @@ SUMS = {
     "grad_gamma2",
     "grad_weight",
     "grad_bias",
+    "grad_alpha",
     "x_grad_beta",
     "x_grad_gamma",
     "y_grad_beta",

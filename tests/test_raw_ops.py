@@ -55,7 +55,7 @@ def test_shapes_that_disagree(kernel):
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
         ("Normalize", {"activation": 3}),
-        ("Activate", {"activation": 11}),
+        ("Activate", {"activation": 15}),
         ("Activate", {"x_start": -1}),
         ("Activate", {"into_start": 9}),
         ("Activate", {"into": None, "width": 15}),

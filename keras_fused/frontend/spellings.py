@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import keras
+import numpy as np
 from keras import layers
 
 from keras_fused.frontend import kinds, stock
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import Function, Window
+from keras_fused.ir.settings import PRELU, Function, Window
 from keras_fused.runtime import Computation
 
 _NO_FORM = nodes.Opaque.reason
@@ -128,6 +129,34 @@ def _elu(c: Computation, use: Use) -> Value:
     if not isinstance(use.op.alpha, numbers.Real):
         refuse("its alpha is not a number")
     return stock.activate(c, Function("elu", float(use.op.alpha)), use.x)
+
+
+@_spelling("PReLU", "shared_axes")
+def _prelu(c: Computation, use: Use) -> Value:
+    *shared, width = use.op.alpha.shape or [None]
+    if set(shared) - {1} or width != use.x.shape[-1]:
+        refuse("its alpha is not one number for each channel")
+    alpha = c.weight("alpha", use.op.alpha, use.x)
+    return c.pointwise(nodes.Activation, use.x, function=PRELU, alpha=alpha)
+
+
+@_spelling("Clip", "min_value max_value gradient_at_bounds")
+def _clip(c: Computation, use: Use) -> Value:
+    def rounded(bound: Any, missing: float) -> float:
+        if bound is None:
+            return missing
+        return float(np.array(bound, use.x.wide).astype(use.x.dtype))
+
+    kind = "clip" if use.op.gradient_at_bounds else "open_clip"
+    low, high = rounded(use.op.min_value, -math.inf), rounded(use.op.max_value, math.inf)
+    return c.pointwise(nodes.Activation, use.x, function=Function(kind, low, high))
+
+
+@_spelling("RReLU", "lower upper")
+def _rrelu(c: Computation, use: Use) -> Value:
+    if use.training:
+        refuse("it draws a slope for each element")
+    return stock.activate(c, Function("mean_rrelu", (use.op.lower + use.op.upper) / 2), use.x)
 
 
 @_spelling("Add", operands=0)

@@ -109,7 +109,14 @@ class Norm(Node):
 
 
 class Activation(Node):
+    """Only a PReLU has `alpha`, with a number for each channel of the last axis."""
+
     function: Function
+    alpha: Value | None = None
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.alpha] if self.alpha else []
 
 
 class Add(Node):

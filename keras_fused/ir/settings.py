@@ -124,13 +124,14 @@ class Window(NamedTuple):
 # In the order of cc/kernels/norm/norm.h, and then of cc/kernels/graph/functions.h.
 _BASIC_KINDS = ("rectifier", "silu", "hard_silu")
 _SMOOTH_KINDS = ("gelu", "tanh_gelu", "elu", "selu", "mish", "sigmoid", "tanh", "hard_sigmoid")
-KINDS = _BASIC_KINDS + _SMOOTH_KINDS
+KINDS = (*_BASIC_KINDS, *_SMOOTH_KINDS, "clip", "open_clip", "mean_rrelu", "prelu")
 
 
 class Function(NamedTuple):
     """An activation that the kernels know.
 
-    A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`.
+    A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`, and a clip
+    its lower bound. An open clip passes no gradient at its bounds.
     """
 
     kind: str = "rectifier"
@@ -161,3 +162,4 @@ class Function(NamedTuple):
 RELU = Function()
 LINEAR = Function(slope=1.0)
 SILU = Function("silu")
+PRELU = Function("prelu")

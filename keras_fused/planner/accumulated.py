@@ -22,7 +22,7 @@ def serves(program: Program, unit: Unit, joints: Joints) -> bool:
     norm = unit.main.norm
     if not norm or unit.main.conv or unit.shortcut or unit.pool or not joints.grows(norm.input):
         return False
-    return not (unit.main.measures and (norm.synchronized or program.split))
+    return not unit.alpha and not (unit.main.measures and (norm.synchronized or program.split))
 
 
 class Accumulated:

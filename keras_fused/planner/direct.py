@@ -49,6 +49,10 @@ class Direct:
                 normalizer.prepare(convolver.y)
         self.y, table = main.y, normalizers[0].table
         self.operands: dict[str, Any] = {"x": self.y, "norm": table}
+        self.alpha = unit.alpha
+        if table and unit.alpha:
+            alpha = normalizers[0].values[unit.alpha]
+            table = program.call("with_alphas", table.like(), table=table, alpha=alpha)
         self.view = Source(self.y, table, self.function, pending=True)
         if unit.shortcut:
             self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
@@ -138,12 +142,14 @@ class Direct:
 
     def _gathered(self, gradient: Gathered) -> Unwound:
         """The same for a gradient that is never written."""
-        (convolver, normalizer), sums = self.branches[0], gradient.summed(self.view)
+        (convolver, normalizer), found = self.branches[0], gradient.summed(self.view)
+        sums = found["grad_gamma"], found["grad_beta"]
+        gradients = normalizer.gradients(*sums)
+        if self.alpha:
+            shape = normalizer.values[self.alpha].shape
+            gradients[self.alpha] = self.program.reshape(found["grad_alpha"], shape)
         shared = normalizer.shared(*sums) if normalizer.branch.measures else None
-        return Unwound(
-            [self._onward(convolver, gradient.through(self.view, shared))],
-            normalizer.gradients(*sums),
-        )
+        return Unwound([self._onward(convolver, gradient.through(self.view, shared))], gradients)
 
     def _onward(self, convolver: Convolver, gradient: Gathered) -> Backflow:
         """Without a convolution, the step before the unit can do more in the same pass."""

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR, Function
+from keras_fused.ir.settings import LINEAR, PRELU, Function
 from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.program import Program
 from keras_fused.planner.sources import Source, identity_for, vector_for
@@ -106,13 +106,15 @@ class Gathered:
         is_past = self.view or self.correction or self.second.get("adds_last")
         return self._anew() if is_past else self
 
-    def summed(self, view: Source) -> tuple[Value, Value]:
-        """Returns the gradients of a view's gamma and beta."""
-        if self.sums:
-            return self.sums
-        sums = {"grad_gamma": vector_for(self.like), "grad_beta": vector_for(self.like)}
-        self.program.call("GatherSums", sums, **self._terms(), **view.operands(self.program))
-        return sums["grad_gamma"], sums["grad_beta"]
+    def summed(self, view: Source) -> dict[str, Value]:
+        """Returns the gradients of a view's gamma and beta, and of a PReLU's alpha."""
+        has_alpha = view.function == PRELU
+        if self.sums and not has_alpha:
+            return self._sums()
+        names = ["grad_gamma", "grad_beta"] + ["grad_alpha"] * has_alpha
+        operands = self._terms() | view.operands(self.program)
+        sums = {name: vector_for(self.like) for name in names}
+        return self.program.call("GatherSums", sums, **operands, want_alpha=has_alpha)
 
     def through(self, view: Source, sums: tuple[Value, Value] | None) -> "Gathered":
         """Returns the gradient of a view's `x`. Frozen statistics have no sums."""

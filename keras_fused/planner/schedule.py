@@ -86,7 +86,7 @@ class Schedule:
         if not readers:
             # XLA merges it into a slice, or into a gate after a smooth activation.
             merges = self.trimmed or not unit.function.is_rectifier
-            return "xla" if merges and self.program.target.xla else "kernel"
+            return "xla" if merges and self.program.target.xla and not unit.alpha else "kernel"
         if unit.shortcut or unit.is_raw:
             return "kernel"
         if all(isinstance(reader, Link) for reader in readers):

@@ -107,8 +107,14 @@ class Unit:
 
     @property
     def anchor(self) -> Node:
-        """The last node that needs a tensor from outside, or that changes any state."""
-        return self.add or self.main.nodes[-1]
+        """The last node that needs a tensor from outside, or that has any state."""
+        return (
+            self.activation if self.activation and self.alpha else self.add or self.main.nodes[-1]
+        )
+
+    @property
+    def alpha(self) -> Value | None:
+        return self.activation.alpha if self.activation else None
 
     @property
     def output(self) -> Value:
@@ -234,6 +240,8 @@ def _with_activation(graph: Graph, unit: Unit) -> Unit:
     may_leave = any(not n or isinstance(n, Opaque | Cast) for n in graph.readers[node.output])
     kind = node.function.kind
     if (kind == "sigmoid" and may_leave) or (unit.shortcut and not node.function.is_basic):
+        return unit
+    if node.alpha and unit.axis != len(node.input.shape) - 1:
         return unit
     if kind.endswith("gelu") and node.input.dtype == "float64":
         return unit  # whose constants TensorFlow rounds to float32

@@ -108,6 +108,11 @@ def rescaled(table: Tensor, **norm: Any) -> Tensor:
     return frozen_table(mean=rows.mean, variance=rows.variance, **norm)
 
 
+def with_alphas(table: Tensor, alpha: Tensor) -> Tensor:
+    """Puts a PReLU's alphas where the kernels look for them."""
+    return ops.stack(Rows.of(table)._replace(variance=ops.reshape(alpha, (-1,))))
+
+
 def side_by_side(**tables: Tensor) -> Tensor:
     return ops.concatenate(list(tables.values()), -1)
 

@@ -86,6 +86,9 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Norm(axis=axis):
             y = _normalize(node, move_axis(values.wide(node.input), axis, -1), values, split)
             return move_axis(y, -1, axis)
+        case nodes.Activation(alpha=Value() as alpha):
+            z = values.wide(node.input)
+            return ops.relu(z) - values[alpha] * ops.relu(-z)
         case nodes.Activation():
             return activate(values.wide(node.input), node.function)
         case nodes.Add():
@@ -129,6 +132,12 @@ def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tens
 
 def activate(z: Tensor, function: Function) -> Tensor:
     """Applies an activation. NaN stays NaN."""
+    if function.kind.endswith("clip"):
+        low, high = (ops.zeros_like(z) + bound for bound in (function.slope, function.ceiling))
+        below, above = (z < low, z > high) if function.kind == "clip" else (z <= low, z >= high)
+        return ops.where(below, low, ops.where(above, high, z))
+    if function.kind == "mean_rrelu":
+        return ops.where(z < 0, z * function.slope, z)
     if not function.is_rectifier:
         return ops.elu(z, function.slope) if function.kind == "elu" else _SMOOTH[function.kind](z)
     if function.slope != 1:

@@ -166,6 +166,17 @@ def test_a_dropout_that_is_called_twice():
     check_fused(model_of(network))
 
 
+def test_dropout_moves_on_with_each_step_of_fit():
+    weights, x = [], np.random.normal(size=(10, 6, 8, 8))
+    for change in (lambda model: model, kf.fuse):
+        keras.utils.set_random_seed(0)
+        model = change(model_of(NETWORKS["dropped"][0], (6, 8, 8)))
+        model.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+        model.fit(x, np.ones((10, 6, 8, 16)), 4, shuffle=False, verbose=0)
+        weights.append(model.get_weights())
+    assert_same(*weights, 1e-6)
+
+
 def test_what_is_dropped_may_be_nan():
     model = kf.fuse(model_of(lambda x: layers.Dropout(0.5)(norm(x))))
     y = model(tf.fill((4, 6, 6, 8), np.float64("nan")), training=True).numpy()

@@ -8,12 +8,15 @@ from fusing import (
     batch_for,
     check_fused,
     conv_norm,
+    kernels_of,
     model_of,
     patterns,
     reasons,
     results,
 )
 from keras import layers, ops
+
+import keras_fused as kf
 
 pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
@@ -46,6 +49,9 @@ ACTIVATIONS = {
     "Activation(elu)": layer(layers.Activation, "elu"),
     "ops.selu": ops.selu,
     "Activation(mish)": layer(layers.Activation, "mish"),
+    "PReLU": layer(layers.PReLU, "random_normal", shared_axes=[1, 2]),
+    "Clip": layer(kf.Clip, -0.5, 0.75),
+    "open Clip": layer(kf.Clip, None, 0.75, gradient_at_bounds=False),
     "ops.tanh": ops.tanh,
     "ops.hard_sigmoid": ops.hard_sigmoid,
 }
@@ -62,6 +68,24 @@ def test_activations(name):
 def test_another_activation_stays(activation):
     report = check_fused(model_of(lambda x: activation(conv_norm(x))))
     assert patterns(report) == ["convolution, batch norm"]
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [
+        layer(layers.PReLU, "ones", shared_axes=[1, 2]),
+        layer(kf.Clip, 0, 1),
+        layer(kf.Clip, 0, 1, gradient_at_bounds=False),
+        layer(kf.RReLU),
+    ],
+)
+def test_the_gradient_at_a_kink(activation):
+    model = model_of(lambda x: activation(conv_norm(x)))
+    for weight in model.layers[2].trainable_weights:
+        weight.assign(ops.zeros_like(weight))
+    stock = results(model, x := batch_for(model), False)
+    assert_same(results(kf.fuse(model), x, False), stock)
+    assert not kernels_of(model, x, training=False) & {"Clip", "RReLU"}
 
 
 def padded(kind, *args, **kwargs):

@@ -37,7 +37,8 @@ class Drawing:
 
     def activated(self, x):
         x = norm(x, trainable=self.rng.random() < 0.85)
-        return layers.Activation(self.rng.choice(ACTIVATIONS))(x)
+        others = [layers.PReLU("random_normal", shared_axes=[1, 2]), kf.Clip(-0.5, 1.25)]
+        return self.rng.choice([*map(layers.Activation, ACTIVATIONS), *others])(x)
 
     def unit(self, x):
         return [self.activated(self.convolved(x))]

@@ -45,7 +45,7 @@ def test_the_plan_has_the_kernels_that_run():
     ("end", "reason"),
     [
         (lambda x: layers.Dropout(1.0, name="end")(x), "unusual dropout"),
-        (lambda x: layers.PReLU(name="end")(x), "no form"),
+        (lambda x: layers.Softmax(name="end")(x), "no form"),
         (lambda x: layers.ReLU(name="end", dtype="float16")(x), "another dtype"),
         (lambda x: [layers.Flatten(name="end")(x), x], "more than one"),
     ],

@@ -10,6 +10,21 @@
 namespace kf {
 namespace {
 
+// A product's epilogue has no registers to spare for more.
+struct OnlyRectifier : Rectifier<float> {
+  using Rectifier::Rectifier;
+
+  template <int V>
+  KF_INLINE Lanes<float, V> forward(const Lanes<float, V>& z, int) const {
+    return Rectifier::forward(z);
+  }
+  template <int V>
+  KF_INLINE Lanes<float, V> backward(const Lanes<float, V>& z, const Lanes<float, V>& g,
+                                     int) const {
+    return Rectifier::backward(z, g);
+  }
+};
+
 template <class T, class Function>
 struct AddToTotal {
   using A = Wide<T>;
@@ -45,14 +60,14 @@ struct AddToTotal {
                        const Operands& operands, Lanes<A, V> g, Lanes<A, V>* sums) const {
     const auto input = unpack(operands[0]), z = View<T>::normalized(affine, input);
     auto sum = unpack(operands[1]);
-    g = activation.backward(z, g);
+    g = activation.backward(z, g, channel);
     KF_LANES (i, V) {
       sums[0][i] += g[i];
       sums[1][i] = std::fma(g[i], input[i] - affine.center[i], sums[1][i]);
       sum[i] = std::fma(g[i], affine.scale[i], sum[i]);
     }
     store(total.at(row, channel), sum);
-    if (activated) store(activated + row * channels + channel, activation.forward(z));
+    if (activated) store(activated + row * channels + channel, activation.forward(z, channel));
   }
 
   Slice<T> x, total;
@@ -134,7 +149,7 @@ struct Accumulate {
       device.finish<2>(for_slices<T>(call, device, call.shape("x").rows(), stage), finish);
     } else if constexpr (kHasMatrixKernels<T>) {
       require(slices_are_aligned<T>(call), "A product needs slices on 16-byte boundaries");
-      const AddToTotal<T, Rectifier<float>> epilogue(call);
+      const AddToTotal<T, OnlyRectifier> epilogue(call);
       device.finish<2>(multiply(call, device, GradientSource::product<T>(call, device), epilogue),
                        finish);
     }

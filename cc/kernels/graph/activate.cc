@@ -41,7 +41,7 @@ struct ActivateStage {
   template <int V>
   KF_INLINE void apply(int64_t row, int channel, const Affine<A, V>& affine,
                        const Operands<V>& operands, Lanes<A, V>*) const {
-    auto z = weighting(row, channel, operands.kept, view(affine, operands.x));
+    auto z = weighting(row, channel, operands.kept, view(affine, operands.x, channel));
     if (x2.data) {
       const auto other = unpack(operands.x2);
       KF_LANES (i, V) z[i] = last(z[i] + other[i]);

@@ -1,6 +1,6 @@
 // The table of activations. Those beyond norm.h's three are for this family of kernels alone.
 //
-// To add one, write its functor, list it in `evaluate_smooth`, and name it in ir/settings.py.
+// To add one, write its functor, list it in `look_up`, and name it in ir/settings.py.
 #pragma once
 
 #include "kernels/norm/norm.h"
@@ -27,10 +27,11 @@ KF_INLINE float normal_tail(float a, float bell) {
   return bell * t * (0.0997974968f + t * (0.0985165552f + t * middle));
 }
 
-// A functor activates z in place, and returns its slope there. Only ELU has an `alpha`.
+// A functor activates z in place, and returns its slope there. Its two parameters are the call's
+// `slope` and `ceiling`.
 struct Gelu {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     const A bell = exp_of_negative(A(-0.5) * z * z), tail = normal_tail(std::abs(z), bell);
     const A below = z < 0 ? tail : 1 - tail, slope = below + z * bell * A(0.3989422804014327);
     z *= below;
@@ -40,7 +41,7 @@ struct Gelu {
 
 struct GeluByTanh {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     constexpr A kLinear = 1.5957691216057308, kCubic = 0.044715 * 1.5957691216057308;
     const A square = z * z, gate = sigmoid(z * (kLinear + kCubic * square));
     z *= gate;
@@ -50,7 +51,7 @@ struct GeluByTanh {
 
 struct Elu {
   template <class A>
-  KF_INLINE static A apply(A& z, A alpha) {
+  KF_INLINE static A apply(A& z, A alpha, A) {
     const A negative = z > 0 ? 0 : z;
     const A value = alpha * exp_minus_one(negative), slope = alpha * exp_of_negative(negative);
     const bool positive = z > 0;
@@ -61,9 +62,9 @@ struct Elu {
 
 struct Selu {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     constexpr A kScale = 1.0507009873554805;
-    const A slope = Elu::apply(z, A(1.6732632423543772));
+    const A slope = Elu::apply(z, A(1.6732632423543772), A{});
     z *= kScale;
     return slope * kScale;
   }
@@ -72,7 +73,7 @@ struct Selu {
 // z * tanh(softplus(z)), where the tanh is a ratio of polynomials in exp(-|z|).
 struct Mish {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     const A e = exp_of_negative(-std::abs(z));
     const A above = z > 0 ? 1 + 2 * e : e * (e + 2), rest = z > 0 ? 2 * e * e : 2;
     const A inverse = reciprocal(above + rest), gate = above * inverse;
@@ -85,7 +86,7 @@ struct Mish {
 
 struct Sigmoid {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     const A e = exp_of_negative(-std::abs(z)), inverse = reciprocal(1 + e);
     z = (z < 0 ? e : 1) * inverse;
     return e * inverse * inverse;
@@ -94,7 +95,7 @@ struct Sigmoid {
 
 struct Tanh {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     const A doubled = -2 * std::abs(z), less = exp_minus_one(doubled),
             inverse = reciprocal(2 + less);
     z = (z < 0 ? less : -less) * inverse;
@@ -104,9 +105,38 @@ struct Tanh {
 
 struct HardSigmoid {
   template <class A>
-  KF_INLINE static A apply(A& z, A) {
+  KF_INLINE static A apply(A& z, A, A) {
     const A slope = std::abs(z) < 3 ? A(1. / 6) : 0;
     z = z >= 3 ? 1 : z <= -3 ? 0 : (z + 3) * A(1. / 6);
+    return slope;
+  }
+};
+
+template <bool kPassesAtBounds>
+struct Clamp {
+  template <class A>
+  KF_INLINE static A apply(A& z, A low, A high) {
+    const bool stops = kPassesAtBounds ? (z < low) | (z > high) : (z <= low) | (z >= high);
+    z = clamp(z, low, high);
+    return stops ? 0 : 1;
+  }
+};
+
+// An RReLU outside training. Unlike a leaky rectifier, it has the slope 1 at zero.
+struct MeanRrelu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A mean, A) {
+    const A slope = z < 0 ? mean : 1;
+    z *= slope;
+    return slope;
+  }
+};
+
+struct Prelu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A alpha, A) {
+    const A slope = z > 0 ? 1 : z == 0 ? 0 : alpha;
+    z *= slope;
     return slope;
   }
 };
@@ -117,62 +147,81 @@ struct Evaluated {
 };
 
 template <class Functor, class A, int V>
-KF_INLINE Evaluated<A, V> evaluate_lanes(const Lanes<A, V>& z, A alpha) {
+KF_INLINE Evaluated<A, V> evaluate_lanes(const Lanes<A, V>& z, const Lanes<A, V>& first, A second) {
   Evaluated<A, V> found = {z};
-  KF_LANES (i, V) found.slopes[i] = Functor::apply(found.values[i], alpha);
+  KF_LANES (i, V) found.slopes[i] = Functor::apply(found.values[i], first[i], second);
   return found;
 }
 
-constexpr int kSmoothKinds = 8;
+constexpr int kTableKinds = 12;
 
 // Out of line, so that a kernel holds the table once however many rows it unrolls.
 template <class A, int V>
-KF_OUTLINED Evaluated<A, V> evaluate_smooth(int index, Lanes<A, V> z, A alpha) {
+KF_OUTLINED Evaluated<A, V> look_up(int index, Lanes<A, V> z, A slope, A ceiling, const A* alphas) {
+  Lanes<A, V> first;
+  KF_LANES (i, V) first[i] = slope;
   switch (index) {
     case 0:
-      return evaluate_lanes<Gelu>(z, alpha);
+      return evaluate_lanes<Gelu>(z, first, ceiling);
     case 1:
-      return evaluate_lanes<GeluByTanh>(z, alpha);
+      return evaluate_lanes<GeluByTanh>(z, first, ceiling);
     case 2:
-      return evaluate_lanes<Elu>(z, alpha);
+      return evaluate_lanes<Elu>(z, first, ceiling);
     case 3:
-      return evaluate_lanes<Selu>(z, alpha);
+      return evaluate_lanes<Selu>(z, first, ceiling);
     case 4:
-      return evaluate_lanes<Mish>(z, alpha);
+      return evaluate_lanes<Mish>(z, first, ceiling);
     case 5:
-      return evaluate_lanes<Sigmoid>(z, alpha);
+      return evaluate_lanes<Sigmoid>(z, first, ceiling);
     case 6:
-      return evaluate_lanes<Tanh>(z, alpha);
+      return evaluate_lanes<Tanh>(z, first, ceiling);
+    case 7:
+      return evaluate_lanes<HardSigmoid>(z, first, ceiling);
+    case 8:
+      return evaluate_lanes<Clamp<true>>(z, first, ceiling);
+    case 9:
+      return evaluate_lanes<Clamp<false>>(z, first, ceiling);
+    case 10:
+      return evaluate_lanes<MeanRrelu>(z, first, ceiling);
     default:
-      return evaluate_lanes<HardSigmoid>(z, alpha);
+      return evaluate_lanes<Prelu>(z, load<V>(alphas), ceiling);
   }
 }
 
+// A PReLU's alphas take the place of the variances in `norm`, which no kernel here reads.
 template <class A>
 struct AnyActivation : QuickActivation<A> {
   using Base = QuickActivation<A>;
 
-  explicit AnyActivation(const Call& call) : Base(call, "", Base::kKinds + kSmoothKinds) {}
+  explicit AnyActivation(const Call& call)
+      : Base(call, "", Base::kKinds + kTableKinds),
+        norm(call.data<A>("norm")),
+        channels(call.shape("norm")[1]) {}
 
   template <int V>
-  KF_INLINE Lanes<A, V> evaluate(Lanes<A, V>& z) const {
+  KF_INLINE Lanes<A, V> evaluate(Lanes<A, V>& z, int channel) const {
     if (this->kind < Base::kKinds) return Base::evaluate(z);
-    const auto found = evaluate_smooth(this->kind - Base::kKinds, z, this->rectifier.slope);
+    const auto found = look_up(this->kind - Base::kKinds, z, this->rectifier.slope,
+                               this->rectifier.ceiling, norm + kVariance * channels + channel);
     z = found.values;
     return found.slopes;
   }
   template <int V>
-  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
-    evaluate(z);
+  KF_INLINE Lanes<A, V> forward(Lanes<A, V> z, int channel) const {
+    evaluate(z, channel);
     return z;
   }
+  // A slope of zero stops an infinite gradient too.
   template <int V>
-  KF_INLINE Lanes<A, V> backward(Lanes<A, V> z, Lanes<A, V> g) const {
-    if (this->kind == Base::kRectifier) return this->rectifier.backward(z, g);
-    const auto slopes = evaluate(z);
-    KF_LANES (i, V) g[i] *= slopes[i];
+  KF_INLINE Lanes<A, V> backward(Lanes<A, V> z, Lanes<A, V> g, int channel) const {
+    if (this->kind < Base::kKinds) return Base::backward(z, g);
+    const auto slopes = evaluate(z, channel);
+    KF_LANES (i, V) g[i] = slopes[i] == 0 ? 0 : g[i] * slopes[i];
     return g;
   }
+
+  const A* norm;
+  int channels;
 };
 
 }  // namespace KF_PLATFORM

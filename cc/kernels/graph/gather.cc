@@ -90,17 +90,24 @@ struct Terms {
     return g;
   }
 
-  // Takes the sum of the tensors on to the g above.
+  // Takes the sum of the tensors on to the gradient of the view.
   template <int V>
-  KF_INLINE Lanes<A, V> gated(int row, int channel, const Affine<A, V>& affine,
-                              const Operands<V>& operands, Lanes<A, V> g) const {
+  KF_INLINE Lanes<A, V> weighted(int row, int channel, const Operands<V>& operands,
+                                 Lanes<A, V> g) const {
     g = weighting(row, channel, operands.kept, g);
     if (shift) {
       const auto of_mean = load<V>(shift + weighting.in_sample(row, channel));
       KF_LANES (i, V) g[i] = std::fma(of_mean[i], pixel_share, g[i]);
     }
-    if (view.activation.is_identity()) return g;
-    return view.activation.backward(view.normalized(affine, unpack(operands.x)), g);
+    return g;
+  }
+
+  template <int V>
+  KF_INLINE Lanes<A, V> gated(int channel, const Affine<A, V>& affine, const Lanes<A, V>& x,
+                              const Lanes<A, V>& g) const {
+    return view.activation.is_identity()
+               ? g
+               : view.activation.backward(view.normalized(affine, x), g, channel);
   }
 
   View<T> view;
@@ -113,11 +120,12 @@ struct Terms {
   A cell_share, pixel_share;
 };
 
-template <class T>
+// With kAlphas, the third sum is the gradient of a PReLU's alpha.
+template <class T, bool kAlphas>
 struct SumsStage : Terms<T> {
   using A = Wide<T>;
   using Terms<T>::Terms;
-  static constexpr int kSums = 2, kRows = 2;
+  static constexpr int kSums = 2 + kAlphas, kRows = 2;
 
   template <int V>
   KF_INLINE auto prepare(int channel) const {
@@ -129,7 +137,12 @@ struct SumsStage : Terms<T> {
                        const Operands& operands, Lanes<A, V>* sums) const {
     const auto x = unpack(operands.x);
     auto g = this->template plus_grad2<V>(unpack(operands.grad), operands);
-    g = this->template gated<V>(row, channel, affine, operands, g);
+    g = this->template weighted<V>(row, channel, operands, g);
+    if constexpr (kAlphas) {
+      KF_LANES (i, V)
+        sums[2][i] = std::fma(g[i], clamp<A>(affine(x[i], i), -INFINITY, 0), sums[2][i]);
+    }
+    g = this->gated(channel, affine, x, g);
     KF_LANES (i, V) {
       sums[0][i] += g[i];
       sums[1][i] = std::fma(g[i], x[i] - affine.center[i], sums[1][i]);
@@ -139,27 +152,39 @@ struct SumsStage : Terms<T> {
 
 struct GatherSums {
   static Kernel declare() {
-    return Terms<float>::declare("GatherSums", {},
-                                 {{"grad_beta", Role::kWide}, {"grad_gamma", Role::kWide}}, {});
+    return Terms<float>::declare(
+        "GatherSums", {},
+        {{"grad_beta", Role::kWide}, {"grad_gamma", Role::kWide}, {"grad_alpha", Role::kWide}},
+        {"want_alpha"});
   }
 
   static void infer(Call& call) {
     const int64_t width = Terms<float>::infer(call, true).back();
     for (const char* sum : {"grad_beta", "grad_gamma"}) call.produce(sum, {width});
+    if (call.integer("want_alpha")) call.produce("grad_alpha", {width});
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
+    call.has("grad_alpha") ? run_with<T, true>(call, device) : run_with<T, false>(call, device);
+  }
+
+  template <class T, bool kAlphas>
+  static void run_with(const Call& call, Device& device) {
     using A = Wide<T>;
+    constexpr int S = SumsStage<T, kAlphas>::kSums;
     const Shape shape = View<T>::infer(call);
     const A* norm = call.data<A>("norm");
     A *grad_beta = call.data<A>("grad_beta"), *grad_gamma = call.data<A>("grad_gamma");
+    A* grad_alpha = call.data<A>("grad_alpha");
     const int channels = shape.back();
-    auto write = KF_LAMBDA(int channel, const Lanes<double, 2>& totals) {
+    auto write = KF_LAMBDA(int channel, const Lanes<double, S>& totals) {
       grad_beta[channel] = totals[0];
       grad_gamma[channel] = grad_gamma_of(norm + channel, channels, totals[0], totals[1]);
+      if (grad_alpha) grad_alpha[channel] = totals[S - 1];
     };
-    device.finish<2>(for_slices<T>(call, device, shape.rows(), SumsStage<T>(call, shape)), write);
+    const SumsStage<T, kAlphas> stage(call, shape);
+    device.finish<S>(for_slices<T>(call, device, shape.rows(), stage), write);
   }
 };
 
@@ -196,7 +221,8 @@ struct GatherStage : Terms<T> {
     const auto x = unpack(operands.x);
     auto g = unpack(operands.grad);
     if (!adds_last) g = this->template plus_grad2<V>(g, operands);
-    g = gradient(terms, x, this->template gated<V>(row, channel, terms.affine, operands, g));
+    g = this->template weighted<V>(row, channel, operands, g);
+    g = gradient(terms, x, this->gated(channel, terms.affine, x, g));
     if (adds_last) g = this->template plus_grad2<V>(g, operands);
     if (earlier.slope != 1 || earlier.ceiling != INFINITY) g = earlier.backward(x, g);
     KF_LANES (i, V) sums[0][i] += g[i];

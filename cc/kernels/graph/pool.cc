@@ -43,7 +43,8 @@ struct CellStage {
       }
       KF_UNROLL
       for (int n = 0; n < kAtOnce; ++n) {
-        if (first + n < cells.taps) take(first + n, view(affine, stored[n]), result, winner);
+        if (first + n < cells.taps)
+          take(first + n, view(affine, stored[n], channel), result, winner);
       }
     }
     const int64_t at = cell * view.channels + channel;

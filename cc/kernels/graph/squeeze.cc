@@ -54,7 +54,8 @@ struct SampleStage {
                        const Operands& operands, Lanes<A, V>* sums) const {
     const auto x = unpack(operands[0]);
     auto z = view.normalized(affine, x);
-    [[maybe_unused]] const auto slopes = view.activation.evaluate(z);
+    [[maybe_unused]] const auto [row, channel] = locate(pixel, index);
+    [[maybe_unused]] const auto slopes = view.activation.evaluate(z, channel);
     if constexpr (kBackward) {
       const auto g = unpack(operands[1]);
       KF_LANES (i, V) {
@@ -67,7 +68,6 @@ struct SampleStage {
       }
       if (!factor) return;
       const auto gate = load<V>(factor + index);
-      const auto [row, channel] = locate(pixel, index);
       KF_LANES (i, V) z[i] *= gate[i];
       store(excited + row * view.channels + channel, z);
     } else {

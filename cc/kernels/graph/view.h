@@ -54,8 +54,9 @@ struct View {
   }
 
   template <int V>
-  KF_INLINE Lanes<A, V> operator()(const Affine<A, V>& affine, const Packed<T, V>& stored) const {
-    return activation.forward(normalized(affine, unpack(stored)));
+  KF_INLINE Lanes<A, V> operator()(const Affine<A, V>& affine, const Packed<T, V>& stored,
+                                   int channel) const {
+    return activation.forward(normalized(affine, unpack(stored)), channel);
   }
 
   Slice<T> x;
