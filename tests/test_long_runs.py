@@ -94,7 +94,7 @@ SUMS = {
 
 
 def has_rows(name, shape):
-    return name == "mask" or (len(shape) > 2 and "weight" not in name)
+    return name in ("mask", "keep", "factor", "shift") or (len(shape) > 2 and "weight" not in name)
 
 
 def calls_of_every_kernel():
@@ -118,9 +118,11 @@ def test_more_than_two_billion_elements():
     """The batch is one image over and over, so the last rows must equal that image's own result."""
     native.load()
     for kernel, arguments, doublings in calls_of_every_kernel():
-        small, large, repeated = {}, {}, {}
+        small, large, images, repeated = {}, {}, {}, {}
         for name, shape in shapes_in(arguments).items():
             dtype, stored = dtype_of(name, "bfloat16"), operand(name, shape, "bfloat16")
+            if has_rows(name, shape):  # equal shapes share one tensor, to fit in memory
+                stored = images.setdefault((shape, dtype), stored)
             small[name] = x = tf.constant(stored.view(dtype))
             if name in SUMS:
                 x *= 2.0**doublings
@@ -134,7 +136,9 @@ def test_more_than_two_billion_elements():
         names = [each.name for each in native.load().module.kernels()[kernel].outputs]
         pairs = zip(names, tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
         for name, ours, own in pairs:
-            if has_rows(name, own.shape):
+            if kernel in ("Squeeze", "ExciteSums") and name == "out":  # whose sums split otherwise
+                np.testing.assert_allclose(f64(ours[..., -1:, :]), f64(own), 1e-4, 1e-3)
+            elif has_rows(name, own.shape):
                 check_last_rows(
                     f64(ours[ours.shape[0] - own.shape[0] :]), f64(own), arguments, kernel
                 )
