@@ -152,5 +152,7 @@ def check_last_rows(ours, own, arguments, kernel):
     if "seed" in arguments:  # other places draw other slopes, from 0.1 to 0.4
         assert np.all((ours >= own / 4.1) == (ours <= own * 4.1)), kernel
         assert not np.array_equal(ours, own), kernel
+    elif kernel.startswith("Convolve"):  # whose order of summing depends on the batch
+        assert np.linalg.norm(ours - own) <= 2**-9 * np.linalg.norm(own), kernel
     else:
         np.testing.assert_array_equal(ours, own, kernel)

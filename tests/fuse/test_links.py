@@ -37,7 +37,7 @@ def test_a_network_is_one_chain(name):
 def test_under_xla(name):
     model = model_of(NETWORKS[name][0], (6, 8, 8))
     x = batch_for(model)
-    stock = results(model, x, True, jit=True)
+    stock = results(model, x, True)
     assert_same(results(kf.fuse(model), x, True, jit=True), stock)
 
 

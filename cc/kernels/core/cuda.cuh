@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(kThreads)
   body(Width<V>{}, at.quotient, first_column + at.remainder * V);
 }
 
-// A stage that needs more than 128 registers a thread says how many smaller blocks still fit.
+// A stage that is faster with more or fewer than 128 registers a thread says how many smaller
+// blocks are to fit.
 template <class Stage, class = void>
 struct Blocks {
   static constexpr int kSize = kThreads, kResident = 2;

@@ -8,7 +8,7 @@ namespace {
 template <class T>
 struct CellStage {
   using A = Wide<T>;
-  static constexpr int kSums = 0, kRows = 1;
+  static constexpr int kSums = 0, kRows = 1, kResident = 6;
   static constexpr int kAtOnce = Device::kPlatform == Platform::kCpu ? 1 : 4;  // loads in flight
 
   explicit CellStage(const Call& call)

@@ -16,7 +16,8 @@ namespace {
 template <class T, bool kBackward>
 struct SampleStage {
   using A = Wide<T>;
-  static constexpr int kSums = kBackward ? 5 : 1, kRows = kBackward ? 2 : 6;
+  static constexpr int kSums = kBackward ? 5 : 1, kRows = kBackward ? 2 : 4;
+  static constexpr int kResident = kBackward ? 4 : 5;
 
   explicit SampleStage(const Call& call)
       : view(call),

@@ -25,11 +25,18 @@ KF_INLINE float sum_over_rows(Lanes<float, V> sums) {
 // The heaviest epilogue needs the registers of a wide tile for a narrow one.
 template <class Epilogue>
 constexpr bool kHeavy = Epilogue::kSums > 2;
+// One that reads two tensors may ask for the registers to read both ahead.
+template <class Epilogue, class = void>
+constexpr bool kReadsMuch = false;
+template <class Epilogue>
+constexpr bool kReadsMuch<Epilogue, std::enable_if_t<Epilogue::kReadsMuch>> = true;
 // How many blocks must be able to share a multiprocessor's registers, of which every GPU has as
 // many. Its shared memory may hold fewer.
 template <class Pipeline, class Epilogue>
-constexpr int kBlocksByRegisters =
-    Pipeline::kWidth == 128 || Pipeline::kHeldRegisters > 0 || kHeavy<Epilogue> ? 2 : 3;
+constexpr int kBlocksByRegisters = Pipeline::kWidth == 128 || Pipeline::kHeldRegisters > 0 ||
+                                           kHeavy<Epilogue> || kReadsMuch<Epilogue>
+                                       ? 2
+                                       : 3;
 
 // A thread's share of a tile: four rows of one vector, in each group of four vectors.
 template <class T, class Pipeline, class Epilogue>
@@ -183,7 +190,9 @@ Partials<float> multiply(const Call& call, Device& device, const Product<T>& pro
   const bool deep = f.columns > 64 && product.steps >= (f.columns >= 1024 ? 12 : 16);
   // A product that only writes is faster for writing its rows whole.
   const bool whole = f.columns > 64 && f.columns <= 128 && product.steps == 1;
-  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole;
+  // Each tile of a row would repeat a prologue.
+  const bool rewrites = kHasPrologue<Epilogue> && f.columns > 64 && f.columns <= 128;
+  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole || rewrites;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
   const Generation generation = generation_for(call);
   if (generation == Generation::kHopper) {

@@ -151,7 +151,7 @@ struct ConvolveBlock {
     // Where no stream of weights ties them, one warpgroup starts late, so that it multiplies while
     // the other runs its epilogue.
     bool staggers = !kWide && job.weight_slots == steps && job.steps.chunks == 1;
-    if (staggers && warp >= 4) asm volatile("bar.sync 2, %0;" ::"n"(kTilePositions));
+    if (staggers && warp >= 4) asm volatile("barrier.sync 2, %0;" ::"n"(kTilePositions));
     for (int tile = own_tiles(); tile > 0; --tile) {
       for (int phase = 0; phase < job.steps.phases; ++phase) {
         turn.await_filled();
@@ -167,14 +167,15 @@ struct ConvolveBlock {
         } else {
           accumulate(acc, corners, phase, turn, weights);
         }
-        if (staggers && warp < 4) asm volatile("bar.arrive 2, %0;" ::"n"(kTilePositions));
+        if (staggers && warp < 4) asm volatile("barrier.arrive 2, %0;" ::"n"(kTilePositions));
         staggers = false;
         finisher.finish(acc, row);
       }
     }
     if constexpr (Epilogue::kSums > 0) {
       finisher.write_totals();
-      asm volatile("bar.sync 1, %0;" ::"n"(kTilePositions) : "memory");
+      // Not bar.sync, which a warp must reach as one.
+      asm volatile("barrier.sync 1, %0;" ::"n"(kTilePositions) : "memory");
       add_totals();
     }
   }
