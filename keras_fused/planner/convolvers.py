@@ -54,6 +54,17 @@ class BackendConvolver(_Windowed):
         settings = {"window": self.window, "depthwise": self.conv.depthwise, "form": self._form()}
         return self.program.call(name, result, **operands, kernel=self.kernel, **settings)
 
+    @property
+    def needs_its_input(self) -> bool:
+        """Whether its gradients would convolve again, given any tensor but the one that it read.
+
+        A slice or a reshape after the convolution has a gradient that asks for the result's shape.
+        Without XLA, TensorFlow learns an unknown size only by computing that result.
+        """
+        target, window = self.program.target, self.window
+        has_tail = target.onednn or len(window.size) == 1 or max(window.strides) > 1
+        return has_tail and None in self.x.shape and not target.xla
+
     def _form(self) -> str:
         """Names the fastest of the equal forms in `runtime.windows`."""
         window, target, (*_, channels) = self.window, self.program.target, self.x.shape

@@ -163,7 +163,8 @@ class Schedule:
 
         Before a product it may cost a pass more, which pays for wide pre-activations and gates.
         """
-        x, is_backends = unit.main.source, type(reader) is BackendConvolver
+        x = unit.main.source
+        is_backends = type(reader) is BackendConvolver and not reader.needs_its_input
         if not (self.drops and self._only_convolution(x)):
             return
         previous, takes_any = self.routes.get(x), is_backends or isinstance(reader, MatrixConvolver)
@@ -177,7 +178,7 @@ class Schedule:
             first = self.steps[0]
             is_first = isinstance(first, Unit) and first.output is x and not first.main.conv
             adds = any(isinstance(step, Unit) and step.shortcut for step in self.steps)
-            previous.dropped = is_backends or (is_first and not adds)
+            previous.dropped = is_backends or (is_first and not adds and takes_any)
 
     def backward(self, upstream: Mapping[Value, Value]) -> dict[Value, Value]:
         """Adds the backward pass, and returns the gradients of the inputs and weights.

@@ -3,6 +3,7 @@
 import dataclasses
 
 import pytest
+import tensorflow as tf
 from fusing import (
     assert_same,
     batch_for,
@@ -15,6 +16,7 @@ from fusing import (
 )
 from helpers import HAS_GPU
 from keras import layers, ops
+from tensorflow.python.eager import context
 
 import keras_fused as kf
 from keras_fused.bench.kits import stock_shuffle, stock_swiglu
@@ -62,6 +64,27 @@ def test_a_gate_that_is_no_link_ends_a_chain(size, pattern, pretend):
     pretend(gpu=True, xla=True)
     assert patterns(kf.fusion_report(model)) == [pattern]
     assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_an_unknown_batch_runs_no_convolution_twice():
+    model = kf.fuse(
+        model_of(lambda x: conv_norm(ops.relu(conv_norm(ops.relu(norm(x)), 8, 3)), 8, 3))
+    )
+
+    @tf.function(input_signature=[tf.TensorSpec(model.input_shape, "float64")])
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        return tape.gradient(y, model.trainable_weights)
+
+    context.enable_run_metadata()
+    try:
+        step(batch_for(model))
+        (graph,) = context.export_run_metadata().function_graphs
+    finally:
+        context.disable_run_metadata()
+    assert [node.op for node in graph.post_optimization_graph.node].count("Conv2D") == 2
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
