@@ -5,7 +5,16 @@ import matplotlib.cbook
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import Residual, batch_for, check_fused, conv_norm, kernels_of, model_of, results
+from fusing import (
+    Residual,
+    assert_same,
+    batch_for,
+    check_fused,
+    conv_norm,
+    kernels_of,
+    model_of,
+    results,
+)
 from helpers import HAS_GPU, UNIT, normal
 from keras import layers, ops
 from samples import randomize
@@ -19,7 +28,8 @@ pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 def application(name):
     def build():
-        options = {"weights": None, "input_shape": (32, 32, 3), "include_top": False}
+        side = 75 if "ception" in name else 32  # the least that each takes
+        options = {"weights": None, "input_shape": (side, side, 3), "include_top": False}
         model = getattr(keras.applications, name)(**options)
         for layer in model.layers:
             if isinstance(layer, layers.BatchNormalization):
@@ -45,6 +55,8 @@ def unet(x):
 
 
 NAMES = ["ResNet50", "ResNet50V2", "MobileNetV2", "EfficientNetB0", "DenseNet121"]
+NAMES += ["MobileNet", "MobileNetV3Small", "EfficientNetV2B0", "NASNetMobile"]
+NAMES += ["InceptionV3", "InceptionResNetV2", "Xception"]
 NETWORKS = {name: application(name) for name in NAMES}
 NETWORKS["U-Net"] = lambda: model_of(unet, (16, 16, 3))
 NETWORKS["subclassed"] = lambda: model_of(lambda x: Residual(16)(Residual(16, 2)(Residual()(x))))
@@ -59,6 +71,15 @@ def test_network(name):
     fused = {name for entry in report.fused for name in entry.layers}
     assert fused >= {each.name for each in model.layers if type(each) is layers.BatchNormalization}
     assert not kernels_of(kf.unfuse(model), batch_for(model))
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", ["VGG16", "ConvNeXtTiny"])
+def test_a_family_without_batch_norm_stays_as_it_is(name):
+    model = application(name)()
+    stock = results(model, x := batch_for(model), False, jit=False)
+    assert not kernels_of(kf.fuse(model), x)
+    assert_same(results(model, x, False, jit=False), stock)
 
 
 def bottlenecks(x):
