@@ -18,6 +18,7 @@ nav:
   - troubleshooting.md
   - api.md
   - convolution.md
+  - links.md
   - architecture.md
   - testing.md
 

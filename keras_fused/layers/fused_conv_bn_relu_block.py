@@ -35,7 +35,8 @@ class FusedConvBNReLUBlock(ConvLayer):
         depthwise: Makes the convolution a `DepthwiseConv2D` with `filters` output channels. There
             is none in 3D.
         activation: `"relu"`, `"relu6"`, `"leaky_relu"`, `"silu"`, `"hard_silu"`, `None` and
-            `LeakyReLU` or `ReLU` layers run in the kernels. Any other runs unfused.
+            `LeakyReLU` or `ReLU` layers run in the kernels. So do `"gelu"`, `"elu"`, `"selu"`,
+            `"mish"`, `"tanh"` and `"hard_sigmoid"`, unless after a shortcut. Others run unfused.
         shortcut: Adds the input before the last activation. Where the shape changes, the input goes
             through a 1x1 convolution and batch norm, whose weights follow the chain's.
         repeats: Stacks the block, with strides and projection in the first only.

@@ -48,8 +48,10 @@ def gains(target: Target, branch: Branch, channels: int, kernel: Value, pending:
     if target.windows == "never" or not serves(target, branch, channels, kernel):
         return False
     window, (depth, filters) = branch.window, widths_of(kernel)
-    if _is_all_ours(target, window) or _is_narrow(window, depth, filters):
+    if _is_all_ours(target, window):
         return True
+    if _is_narrow(window, depth, filters):
+        return not _is_small_stem(branch, channels)
     area = math.prod(window.strides)
     # The passes over the input and the output that are saved, forward and backward on average.
     before, after = (2, 2) if target.lean else (3, 2 if area == 1 else 0.5)
@@ -69,6 +71,13 @@ def _is_all_ours(target: Target, window: Window) -> bool:
 def _is_narrow(window: Window, depth: int, filters: int) -> bool:
     few = depth < _NARROW or (min(depth, filters) <= _NARROW and max(window.strides) == 1)
     return few and math.prod(window.size) > 1
+
+
+def _is_small_stem(branch: Branch, channels: int) -> bool:
+    """The backend is a little faster at a 3x3 stem of stride 2, over blocks of pixels."""
+    window, is_known = branch.window, all(branch.source.shape[1:])
+    is_small = (window.size, window.strides, window.dilation) == ((3, 3), (2, 2), (1, 1))
+    return is_small and is_known and channels <= 4 and branch.groups == 1
 
 
 def is_stem(channels: int, kernel: Value) -> bool:
