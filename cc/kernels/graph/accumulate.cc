@@ -29,7 +29,7 @@ template <class T, class Function>
 struct AddToTotal {
   using A = Wide<T>;
   static constexpr int kSums = 2, kRows = 2;
-  static constexpr bool kRescales = false, kReadsMuch = true;
+  [[maybe_unused]] static constexpr bool kRescales = false, kReadsMuch = true;
 
   explicit AddToTotal(const Call& call)
       : x(call, "x"),
