@@ -8,7 +8,7 @@ import tensorflow as tf
 from helpers import assert_close, graph_ops, normal, with_gradients
 
 from keras_fused.ir.settings import Window
-from keras_fused.runtime import windows
+from keras_fused.runtime import operations, windows
 
 
 @pytest.mark.parametrize(
@@ -34,6 +34,18 @@ def test_equals_the_plain_convolution(form, size, channels):
             # A trace does not see this device, so it pads as for a GPU.
             for function in (ours, tf.function(ours, autograph=False)):
                 assert_close(with_gradients(function, [x, kernel]), expected)
+
+
+@pytest.mark.parametrize("form", ["grouped", "by group"])
+@pytest.mark.parametrize("rank", [1, 2])
+def test_the_gradients_of_a_grouped_convolution(form, rank):
+    x, kernel = normal((2, *[7] * rank, 6), "float64"), normal((*[3] * rank, 2, 9), "float64")
+    settings = {"window": Window.of([3] * rank, 2, "same"), "depthwise": False}
+    y, *expected = with_gradients(partial(windows.convolve, **settings), [x, kernel], tf.sin)
+    settings["form"] = form
+    assert_close(operations.conv(x, kernel, **settings), y)
+    passes = operations.conv_input_grad, operations.conv_kernel_grad
+    assert_close([each(tf.sin(y), x, kernel, **settings) for each in passes], expected)
 
 
 @pytest.mark.parametrize(("device", "padding"), [("", b"EXPLICIT"), ("CPU", b"VALID")])

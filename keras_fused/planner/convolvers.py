@@ -10,6 +10,8 @@ from keras_fused.planner.program import Program, Results
 from keras_fused.planner.sources import Source, ones_for, table_for, vector_for, with_width
 from keras_fused.planner.units import Branch
 
+_MOST_GROUPS = 64  # that are worth a convolution each
+
 
 class Convolver:
     """The convolution of a branch that has none. `y` is its output, once a pass has written it."""
@@ -41,6 +43,7 @@ class _Windowed(Convolver):
         super().__init__(program, source)
         assert branch.conv
         self.conv, self.window, self.kernel = branch.conv, branch.window, kernel
+        self.groups = branch.groups
         width = self.window.output_width(kernel.shape, self.conv.depthwise)
         self.y = self.x.like(self.window.output_shape(self.x.shape, width))
 
@@ -68,13 +71,10 @@ class BackendConvolver(_Windowed):
     def _form(self) -> str:
         """Names the fastest of the equal forms in `runtime.windows`."""
         window, target, (*_, channels) = self.window, self.program.target, self.x.shape
+        if self.groups > 1:
+            return "by group" if target.onednn and self.groups <= _MOST_GROUPS else "grouped"
         plain = window.dilation == (1, 1) and not (self.conv.depthwise or window.transposed)
-        if not (
-            plain
-            and 0 not in self.y.shape
-            and channels == self.kernel.shape[2]
-            and all(self.x.shape[1:])
-        ):
+        if not (plain and 0 not in self.y.shape and all(self.x.shape[1:])):
             return "plain"
         if not target.gpu:
             return "product" if window.is_pointwise and window.strides == (1, 1) else "plain"

@@ -1,7 +1,7 @@
 """What a plan calls besides kernels: small steps in `keras.ops`, which XLA merges freely."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras import ops
@@ -45,12 +45,24 @@ def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 # Each of these two traces the forward convolution again, which the compiler then prunes.
-def conv_input_grad(grad: Tensor, like: Tensor, **convolution: Any) -> Tensor:
-    return native.backend().vjp(lambda x: conv(x, **convolution), [like], grad)[0]
+def conv_input_grad(grad: Tensor, like: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
+    def find(grad: Tensor, like: Tensor, kernel: Tensor) -> Tensor:
+        return native.backend().vjp(lambda x: conv(x, kernel, **settings), [like], grad)[0]
+
+    return _prunable(find, settings["form"])(grad, like, kernel)
 
 
 def conv_kernel_grad(grad: Tensor, x: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    return native.backend().vjp(lambda k: conv(x, k, **settings), [kernel], grad)[0]
+    def find(grad: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
+        return native.backend().vjp(lambda k: conv(x, k, **settings), [kernel], grad)[0]
+
+    return _prunable(find, settings["form"])(grad, x, kernel)
+
+
+def _prunable(function: Callable[..., Tensor], form: str) -> Callable[..., Tensor]:
+    """Keras compiles a grouped convolution by itself, which only XLA around it can then prune."""
+    backend = native.backend()
+    return backend.compiled(function) if form == "grouped" and not backend.compiling() else function
 
 
 def floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:

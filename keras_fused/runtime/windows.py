@@ -1,6 +1,6 @@
 """The backend's convolution and pools, on channels-last tensors that may be empty.
 
-A 2D convolution has several equal forms, of which the planner names the fastest.
+A convolution has several equal forms, of which the planner names the fastest.
 """
 
 import math
@@ -52,9 +52,11 @@ def pool(x: Tensor, window: Window, average: bool) -> Tensor:
 
 
 def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form: str) -> Tensor:
-    """Equals `convolve`. Any form but `"plain"` needs a known height and width."""
-    if form == "plain":
+    """Equals `convolve`. The last three forms need a known height and width."""
+    if form in ("plain", "grouped"):
         return convolve(x, kernel, window, depthwise)
+    if form == "by group":
+        return _group_by_group(x, kernel, window)
     if form == "product":
         return _as_product(x, kernel)
     shape = window.output_shape(x.shape, kernel.shape[3])
@@ -62,6 +64,13 @@ def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form
     if form == "blocks":
         return _over_blocks(x, kernel, pads, shape)
     return _evenly_padded(x, kernel, window.strides, pads, shape)
+
+
+def _group_by_group(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
+    """On a CPU, Keras leaves a grouped convolution to XLA, which is far slower than oneDNN."""
+    groups = x.shape[-1] // kernel.shape[-2]
+    parts = zip(ops.split(x, groups, -1), ops.split(kernel, groups, -1), strict=True)
+    return ops.concatenate([convolve(*part, window) for part in parts], -1)
 
 
 def _as_product(x: Tensor, kernel: Tensor) -> Tensor:
