@@ -37,7 +37,9 @@ def test_a_network_is_one_chain(name):
 def test_under_xla(name):
     model = model_of(NETWORKS[name][0], (6, 8, 8))
     x = batch_for(model)
-    stock = results(model, x, True)
+    # XLA draws other masks. Otherwise it is the worse reference, since on a GPU it errs by 1e-9.
+    draws = any(isinstance(layer, layers.Dropout) for layer in model.layers)
+    stock = results(model, x, True, jit=True if draws else None)
     assert_same(results(kf.fuse(model), x, True, jit=True), stock)
 
 
