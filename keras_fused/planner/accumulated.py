@@ -76,11 +76,6 @@ class Accumulated:
 
     def _fusable(self, gradient: AnyGradient) -> Gradient:
         """The kernel starts from a tensor, or behind a rectifier from a 1x1 convolution."""
-        rectifies = self.view.function.is_rectifier
-        if (
-            isinstance(gradient, Gradient)
-            and rectifies
-            and not (gradient.addend or gradient.window)
-        ):
-            return gradient
+        if isinstance(gradient, Gradient) and self.view.function.is_rectifier:
+            return gradient.written() if gradient.addend or gradient.window else gradient
         return Gradient.of(self.program, gradient.gated())

@@ -86,19 +86,14 @@ def _match(graph: Graph, chain: list[Step]) -> Match:
 
 
 def find_subsamples(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match]:
-    """Yields each max-pool of size 1 that a chain reads, as a ResNetV2's shortcut is.
+    """Yields each max-pool of size 1 that a chain reads, and that could not be a link.
 
     As a slice, its gradient needs no search for the maximum.
     """
     for node in graph.nodes:
-        is_read = node.outputs and graph.after(node.output) in taken
-        is_slice = isinstance(node, Pool) and node.window.is_pointwise and not node.average
-        if (
-            isinstance(node, Pool)
-            and is_slice
-            and is_read
-            and (node.axis, len(node.input.shape)) == (3, 4)
-        ):
+        if not isinstance(node, Pool) or node.average or not node.window.is_pointwise:
+            continue
+        if (node.axis, len(node.input.shape)) == (3, 4) and graph.after(node.output) in taken:
             yield Match("max-pool as a slice", (node,), functools.partial(_lower_subsample, node))
 
 

@@ -153,11 +153,9 @@ class Direct:
 
     def _onward(self, convolver: Convolver, gradient: Gathered) -> Backflow:
         """Without a convolution, the step before the unit can do more in the same pass."""
-        return (
-            Backflow.of(gradient)
-            if type(convolver) is Convolver
-            else convolver.backward(gradient.gated())
-        )
+        if type(convolver) is Convolver:
+            return Backflow.of(gradient)
+        return convolver.backward(gradient.gated())
 
     def _merges(self, convolver: Convolver) -> bool:
         """Whether the convolution's backward kernel also goes through the batch norm."""

@@ -63,17 +63,13 @@ class Gains:
         if isinstance(step, Unit):
             # A bias or an activation would cost any other convolution a pass of its own.
             main = step.main
-            return bool(main.norm or main.is_pointwise or step.pool or step.is_raw) and self._gains(
-                step
-            )
+            may_end = main.norm or main.is_pointwise or step.pool or step.is_raw
+            return bool(may_end) and self._gains(step)
         if step.kind in ("dropout", "global pool"):  # which save a pass only behind a batch norm
             unit = self.units.get(step.inputs[0])
             return bool(unit and unit.main.norm and not unit.shortcut)
-        return step.kind not in (
-            "split",
-            "subsampling",
-            "upsampling",
-        )  # which XLA merges into their readers
+        # XLA merges these into their readers.
+        return step.kind not in ("split", "subsampling", "upsampling")
 
     def _gains(self, unit: Unit) -> bool:
         """Returns whether a unit saves more passes than it keeps XLA from saving."""
@@ -86,9 +82,8 @@ class Gains:
         if main.norm and self._is_in_a_window_kernel(unit):
             return True
         if main.conv and len(main.window.size) == 3:
-            return (
-                False  # XLA's convolution wants its channels first, and so a transpose on each side
-            )
+            # XLA's convolution wants its channels first, and so a transpose on each side.
+            return False
         if not (main.measures if main.norm else target.training):
             return False  # XLA too applies frozen statistics in one pass
         readers = (node for node in self.graph.readers[unit.output] if node not in self.linked)
@@ -103,11 +98,8 @@ def _absorbs(reader: Node | None, unit: Unit) -> bool:
     """XLA would apply a batch norm within a gate, or an activation that the unit could not take."""
     kind = reader.kind if isinstance(reader, Opaque) else ""
     activates = kind == "activation" or isinstance(reader, Activation)
-    return (
-        kind == "product"
-        or isinstance(reader, Multiply | Scale)
-        or (activates and not unit.activation)
-    )
+    gates = kind == "product" or isinstance(reader, Multiply | Scale)
+    return gates or (activates and not unit.activation)
 
 
 def _is_separable(first: Unit, second: Unit) -> bool:

@@ -82,11 +82,8 @@ class Gathered:
     def plus(self, other: "Gathered") -> "Gathered":
         """Adds two gradients. The one that it would cost more to write stays unwritten."""
         for own, pooled in [(self, other), (other, self)]:
-            if (
-                own.view
-                and not own.second
-                and not (pooled.first or pooled.weighting or pooled.view)
-            ):
+            is_only_pooled = not (pooled.first or pooled.weighting or pooled.view)
+            if is_only_pooled and own.view and not own.second:
                 return dataclasses.replace(own, second=pooled.second | {"adds_last": True})
         other, own = sorted((other, self), key=lambda g: (not g.first, not g._is_lone))
         own, term = dataclasses.replace(own, sums=own.sums if own.view else None), other.as_slice()

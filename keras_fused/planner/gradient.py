@@ -60,10 +60,8 @@ class Gradient:
         """Adds a backward kernel that starts from this gradient."""
         add = self.program.multiply if self.is_product else self.program.call
         if self.window:
-            kernel, arguments = (
-                _AFTER_A_WINDOW[kernel],
-                {"x": self.like, "window": self.window} | arguments,
-            )
+            kernel = _AFTER_A_WINDOW[kernel]
+            arguments = {"x": self.like, "window": self.window} | arguments
         add(kernel, results | self.byproducts, **arguments, **self.source, addend=self.addend)
 
     def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:

@@ -53,10 +53,9 @@ class Joints:
         return x.shape[self.axis] or 0
 
     def _spans(self, joint: Value) -> Iterator[tuple[Value, int, int]]:
-        widths = list(map(self._width, self._parts[joint]))
-        return zip(
-            self._parts[joint], itertools.accumulate(widths, initial=0), widths, strict=False
-        )
+        """Returns each part, its first channel and its width."""
+        widths = list(map(self._width, parts := self._parts[joint]))
+        return zip(parts, itertools.accumulate(widths, initial=0), widths, strict=False)
 
     def grows(self, x: Value) -> bool:
         """Returns whether this is a concatenation that lies in another, or holds one."""
@@ -65,21 +64,11 @@ class Joints:
 
     def join(self, link: Link) -> Unwind:
         """Writes each part that is not in its place yet."""
-        (joint,), program = link.outputs, self.program
+        (joint,) = link.outputs
         outer, first = self._places[joint]
         for part, start, _ in self._spans(joint):
             if self._places.get(part) != (outer, first + start):
-                source, into, width = (
-                    self.sources[part],
-                    self._tensors.get(outer),
-                    self._width(outer),
-                )
-                out = into.like() if into else with_width(source.like, width)
-                self._tensors[outer] = source.write(
-                    program, out, into=into, into_start=first + start, width=width
-                )
-                if into:
-                    program.supersede(into, out)
+                self._write(self.sources[part], outer, first + start)
         columns = None if joint is outer else range(first, first + self._width(joint))
         self.sources[joint] = Source(self._tensors[outer], columns=columns)
 
@@ -89,6 +78,13 @@ class Joints:
 
         return unwind
 
+    def _write(self, part: Source, outer: Value, start: int) -> None:
+        into, width = self._tensors.get(outer), self._width(outer)
+        self._tensors[outer] = out = with_width(into or part.like, width)
+        part.write(self.program, out, into=into, into_start=start, width=width)
+        if into:
+            self.program.supersede(into, out)
+
     def moments(self, x: Value, source: Source) -> Value:
         """Returns a table with the moments of a concatenation or a part, which is in `source`."""
         program, like = self.program, source.like
@@ -96,10 +92,9 @@ class Joints:
             return self._moments[x]
         self._moments[x] = table = table_for(like)
         if x in self._parts:
-            tables = (
-                self.moments(part, source.cut(program, *span)) for part, *span in self._spans(x)
-            )
-            return program.call("side_by_side", table, **{f"x{i}": t for i, t in enumerate(tables)})
+            parts = ((part, source.cut(program, *span)) for part, *span in self._spans(x))
+            tables = {f"x{i}": self.moments(*each) for i, each in enumerate(parts)}
+            return program.call("side_by_side", table, **tables)
         ones = ones_for(program, like)
         operands = source.named("x") | {"x_width": like.shape[-1], "gamma": ones, "beta": ones}
         return program.call("Statistics", {"norm": table}, **operands, epsilon=1.0)["norm"]

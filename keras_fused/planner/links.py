@@ -105,14 +105,11 @@ def _is_subsampling(pool: nodes.Pool) -> bool:
 def _excitation(graph: Graph, mean: nodes.Mean) -> list[Node]:
     """Returns the nodes that turn the means into a gate, and the one that applies it."""
     found: list[Node] = []
-    x = mean.output
-    while isinstance(
-        node := graph.after(x), nodes.Conv | nodes.Bias | nodes.Activation | nodes.Reshape
-    ):
+    x, small = mean.output, (nodes.Conv, nodes.Bias, nodes.Activation, nodes.Reshape)
+    while isinstance(node := graph.after(x), small):
         found.append(node)
         x = node.output
-    gates = (
-        isinstance(node, nodes.Scale) and node.inputs == (mean.input, x) and node.axis == mean.axis
-    )
-    in_time = node and graph.deadline(found) > graph.positions[node]
-    return [*found, node] if node and gates and in_time else []
+    if not isinstance(node, nodes.Scale) or node.inputs != (mean.input, x):
+        return []
+    in_time = graph.deadline(found) > graph.positions[node]
+    return [*found, node] if in_time and node.axis == mean.axis else []

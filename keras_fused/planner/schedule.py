@@ -130,9 +130,8 @@ class Schedule:
         function = LINEAR if writer == "reader" else unit.function
         route: Route
         if accumulates:
-            route = Accumulated(
-                program, unit, self.joints, normalizers[0], writer in ("reader", "links")
-            )
+            defers = writer in ("reader", "links")
+            route = Accumulated(program, unit, self.joints, normalizers[0], defers)
         elif folded.serves(unit, function, convolvers):
             route = folded.Folded(program, function, convolvers, normalizers)
             if writer == "reader":
@@ -140,9 +139,8 @@ class Schedule:
         else:
             self._drop_input(unit, convolvers[0])
             if biased.serves(unit):
-                route = biased.Biased(
-                    program, unit.function, convolvers[0], normalizers[0], writer == "links"
-                )
+                defers = writer == "links"
+                route = biased.Biased(program, unit.function, convolvers[0], normalizers[0], defers)
             else:
                 route = Direct(program, unit, convolvers, normalizers, writer)
         for normalizer in normalizers:

@@ -57,12 +57,9 @@ class Branch(NamedTuple):
     def groups(self) -> int:
         """Those of its convolution, which are one for a depthwise or a transposed one."""
         assert self.conv
-        channels = self.source.shape[self.axis] or 0
-        return (
-            1
-            if self.conv.depthwise or self.window.transposed
-            else channels // (self.widths[0] or 1)
-        )
+        if self.conv.depthwise or self.window.transposed:
+            return 1
+        return (self.source.shape[self.axis] or 0) // (self.widths[0] or 1)
 
     @property
     def measures(self) -> bool:
@@ -108,9 +105,9 @@ class Unit:
     @property
     def anchor(self) -> Node:
         """The last node that needs a tensor from outside, or that has any state."""
-        return (
-            self.activation if self.activation and self.alpha else self.add or self.main.nodes[-1]
-        )
+        if self.activation and self.alpha:
+            return self.activation
+        return self.add or self.main.nodes[-1]
 
     @property
     def alpha(self) -> Value | None:
