@@ -14,11 +14,6 @@ from keras_fused.frontend.kinds import runs_user_code
 from keras_fused.runtime import regions
 
 
-def conv_norm(x, filters=8, size=1, strides=1, **kwargs):
-    x = layers.Conv2D(filters, size, strides, "same", **{"use_bias": False} | kwargs)(x)
-    return layers.BatchNormalization(momentum=0.5)(x)
-
-
 def model_of(network, shape=(6, 6, 8)):
     x = keras.Input(shape)
     model = keras.Model(x, network(x))

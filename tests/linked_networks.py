@@ -1,14 +1,11 @@
 """Small networks of each kind of link, for inputs of 6x8 pixels, and kernels that each must run."""
 
 from keras import layers, ops
+from samples import conv_norm
 
 
 def norm(x, **kwargs):
     return layers.BatchNormalization(momentum=0.5, **kwargs)(x)
-
-
-def conv_norm(x, filters=8, size=1):
-    return norm(conv(x, filters, size, use_bias=False))
 
 
 def unit(x, filters=8, size=1, activation="silu"):

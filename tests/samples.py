@@ -18,6 +18,11 @@ def randomize(layer):
             weight.assign(rng.normal(0, 0.3, weight.shape))
 
 
+def conv_norm(x, filters=8, size=1, strides=1, **kwargs):
+    x = layers.Conv2D(filters, size, strides, "same", **{"use_bias": False} | kwargs)(x)
+    return layers.BatchNormalization(momentum=0.5)(x)
+
+
 def every_layer():
     return keras.Sequential(
         [

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 import scipy.special
 import tensorflow as tf
-from fusing import assert_as_accurate, batch_for, conv_norm, kernels_of, model_of
+from fusing import assert_as_accurate, batch_for, kernels_of, model_of
 from helpers import UNIT, f64
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 from keras_fused import native

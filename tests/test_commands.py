@@ -5,8 +5,9 @@ import types
 
 import pytest
 import tensorflow as tf
-from fusing import conv_norm, model_of
+from fusing import model_of
 from processes import python
+from samples import conv_norm
 
 from keras_fused.__main__ import main
 from keras_fused.bench import networks, pointwise

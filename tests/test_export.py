@@ -4,10 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import Residual, conv_norm, model_of
+from fusing import Residual, model_of
 from helpers import assert_close, normal
 from processes import python
-from samples import every_layer
+from samples import conv_norm, every_layer
 
 import keras_fused as kf
 

@@ -117,7 +117,7 @@ class Builder:
         return self.node(Pool, [x], [y], axis=axis, window=window, average=average).output
 
     def upsample(self, x: Value, axis: int, sizes: tuple[int, ...]) -> Value:
-        spatial = zip((i for i in range(1, len(x.shape)) if i != axis), sizes, strict=True)
+        spatial = zip(x.spatial_axes(axis), sizes, strict=True)
         lengths = {i: self.sizes(x)[i] * size for i, size in spatial}
         return self.node(Upsample, [x], [self.resized(x, lengths)], axis=axis, sizes=sizes).output
 
@@ -134,6 +134,6 @@ class Builder:
 
     def _slid(self, x: Value, axis: int, window: Window, width: int | None = None) -> Value:
         sizes = self.sizes(x)
-        spatial = [i for i in range(1, len(sizes)) if i != axis][: len(window.size)]
+        spatial = x.spatial_axes(axis)[: len(window.size)]
         counts = {i: window.positions(number, sizes[i]) for number, i in enumerate(spatial)}
         return self.resized(x, counts | {axis: width or sizes[axis]})

@@ -21,6 +21,10 @@ class Value:
         """The dtype that arithmetic on it is done in."""
         return "float64" if self.dtype == "float64" else "float32"
 
+    def spatial_axes(self, channels: int) -> list[int]:
+        """Returns all axes but the batch's and that of the channels."""
+        return [axis for axis in range(1, len(self.shape)) if axis != channels]
+
     def like(self, shape: Shape | None = None, dtype: str | None = None) -> "Value":
         """Returns a new value, which differs from this one in what is given."""
         return Value(self.shape if shape is None else tuple(shape), dtype or self.dtype)

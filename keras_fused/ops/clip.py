@@ -10,6 +10,7 @@ from keras import ops
 from keras_fused import arguments, native
 from keras_fused.native import Tensor
 from keras_fused.ops.symbolic import symbolic
+from keras_fused.runtime import reference
 
 
 @symbolic
@@ -29,7 +30,7 @@ def clip(
         array([0. , 0.5, 6. ], dtype=float32)
     """
     given = _operands(x, min_value, max_value) | {"gradient_at_bounds": gradient_at_bounds}
-    return native.call("Clip", **given) if native.enabled() else _reference(**given)
+    return native.call("Clip", **given) if native.enabled() else reference.clip(**given)
 
 
 def clip_grad(
@@ -44,7 +45,7 @@ def clip_grad(
     grad = arguments.like("grad_output", grad_output, given["x"])
     if native.enabled():
         return native.call("ClipGrad", grad=grad, **given)
-    return native.backend().vjp(lambda x: _reference(**given | {"x": x}), [given["x"]], grad)[0]
+    return native.backend().vjp(lambda x: reference.clip(**given | {"x": x}), [given["x"]], grad)[0]
 
 
 def constant_bounds(min_value: Any, max_value: Any) -> tuple[float | None, float | None]:
@@ -76,21 +77,13 @@ def _operands(x: Tensor, min_value: Any, max_value: Any) -> dict[str, Any]:
     return {"x": x, "low": low, "high": high}
 
 
-def _reference(x: Tensor, low: Tensor, high: Tensor, gradient_at_bounds: bool) -> Tensor:
-    if low is not None:
-        x = ops.where(x < low if gradient_at_bounds else x <= low, low, x)
-    if high is not None:
-        x = ops.where(x > high if gradient_at_bounds else x >= high, high, x)
-    return x
-
-
 @native.gradient_of("Clip")
 def _gradient(op: SimpleNamespace, grads: SimpleNamespace, wanted: set[str]) -> dict[str, Tensor]:
     found = {"x": native.call("ClipGrad", grad=grads.out, **vars(op))}
     if bounds := sorted(wanted - {"x"}):
 
         def by_bounds(*values: Tensor) -> Tensor:
-            return _reference(**vars(op) | dict(zip(bounds, values, strict=True)))
+            return reference.clip(**vars(op) | dict(zip(bounds, values, strict=True)))
 
         values = [getattr(op, name) for name in bounds]
         found.update(zip(bounds, native.backend().vjp(by_bounds, values, grads.out), strict=True))

@@ -13,7 +13,7 @@ from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.joints import Joints
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import Source, table_for, vector_for
+from keras_fused.planner.sources import Source, columns_of, table_for, vector_for
 from keras_fused.planner.units import Unit
 
 
@@ -50,9 +50,8 @@ class Accumulated:
         """A tensor with the shape of the unit's output, that keeps no memory of its own."""
         if not self.dropped:
             return self.result.like
-        start = self.input.start
-        bounds = {"start": start, "stop": start + (self.input.like.shape[-1] or 0)}
-        return self.program.call("columns", self.result.x.like(), x=self.input.x, **bounds)
+        width = self.result.x.shape[-1] or 0
+        return columns_of(self.program, self.input.x, self.input.start, width)
 
     def unwind(self, gradient: AnyGradient, earlier: AnyGradient | None = None) -> Unwound:
         """`earlier` is what the later readers of the unit's input have added up."""

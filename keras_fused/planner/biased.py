@@ -10,7 +10,7 @@ from keras_fused.planner.convolvers import Convolver
 from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import Source, identity_for, vector_for
+from keras_fused.planner.sources import Source, bias_table, vector_for
 from keras_fused.planner.units import Unit
 from keras_fused.planner.windowed import WindowConvolver
 
@@ -31,7 +31,7 @@ def through_output(
         grad = gradient.gated()
         return grad, program.call("total", total, x=grad)
     results = {"gated": output.like(), "grad_beta": total}
-    operands = {"x": output, "norm": identity_for(program, output), **function.attributes()}
+    operands = {"x": output, "norm": bias_table(program, output), **function.attributes()}
     gradient = gradient.written() if gradient.halved else gradient
     gradient.call("NormalizeSums", results, **operands, want_gated=True)
     return results["gated"], total

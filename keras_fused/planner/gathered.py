@@ -7,7 +7,7 @@ from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, PRELU, Function
 from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import Source, identity_for, vector_for
+from keras_fused.planner.sources import Source, bias_table, vector_for
 
 
 @dataclasses.dataclass(frozen=True)
@@ -162,10 +162,7 @@ class Gathered:
             operands = self.view.operands(self.program) | self._sums()
         else:
             rows = output or (self.first.x if self.first else self.outline)
-            operands = {
-                "x": rows,
-                "norm": identity_for(self.program, self.like),
-                **LINEAR.attributes(),
-            }
+            assert rows
+            operands = Source(rows, bias_table(self.program, self.like)).operands(self.program)
         operands |= self._terms() | earlier.rectifier_attributes("x_")
         return self.program.call("Gather", results, **operands, want_bias="grad_bias" in results)

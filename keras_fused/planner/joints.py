@@ -12,7 +12,7 @@ from keras_fused.ir.nodes import Concat, Value
 from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
 from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.links import Link, Step, Unwind
-from keras_fused.planner.sources import Source, Sources, ones_for, table_for, with_width
+from keras_fused.planner.sources import Source, Sources, ones_for, table_for
 
 
 def _is_joint(step: Step) -> bool:
@@ -79,11 +79,10 @@ class Joints:
         return unwind
 
     def _write(self, part: Source, outer: Value, start: int) -> None:
-        into, width = self._tensors.get(outer), self._width(outer)
-        self._tensors[outer] = out = with_width(into or part.like, width)
-        part.write(self.program, out, into=into, into_start=start, width=width)
+        into = self._tensors.get(outer)
+        self._tensors[outer] = part.write_part(self.program, into, start, self._width(outer))
         if into:
-            self.program.supersede(into, out)
+            self.program.supersede(into, self._tensors[outer])
 
     def moments(self, x: Value, source: Source) -> Value:
         """Returns a table with the moments of a concatenation or a part, which is in `source`."""
@@ -111,8 +110,8 @@ def split(sources: Sources, link: Link) -> Unwind:
     def unwind(*gradients: AnyGradient) -> Unwound:
         whole = None
         for index, gradient in enumerate(gradients):
-            place = {"into": whole, "into_start": index * width, "width": total}
-            whole = Gathered.of(gradient).as_slice().write(program, view.like.like(), **place)
+            part = Gathered.of(gradient).as_slice()
+            whole = part.write_part(program, whole, index * width, total)
         assert whole
         return Unwound([Backflow.through(program, whole)], {})
 

@@ -12,10 +12,9 @@ from keras_fused.planner import windowed
 from keras_fused.planner.links import Step
 from keras_fused.planner.program import Passes, Program
 from keras_fused.planner.schedule import Schedule
-from keras_fused.planner.target import Target
+from keras_fused.planner.target import MULTIPLE, Target
 from keras_fused.planner.units import Branch, Unit
 
-_MULTIPLE = 8
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero
 
 
@@ -62,7 +61,7 @@ def _moved(program: Program, x: Value, source: int, destination: int) -> Value:
 
 def _rounded(width: int | None) -> int | None:
     """Returns a width with its zero channels. The few channels of an image get none."""
-    return width if not width or width < 2 * _MULTIPLE else -(-width // _MULTIPLE) * _MULTIPLE
+    return width if not width or width < 2 * MULTIPLE else -(-width // MULTIPLE) * MULTIPLE
 
 
 def _widening_pays(units: Sequence[Unit], target: Target) -> bool:

@@ -9,7 +9,7 @@ from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Window
 from keras_fused.planner.backflows import Unwound
-from keras_fused.planner.target import Target
+from keras_fused.planner.target import MULTIPLE, Target
 from keras_fused.planner.units import MOST_TAPS, Unit, is_tiling
 
 
@@ -62,7 +62,7 @@ def _tensors(link: Link) -> tuple[Value, ...]:
 
 def _is_served(target: Target, width: int | None) -> bool:
     """A GPU reads any other width by single elements, and a chain would pad it."""
-    return bool(width and (width % 8 == 0 or not (target.gpu or target.generations)))
+    return bool(width and (width % MULTIPLE == 0 or not (target.gpu or target.generations)))
 
 
 def _link(graph: Graph, target: Target, node: Node, axis: int) -> Link | None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_fused.ir.nodes import Value
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import table_for
+from keras_fused.planner.sources import bias_table, table_for
 from keras_fused.planner.units import Branch
 
 
@@ -53,8 +53,7 @@ class Normalizer:
             operands = dict(zip(names, given, strict=False)) | self.arguments
             self.table = call(f"{norm.mode}_table", table_for(y), bias=self.bias, **operands)
         elif self.branch.conv:
-            settings = {"width": y.shape[-1], "dtype": y.wide}
-            self.table = call("bias_table", table_for(y), bias=self.bias, **settings)
+            self.table = bias_table(self.program, y, self.bias)
 
     def measured(self, table: Value, like: Value) -> None:
         """Takes the table that a kernel made from this replica's rows, those of `like`."""

@@ -68,7 +68,6 @@ class Schedule:
         self.gated = {link.outputs[0] for link in links if link.kind == "squeeze-and-excite"}
         self.routes: dict[Value, Route] = {}  # by the unit's output
         self.unwinds: dict[Step, Unwind] = {}  # of the links
-        self.loaded: set[Value] = set()  # what the convolution that reads it is to finish
         self.moments: dict[Value, Value] = {}  # where those of the batch norms are
         for step in self.steps:
             if isinstance(step, Unit):
@@ -123,8 +122,6 @@ class Schedule:
     def _route(self, unit: Unit) -> Route:
         program, accumulates = self.program, accumulated.serves(self.program, unit, self.joints)
         writer = self._writer(unit, accumulates)
-        if writer in ("reader", "loader"):
-            self.loaded.add(unit.output)
         convolvers = [] if accumulates else [self._convolver(branch) for branch in unit.branches]
         normalizers = [Normalizer(program, branch, self.values) for branch in unit.branches]
         function = LINEAR if writer == "reader" else unit.function
@@ -149,7 +146,9 @@ class Schedule:
 
     def _convolver(self, branch: Branch) -> Convolver:
         x = branch.source
-        source = self.sources[x] if x in self.loaded else self.sources.tensor(x)
+        # A unit that one convolution reads has left it only what that can apply.
+        is_ready = x in self.routes and self._only_convolution(x)
+        source = self.sources[x] if is_ready else self.sources.tensor(x)
         if branch.conv is None:
             return Convolver(self.program, source)
         kernel = self.values[branch.conv.kernel]

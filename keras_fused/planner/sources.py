@@ -18,9 +18,9 @@ def table_for(x: Value) -> Value:
     return Value((6, x.shape[-1]), x.wide)
 
 
-def identity_for(program: Program, x: Value) -> Value:
-    """Returns the table that changes nothing."""
-    return program.call("bias_table", table_for(x), width=x.shape[-1], dtype=x.wide)
+def bias_table(program: Program, x: Value, bias: Value | None = None) -> Value:
+    """Returns the table that adds a bias to a tensor, or without one changes nothing."""
+    return program.call("bias_table", table_for(x), bias=bias, width=x.shape[-1], dtype=x.wide)
 
 
 def ones_for(program: Program, x: Value) -> Value:
@@ -30,6 +30,11 @@ def ones_for(program: Program, x: Value) -> Value:
 
 def with_width(x: Value, width: int | None) -> Value:
     return x.like((*x.shape[:-1], width))
+
+
+def columns_of(program: Program, x: Value, start: int, width: int) -> Value:
+    """Has the backend cut some channels out of a tensor."""
+    return program.call("columns", with_width(x, width), x=x, start=start, stop=start + width)
 
 
 def cells(sizes: tuple[int, ...]) -> dict[str, Any]:
@@ -88,31 +93,33 @@ class Source:
 
     def operands(self, program: Program) -> dict[str, Any]:
         """Returns a view as the kernels take it."""
-        table = self.table or identity_for(program, self.like)
+        table = self.table or bias_table(program, self.like)
         return self.named("x") | {"norm": table} | self.function.attributes()
 
     def outline(self, program: Program) -> Value:
         """Returns a tensor without channels, which keeps the rows' shape and no memory."""
-        return program.call("columns", with_width(self.x, 0), x=self.x, start=0, stop=0)
+        return columns_of(program, self.x, 0, 0)
 
     def cut(self, program: Program, start: int, width: int) -> "Source":
         """Returns some of a view's channels."""
-        table, first = self.table, self.start + start
-        if table:
-            table = program.call(
-                "columns", with_width(table, width), x=table, start=start, stop=start + width
-            )
+        table = self.table and columns_of(program, self.table, start, width)
+        first = self.start + start
         return dataclasses.replace(self, table=table, columns=range(first, first + width))
 
-    def write(self, program: Program, out: Value, **more: Any) -> Value:
+    def _write(self, program: Program, out: Value, **more: Any) -> Value:
         """Adds the call that computes it, with any other operands of `Activate`."""
         operands = self.operands(program) | cells(self.sizes) | self.weighting
         return program.call("Activate", out, **operands, **more)
 
+    def write_part(self, program: Program, into: Value | None, start: int, width: int) -> Value:
+        """Writes it into a tensor of `width` channels, which the first part makes."""
+        out = with_width(into or self.like, width)
+        return self._write(program, out, into=into, into_start=start, width=width)
+
     def write_sum(self, program: Program, other: "Source", function: Function = LINEAR) -> Value:
         """Writes its sum with a slice, taken through a rectifier."""
         settings = function.rectifier_attributes("out_")
-        return self.write(program, self.like.like(), **other.named("x2"), **settings)
+        return self._write(program, self.like.like(), **other.named("x2"), **settings)
 
     def written(self, program: Program) -> Value:
         """Returns it as a tensor."""
@@ -121,7 +128,7 @@ class Source:
         if self.table and self.is_view and not self.columns and self.function.is_basic:
             settings = self.function.attributes()
             return program.call("Normalize", self.x.like(), x=self.x, norm=self.table, **settings)
-        return self.write(program, self.like.like())
+        return self._write(program, self.like.like())
 
 
 class Sources(dict[Value, Source]):

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Literal
 
 LANES = {"float16": 8, "bfloat16": 8, "float32": 4}  # the elements in 16 bytes
+MULTIPLE = 8  # of channels, which fills those bytes in every dtype
 _WIDEST = 1 << 15
 # Multiply-adds for each element moved. Above this, the arithmetic of `mma.sync` is the limit. The
 # backend's product is so much faster that the passes around it do not matter.

@@ -19,6 +19,7 @@ from keras_fused.ir.nodes import (
     Value,
 )
 from keras_fused.ir.settings import LINEAR, Function, Shape, Window
+from keras_fused.planner.target import MULTIPLE
 
 _LARGEST_POOL = 16
 MOST_TAPS = 64  # of a cell, in cc/kernels/graph/cells.h
@@ -150,7 +151,7 @@ class Unit:
 
 def is_tiling(pool: Pool) -> bool:
     """Returns whether a pool's windows lie side by side, so that it can be a link."""
-    lengths = [size for axis, size in enumerate(pool.input.shape) if axis not in (0, pool.axis)]
+    lengths = [pool.input.shape[axis] for axis in pool.input.spatial_axes(pool.axis)]
     return 1 < math.prod(pool.window.size) <= MOST_TAPS and pool.window.tiles(lengths)
 
 
@@ -217,6 +218,8 @@ def _join(graph: Graph, add: Add, units: dict[Value, Unit]) -> None:
 
 def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit:
     """Returns the unit with all that it gains from taking in."""
+    if unit.main.norm and unit.is_raw:
+        return unit
     main, activated = unit.main, _with_activation(graph, unit)
     whole = _with_pool(graph, activated)
     if insist or not whole.pool or (main.norm and main.conv):
@@ -226,12 +229,13 @@ def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit:
         return whole if feeds_norm and not main.conv.depthwise else activated
     # As a link, the pool lets the backward pass go on through whatever is before the batch norm.
     is_link = is_tiling(whole.pool) and not whole.pool_pad
-    return activated if is_link and (whole.output.shape[main.axis] or 0) % 8 == 0 else whole
+    width = whole.output.shape[main.axis] or 0
+    return activated if is_link and width % MULTIPLE == 0 else whole
 
 
 def _with_activation(graph: Graph, unit: Unit) -> Unit:
     node = graph.after(unit.output)
-    if (unit.main.norm and unit.is_raw) or not isinstance(node, Activation):
+    if not isinstance(node, Activation):
         return unit
     # Keras's losses take the logits from the sigmoid layer that gave them their input.
     may_leave = any(not n or isinstance(n, Opaque | Cast) for n in graph.readers[node.output])
@@ -254,7 +258,7 @@ def _with_pool(graph: Graph, unit: Unit) -> Unit:
         return unit
     window = _padded(pool.window, pad)
     fits = max(*window.size, *window.strides) <= _LARGEST_POOL and window.always_touches_the_image
-    is_plain = not (unit.shortcut or (unit.main.norm and unit.is_raw)) and unit.function.rises
+    is_plain = not unit.shortcut and unit.function.rises
     if fits and is_plain and len(window.size) == 2 and pool.axis == unit.axis:
         return dataclasses.replace(unit, pool_pad=pad, pool=pool)
     return unit

@@ -44,25 +44,26 @@ def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
     return native.backend().vjp(lambda x: subsample(x, strides), [like], grad)[0]
 
 
-# Each of these two traces the forward convolution again, which the compiler then prunes.
 def conv_input_grad(grad: Tensor, like: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    def find(grad: Tensor, like: Tensor, kernel: Tensor) -> Tensor:
-        return native.backend().vjp(lambda x: conv(x, kernel, **settings), [like], grad)[0]
-
-    return _prunable(find, settings["form"])(grad, like, kernel)
+    return _conv_grad(lambda x, k: conv(x, k, **settings), grad, like, kernel, settings["form"])
 
 
 def conv_kernel_grad(grad: Tensor, x: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    def find(grad: Tensor, x: Tensor, kernel: Tensor) -> Tensor:
-        return native.backend().vjp(lambda k: conv(x, k, **settings), [kernel], grad)[0]
-
-    return _prunable(find, settings["form"])(grad, x, kernel)
+    return _conv_grad(lambda k, x: conv(x, k, **settings), grad, kernel, x, settings["form"])
 
 
-def _prunable(function: Callable[..., Tensor], form: str) -> Callable[..., Tensor]:
-    """Keras compiles a grouped convolution by itself, which only XLA around it can then prune."""
+def _conv_grad(
+    forward: Callable[..., Tensor], grad: Tensor, varied: Tensor, fixed: Tensor, form: str
+) -> Tensor:
+    """Traces the forward convolution again, which the compiler then prunes."""
     backend = native.backend()
-    return backend.compiled(function) if form == "grouped" and not backend.compiling() else function
+
+    def find(grad: Tensor, varied: Tensor, fixed: Tensor) -> Tensor:
+        return backend.vjp(lambda x: forward(x, fixed), [varied], grad)[0]
+
+    # Keras compiles a grouped convolution by itself, which only XLA around it can then prune.
+    compiles = form == "grouped" and not backend.compiling()
+    return (backend.compiled(find) if compiles else find)(grad, varied, fixed)
 
 
 def floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:

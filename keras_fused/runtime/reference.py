@@ -66,7 +66,7 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
                 windows.pool(move_axis(x, axis, -1), node.window, node.average), -1, axis
             )
         case nodes.Mean(axis=axis):
-            spatial = [i for i in range(1, len(x.shape)) if i != axis]
+            spatial = node.input.spatial_axes(axis)
             return ops.mean(widen(x), spatial, keepdims=len(node.output.shape) > 2)
         case nodes.Upsample(axis=axis):
             x = move_axis(x, axis, -1)
@@ -134,8 +134,7 @@ def activate(z: Tensor, function: Function) -> Tensor:
     """Applies an activation. NaN stays NaN."""
     if function.kind.endswith("clip"):
         low, high = (ops.zeros_like(z) + bound for bound in (function.slope, function.ceiling))
-        below, above = (z < low, z > high) if function.kind == "clip" else (z <= low, z >= high)
-        return ops.where(below, low, ops.where(above, high, z))
+        return clip(z, low, high, gradient_at_bounds=function.kind == "clip")
     if function.kind == "mean_rrelu":
         return ops.where(z < 0, z * function.slope, z)
     if not function.is_rectifier:
@@ -145,6 +144,15 @@ def activate(z: Tensor, function: Function) -> Tensor:
     if math.isfinite(function.ceiling):
         z = ops.where(z >= function.ceiling, ops.zeros_like(z) + function.ceiling, z)
     return z
+
+
+def clip(x: Tensor, low: Tensor, high: Tensor, gradient_at_bounds: bool) -> Tensor:
+    """Clips to bounds of which either may be `None`. NaN stays NaN."""
+    if low is not None:
+        x = ops.where(x < low if gradient_at_bounds else x <= low, low, x)
+    if high is not None:
+        x = ops.where(x > high if gradient_at_bounds else x >= high, high, x)
+    return x
 
 
 def shuffle(x: Tensor, groups: int, axis: int) -> Tensor:

@@ -7,19 +7,11 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import (
-    assert_same,
-    batch_for,
-    check_fused,
-    conv_norm,
-    kernels_of,
-    model_of,
-    patterns,
-    results,
-)
+from fusing import assert_same, batch_for, check_fused, kernels_of, model_of, patterns, results
 from helpers import assert_close, graph_ops, kernels_in, normal
 from keras import layers, ops
 from processes import python
+from samples import conv_norm
 
 import keras_fused as kf
 from keras_fused.bench.kits import stock_swiglu

@@ -9,7 +9,6 @@ from fusing import (
     assert_same,
     batch_for,
     check_fused,
-    conv_norm,
     kernels_of,
     model_of,
     patterns,
@@ -17,6 +16,7 @@ from fusing import (
 )
 from keras import layers, ops
 from linked_networks import NETWORKS, dense_block, excited, norm, unit
+from samples import conv_norm
 
 import keras_fused as kf
 

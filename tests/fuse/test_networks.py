@@ -5,19 +5,10 @@ import matplotlib.cbook
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import (
-    Residual,
-    assert_same,
-    batch_for,
-    check_fused,
-    conv_norm,
-    kernels_of,
-    model_of,
-    results,
-)
+from fusing import Residual, assert_same, batch_for, check_fused, kernels_of, model_of, results
 from helpers import HAS_GPU, UNIT, normal
 from keras import layers, ops
-from samples import randomize
+from samples import conv_norm, randomize
 from sklearn.datasets import load_sample_images
 from twin import POLICIES, watch_units
 

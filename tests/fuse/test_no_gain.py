@@ -4,18 +4,10 @@ import dataclasses
 
 import pytest
 import tensorflow as tf
-from fusing import (
-    assert_same,
-    batch_for,
-    conv_norm,
-    kernels_of,
-    model_of,
-    patterns,
-    reasons,
-    results,
-)
+from fusing import assert_same, batch_for, kernels_of, model_of, patterns, reasons, results
 from helpers import HAS_GPU
 from keras import layers, ops
+from samples import conv_norm
 from tensorflow.python.eager import context
 
 import keras_fused as kf

@@ -4,9 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import assert_same, batch_for, check_fused, conv_norm, model_of, results
+from fusing import assert_same, batch_for, check_fused, model_of, results
 from helpers import normal
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 

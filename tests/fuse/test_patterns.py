@@ -7,7 +7,6 @@ from fusing import (
     assert_same,
     batch_for,
     check_fused,
-    conv_norm,
     kernels_of,
     model_of,
     patterns,
@@ -15,6 +14,7 @@ from fusing import (
     results,
 )
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 

@@ -3,9 +3,10 @@
 import keras
 import pytest
 import tensorflow as tf
-from fusing import Residual, batch_for, conv_norm, kernels_of, model_of, patterns, reasons
+from fusing import Residual, batch_for, kernels_of, model_of, patterns, reasons
 from helpers import graph_ops
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 

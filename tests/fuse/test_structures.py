@@ -14,7 +14,6 @@ from fusing import (
     assert_same,
     batch_for,
     check_fused,
-    conv_norm,
     kernels_of,
     model_of,
     patterns,
@@ -22,6 +21,7 @@ from fusing import (
 )
 from helpers import normal
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 from keras_fused.frontend import behaviour

@@ -14,7 +14,6 @@ from fusing import (
     assert_same,
     batch_for,
     check_fused,
-    conv_norm,
     kernels_of,
     model_of,
     patterns,
@@ -23,7 +22,7 @@ from fusing import (
 )
 from helpers import assert_close, normal
 from keras import layers, ops
-from samples import randomize
+from samples import conv_norm, randomize
 
 import keras_fused as kf
 from keras_fused.runtime import regions
