@@ -75,6 +75,8 @@ def assert_as_accurate(build, policy, training):
         for layer in model.layers:
             if isinstance(layer, layers.Dropout):  # whose mask depends on the dtype
                 layer.rate = 0
+            if isinstance(layer, kf.RReLU):  # whose slopes are rounded to it
+                layer.lower = layer.upper = 0.25
         return model
 
     def run(model, weights):

@@ -72,8 +72,13 @@ def plain_calls(size, width):
     yield "NormalizeGrad", {**gated, **sums, **RELU}
     yield "ConcatShuffle", {"x": x, "y": x}
     yield "ConcatShuffleGrad", {"grad": packed}
-    yield "FeedForwardGateGrad", {"grad": x, "packed": packed}
-    for activation, (span, stride) in enumerate([(3, 1), (5, 2), (3, 2), (5, 1)]):
+    yield "FeedForwardGateGrad", {"grad": x, "packed": packed, "want_activated": 1}
+    yield "FeedForwardGateGrad", {"grad": x, "packed": x, "plain": 1, "gate": 1}
+    for gate in (1, 2, 3):
+        yield "SwiGLU", {"x": x, "y": x, "gate": gate}
+        yield "SwiGLUGrad", {"grad": x, "x": packed, "axis": 3, "gate": gate}
+    yield from sample_calls(size, width)
+    for activation, (span, stride) in enumerate([(3, 1), (5, 2), (3, 2), (5, 1), (7, 1), (7, 2)]):
         window, out = slid(x, span, stride)
         source = {"x": x, "weight": (span, span, width, 1), **window, **RELU}
         if activation < 3:
@@ -83,12 +88,31 @@ def plain_calls(size, width):
         else:
             yield "Depthwise", source
             yield "DepthwiseGrad", {"grad": out, **source}
+        gate = {"factor": (size[0], width), "shift": (size[0], width), "y_activation": 1}
+        yield "DepthwiseGrad", {"grad": out, "y": out, "norm": norm, **gate, **source}
     for span, stride in [(3, 2), (2, 1)]:
         window, pooled = slid(x, span, stride)
-        yield "NormalizePool", {"x": x, "norm": norm, **window, **RELU}
-        taps = {"gated": pooled, "taps": pooled}
-        yield "NormalizePoolGrad", {**taps, "x": x, "norm": norm, **sums, **window}
+        picks = {"want_winners": span - 2, "want_taps": 1}
+        yield "NormalizePool", {"x": x, "norm": norm, **window, **picks, **RELU}
+        taps = {"gated": pooled, "taps": pooled, "norm": norm, **window}
+        yield "NormalizePoolGrad", {**taps, "x": x, **sums}
+        yield "NormalizePoolGrad", {**taps, "x": (*size, 0)}
     yield from link_calls(size, width)
+
+
+def sample_calls(size, width):
+    """Yields the calls of the norms that take their statistics within a sample."""
+    x, vector, moments = (*size, width), (width,), (*size, 2)
+    weights = {"gamma": vector, "beta": vector, **EPSILON}
+    yield "LayerNorm", {"x": x, "x2": x, **weights, "centers": 1}
+    yield "LayerNorm", {"x": x, **EPSILON}
+    backward = {"grad": x, "x": x, "moments": moments}
+    yield "LayerNormGrad", {**backward, "addend": x, "gamma": vector, "centers": 1, "want_weights": 1}
+    yield "LayerNormGrad", backward
+    for groups, activation in [(1, 1), (width, 3)]:
+        settings = {"groups": groups, "activation": activation}
+        yield "GroupNorm", {"x": x, **weights, **settings}
+        yield "GroupNormGrad", {"grad": x, "x": x, "table": (6, size[0], width), **settings}
 
 
 def link_calls(size, width):
@@ -100,14 +124,13 @@ def link_calls(size, width):
     grad, into = {"grad": wide, "grad_start": width}, {"into": wide, "into_start": width}
     weighting = {"factor": samples, "keep": x, "boost": real(2)}
     yield (
-        "Statistics",
-        {"x": wide, "x_start": width, "x_width": width, "gamma": vector, "beta": vector, **EPSILON},
-    )
-    yield (
         "Activate",
         {**view, **weighting, **into, "x2": x, "out_ceiling": real(6), "activation": 1},
     )
     yield "Activate", {**view, **cells, "keep": samples, "boost": real(2), "x2": (*fine, width)}
+    drawn = {**view, "slope": real(1), "seed": (2,), **SLOPES}
+    yield "Activate", {**drawn, **into, "want_moments": 1}
+    yield "Gather", {**drawn, **grad, "x_slope": real(1), "x_ceiling": real(math.inf)}
     yield "Pool", {**view, **cells, "largest": 1, "want_taps": 1, "activation": 1}
     yield "Pool", {**view, **cells, "mean": 1}
     yield "Squeeze", {**view, "activation": 2}
@@ -151,24 +174,28 @@ def matrix_calls(size, depth, width, dtype):
     projected = {"x": narrow, "weight": weight, "norm": norm, "x2": wide, **RELU}
     yield "Project", {**projected, "want_mask": 1}
     yield "Project", {**projected, "weight2": (width, width), "norm2": norm}
+    offering = {**projected, "slope": real(1), "want_moments": 1}
+    yield "Project", offering
+    yield "Project", {**offering, "weight2": (width, width), "norm2": norm}
     yield "Gate", {"grad": wide, "addend": wide, "mask": mask, **RELU}
     yield "Gate", {**folded, "addend": halved, "mask": mask, "halved": 1, **RELU}
     summed = {"x": wide, "norm": norm, "want_gated": 1, **RELU}
     yield "NormalizeSums", {**folded, **summed}
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
+    yield "NormalizeSums", {**product, **summed, "activation": 1, "want_activated": 1}
     yield "WeightGrad", {"x": narrow, "grad": wide}
     wider = (*size, width + 16)
     total = {"x": wider, "x_start": 8, "norm": norm, "into": wider, "into_start": 16, **RELU}
     yield "Accumulate", {**folded, **total, "earlier": norm, "want_correction": 1}
     if lanes(dtype) == 8:
-        sliced = {"x": (*size, depth + 24), "x_start": 8, "x_width": depth, "x_norm": (6, depth)}
-        yield "Statistics", {**measured, **sliced, **RELU}
-        yield "WeightGrad", {**sliced, "grad": wide, **RELU}
-        yield "Statistics", {**measured, "x_norm": (6, depth), **RELU}
-        yield (
-            "WeightGrad",
-            {"x": narrow, "grad": wide, "x_norm": (6, depth), "slope": real(1), **RELU},
-        )
+        rectified = {"x": narrow, "x_norm": (6, depth), "x_ceiling": real(math.inf)}
+        sliced = {**rectified, "x": (*size, depth + 24), "x_start": 8, "x_width": depth}
+        gated = {**rectified, "x_activation": 1, "factor": (size[0], depth)}
+        for prologue in (sliced, gated, rectified | {"x_slope": real(1)}):
+            yield "Statistics", {**measured, **prologue}
+            yield "Project", {**projected, **prologue}
+            yield "WeightGrad", {**prologue, "grad": wide}
+        yield "NormalizeSums", {**folded, **summed, "x_norm": norm, "x_ceiling": real(6)}
     unfolded = {"x": narrow, "outer": weight, "grad_beta": vector, "weight": weight, "norm": norm}
     yield "FoldGrad", unfolded
     yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
@@ -212,8 +239,12 @@ def slide(x, weight, arguments, axis):
 def dense_calls(size, depth, width):
     """Yields the calls that take 16 bits alone, and of all GPUs only Hopper."""
     x, packed = (*size, depth), (*size, 2 * width)
-    yield "FeedForwardGate", {"x": x, "matrix": (depth, 2 * width), "bias": (2 * width,)}
-    yield "FeedForwardGateGrad", {"grad": x, "matrix": (width, depth), "packed": packed}
+    forward = {"x": x, "matrix": (depth, 2 * width), "bias": (2 * width,)}
+    backward = {"grad": x, "matrix": (width, depth), "packed": packed}
+    for gate in range(4):
+        yield "FeedForwardGate", {**forward, "gate": gate, "plain": gate % 2}
+        yield "FeedForwardGateGrad", {**backward, "gate": gate, "want_activated": 1}
+    yield "FeedForwardGateGrad", {**backward, "packed": (*size, width), "gate": 1, "plain": 1}
 
 
 SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]

@@ -3,6 +3,16 @@
 from keras import layers, ops
 from samples import conv_norm
 
+import keras_fused as kf
+
+
+class LayerScale(layers.Layer):
+    def build(self, shape):
+        self.gamma = self.add_weight(shape[-1:], "random_normal")
+
+    def call(self, x):
+        return x * self.gamma
+
 
 def norm(x, **kwargs):
     return layers.BatchNormalization(momentum=0.5, **kwargs)(x)
@@ -72,6 +82,44 @@ def squeeze_and_excite(x):
     return ops.relu(excited(conv_norm(unit(x), 16)) + x)
 
 
+def mobile_v3(x):
+    """Its gate is spelled in arithmetic, as in `keras.applications`."""
+    for size, filters in [(5, 16), (3, 136)]:
+        y = layers.DepthwiseConv2D(size, padding="same")(unit(x, 144, activation="hard_silu"))
+        y = ops.hard_silu(norm(y))
+        means = layers.GlobalAveragePooling2D(keepdims=True)(y)
+        logits = conv(conv(means, 4, 1, activation="relu"), 144, 1)
+        x = conv_norm(layers.Multiply()([y, layers.ReLU(6.0)(logits + 3.0) * (1 / 6)]), filters)
+    return x
+
+
+def scaled(x):
+    x = unit(x, 16)
+    x = ops.relu(x + 0.17 * conv(unit(x), 16, 1))
+    x = x + LayerScale()(unit(x, 16, 3)) / 0.9
+    return norm(x + layers.Dropout(0.5, (None, 1, 1, 1))(LayerScale()(conv(x, 16))))
+
+
+def pyramid(x):
+    pools = [unit(x, 16)]
+    for _ in range(2):
+        pools.append(layers.MaxPooling2D(5, 1, "same")(pools[-1]))
+    skip = unit(layers.Concatenate()(pools), 16, activation="relu6")
+    halves = [layers.MaxPooling2D(3, 2, "same")(skip), layers.AveragePooling2D(2)(skip)]
+    return unit(layers.Concatenate()(halves))
+
+
+def random_slopes(x):
+    x = kf.RReLU()(conv_norm(x, 24))
+    return kf.RReLU(0.5, 1.0, seed=7)(norm(layers.Concatenate()([x, conv(x)])))
+
+
+def shared_moments(x):
+    x = unit(x, 16)
+    x = x + unit(x, 16, 3)
+    return conv(ops.silu(norm(x))) + conv(ops.silu(norm(x, epsilon=0.1)))
+
+
 def activation_first(x):
     for filters, activation in [(8, "relu"), (16, "elu")]:
         x = norm(
@@ -110,6 +158,11 @@ NETWORKS = {
     "u_net": (u_net, {"Activate", "Pool", "GatherSums", "Gather"}),
     "split_and_gather": (split_and_gather, {"Activate", "Gather"}),
     "excited": (squeeze_and_excite, {"Squeeze", "ExciteSums"}),
+    "mobile_v3": (mobile_v3, {"Squeeze", "ExciteSums", "DepthwiseGrad"}),
+    "scaled": (scaled, {"Activate", "ExciteSums"}),
+    "pyramid": (pyramid, {"NormalizePool", "NormalizePoolGrad"}),
+    "random_slopes": (random_slopes, {"Activate", "GatherSums", "Gather"}),
+    "shared_moments": (shared_moments, {"Activate"}),
     "activation_first": (activation_first, {"Pool", "Gather"}),
     "dropped": (dropped, {"Activate", "GatherSums"}),
     "pre_activated": (pre_activated, {"Gather"}),

@@ -13,6 +13,7 @@ from kernel_calls import (
     matrix_calls,
     plain_calls,
     run_directly,
+    sample_calls,
     window_calls,
 )
 
@@ -35,15 +36,19 @@ def sweep(dtype, tilings, many_rows):
         ((1, 17, 16), 18, 0),
     ]:
         yield from ((*call, offset) for call in plain_calls(size, width))
+    for width in (1, 200, 1100, 8200):  # each kind of team, and a row that none can hold
+        yield from ((*call, 0) for call in sample_calls((3, 1, 23), width))
     if dtype == "float64":
         return
     shapes = [((0, 3, 3), 8, 8), ((1, 1, 3), lanes(dtype), lanes(dtype)), ((3, 9, 7), 72, 136)]
+    shapes += [((3, 6, 10), 16, 96), ((5, 8, 8), 24, 8)]  # whose rows are taken together
     if many_rows:  # so that each block takes several tiles
         shapes.append(((9, 64, 65), 16, 24))
     served = [each for each in tilings if dtype == "float16" or not each.get("turing")]
     for shape, tiling in itertools.product(shapes, served):
         if tiling.get("tile") != 32:
-            yield from ((name, call | tiling, 0) for name, call in matrix_calls(*shape, dtype))
+            calls = matrix_calls(*shape, dtype)
+            yield from ((name, call | tiling | {"mixes": 1}, 0) for name, call in calls)
     for (x, weight, slides), tiling in itertools.product(WINDOWS, served):
         if not tiling.get("turing"):
             calls = window_calls(x, weight, dtype, same=1, **slides)

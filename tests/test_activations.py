@@ -52,9 +52,8 @@ def evaluated(kind, z):
     settings = {k: native.real(v) if isinstance(v, float) else v for k, v in settings.items()}
     x = tf.reshape(z, (-1, 8))
     table = tf.constant([[0], [1], [0], [0], [1], [0.25]], x.dtype) * tf.ones(8, x.dtype)
-    values = native.call(
-        "Activate", x=x, norm=table, **{k: v for k, v in settings.items() if k[0] != "x"}
-    )
+    own = {name: value for name, value in settings.items() if name[0] != "x"}
+    values = native.call("Activate", x=x, norm=table, **own).out
     slopes = native.call("Gather", x=x, norm=table, grad=tf.ones_like(x), **settings).grad_x
     return f64(values).ravel(), f64(slopes).ravel()
 

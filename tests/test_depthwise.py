@@ -11,7 +11,7 @@ import keras_fused as kf
 from keras_fused.planner import Target
 from keras_fused.runtime import execution
 
-WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2)]
+WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]
 INVERTED = {"filters": [72, 72, 24], "kernel_size": [1, 3, 1], "depthwise": [False, True, False]}
 SHAPE = (7, 9, 10, 24)
 
@@ -49,8 +49,9 @@ def test_activations(activation, training):
 @pytest.mark.parametrize("padding", ["valid", ((0, 1), (2, 0)), 6])
 @pytest.mark.parametrize(("size", "stride"), WINDOWS)
 def test_paddings(size, stride, padding):
-    block = chain("float64", SHAPE, size, stride, padding=[padding] * 2)
-    compare_with_stock(block, normal(SHAPE, "float64"), "float64")
+    shape = (3, 14, 15, 24)
+    block = chain("float64", shape, size, stride, padding=[padding] * 2)
+    compare_with_stock(block, normal(shape, "float64"), "float64")
 
 
 @pytest.mark.parametrize(
@@ -108,7 +109,7 @@ def test_the_projection_activates_as_it_loads(widths, generation):
 
 
 @pytest.mark.parametrize(
-    "options", [{"kernel_size": 7}, {"strides": 3}, {"dilation_rate": 2}, {"filters": 48}], ids=str
+    "options", [{"kernel_size": 9}, {"strides": 3}, {"dilation_rate": 2}, {"filters": 48}], ids=str
 )
 def test_other_shapes_go_to_the_framework(options):
     block = make_block("float64", SHAPE, **{"filters": 24, "depthwise": True} | options)

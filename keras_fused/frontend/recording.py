@@ -11,7 +11,7 @@ from keras_fused.frontend import hooks
 from keras_fused.frontend.opaque import Sample, unwrapped_call
 from keras_fused.frontend.symbols import Symbol, substitute, symbols_in
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Dropout, Node, Opaque, Value
+from keras_fused.ir.nodes import Activation, Dropout, Node, Opaque, Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
 
@@ -88,8 +88,8 @@ class Recording(runtime.Computation):
             self.layers[node] = call.op
             if layer := self.moving.get(node):
                 self._change(node, [layer.moving_mean, layer.moving_variance])
-            elif isinstance(node, Dropout):
-                self._change(node, [self.sources[node.seed].state])
+            elif isinstance(node, Dropout | Activation) and node.seed:
+                self._change(node, [self.sources[node.seed.pieces].state])
 
     def add_opaque(self, call: Invocation, outputs: Any, variables: Any, **why: str) -> None:
         """Adds a call that runs as it was written, and that may change these variables."""

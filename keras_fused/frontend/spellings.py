@@ -5,6 +5,7 @@ A spelling names every setting that it has accounted for, and how many operands 
 
 import math
 import numbers
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -12,6 +13,7 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_fused import arguments, native
 from keras_fused.frontend import kinds, stock
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
@@ -19,6 +21,7 @@ from keras_fused.ir.settings import PRELU, Function, Window
 from keras_fused.runtime import Computation
 
 _NO_FORM = nodes.Opaque.reason
+_CONSTANT = "it has a constant operand"
 
 
 class NotUnderstood(Exception):
@@ -26,12 +29,16 @@ class NotUnderstood(Exception):
 
 
 class Use(NamedTuple):
-    """One call. `inputs` are as the layer casts them, and `shape()` is that of its output."""
+    """One call. `inputs` are as the layer casts them, and `shape()` is that of its output.
+
+    `constant` is the other operand of some arithmetic, if that stems from no input.
+    """
 
     op: Any
     inputs: list[Value]
     training: bool
     shape: Callable[[], tuple[int | None, ...]]
+    constant: Any = None
 
     @property
     def x(self) -> Value:
@@ -142,27 +149,42 @@ def _prelu(c: Computation, use: Use) -> Value:
 
 @_spelling("Clip", "min_value max_value gradient_at_bounds")
 def _clip(c: Computation, use: Use) -> Value:
-    def rounded(bound: Any, missing: float) -> float:
-        if bound is None:
-            return missing
-        return float(np.array(bound, use.x.wide).astype(use.x.dtype))
-
+    bounds = (use.op.min_value, -math.inf), (use.op.max_value, math.inf)
+    low, high = (missing if n is None else _rounded(n, use.x) for n, missing in bounds)
     kind = "clip" if use.op.gradient_at_bounds else "open_clip"
-    low, high = rounded(use.op.min_value, -math.inf), rounded(use.op.max_value, math.inf)
     return c.pointwise(nodes.Activation, use.x, function=Function(kind, low, high))
+
+
+def _rounded(number: float, x: Value) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.array(number, x.wide).astype(x.dtype))
 
 
 @_spelling("RReLU", "lower upper")
 def _rrelu(c: Computation, use: Use) -> Value:
-    if use.training:
-        refuse("it draws a slope for each element")
-    return stock.activate(c, Function("mean_rrelu", (use.op.lower + use.op.upper) / 2), use.x)
+    lower, upper = use.op.lower, use.op.upper
+    if not use.training:
+        return stock.activate(c, Function("mean_rrelu", (lower + upper) / 2), use.x)
+    if native.backend().shards() > 1:
+        refuse("a shard cannot draw its part of the whole batch's slopes")
+    function = Function("rrelu", lower, upper)
+    return c.pointwise(nodes.Activation, use.x, function=function, seed=_seed(c, use))
+
+
+def _seed(c: Computation, use: Use) -> nodes.Seed:
+    generator: Any = getattr(use.op, "seed_generator", None)
+    if type(generator) is not keras.random.SeedGenerator:
+        refuse("it has an unusual seed generator")
+    return nodes.Seed(c.weight("seed", generator, use.x, (4, 2)), generator.state.dtype)
 
 
 @_spelling("Add", operands=0)
 @_spelling("ops.Add operator.add", operands=2)
 def _sum(c: Computation, use: Use) -> Value:
     total, *others = use.inputs
+    if use.constant is not None:
+        amount = _rounded(use.constant, total) if _is_number(use.constant) else refuse(_CONSTANT)
+        return c.pointwise(nodes.Shift, total, amount=amount)
     if not total.shape or not all(c.same_shape(total, x) for x in others):
         refuse("it may broadcast one operand")
     for x in others:
@@ -172,12 +194,47 @@ def _sum(c: Computation, use: Use) -> Value:
 
 @_spelling("Multiply ops.Multiply operator.mul", operands=2)
 def _product(c: Computation, use: Use) -> Value:
+    if use.constant is not None:
+        return _rescaled(c, use.x, use.constant)
     if use.x.shape and c.same_shape(*use.inputs):
         return c.pointwise(nodes.Multiply, *use.inputs)
     for x, gate in (use.inputs, use.inputs[::-1]):
         if (axis := _gated_axis(x, gate, isinstance(use.op, keras.Layer))) is not None:
             return c.pointwise(nodes.Scale, x, gate, axis=axis)
     refuse("it may broadcast one operand")
+
+
+@_spelling("ops.Divide ops.TrueDivide operator.truediv", operands=2)
+def _quotient(c: Computation, use: Use) -> Value:
+    if not _is_number(use.constant) or not (divisor := _rounded(use.constant, use.x)):
+        refuse()
+    factor = c.weight("factor", 1 / divisor, use.x, (1,))
+    return c.pointwise(nodes.Rescale, use.x, factor=factor, is_number=True)
+
+
+def _is_number(constant: Any) -> bool:
+    """NumPy's numbers are not, since they may promote the tensor's dtype."""
+    return type(constant) in (int, float)
+
+
+def _rescaled(c: Computation, x: Value, factor: Any) -> Value:
+    if is_number := _is_number(factor):
+        return c.pointwise(
+            nodes.Rescale,
+            x,
+            factor=c.weight("factor", _rounded(factor, x), x, (1,)),
+            is_number=is_number,
+        )
+    if isinstance(factor, keras.Variable) or not keras.ops.is_tensor(factor):
+        refuse(_CONSTANT)
+    shape = tuple(size if isinstance(size, int) else None for size in factor.shape)
+    whole = (1,) * (len(x.shape) - len(shape)) + shape
+    allowed = [{1, size} if i in (0, len(x.shape) - 1) else {1} for i, size in enumerate(x.shape)]
+    fits = len(whole) == len(x.shape) and all(map(operator.contains, allowed, whole))
+    if not fits or arguments.dtype_of(factor) != x.dtype or len(x.shape) < 2:
+        refuse("it may broadcast one operand")
+    weight = c.weight("factor", keras.ops.reshape(factor, [n or -1 for n in whole]), x, whole)
+    return c.pointwise(nodes.Rescale, x, factor=weight, is_number=False)
 
 
 def _gated_axis(x: Value, gate: Value, expands: bool) -> int | None:
@@ -242,12 +299,9 @@ def _dropout(c: Computation, use: Use) -> Value:
     else:
         noise = tuple(None if i in (0, use.axis) else 1 for i in range(rank))
     fits = all(n in (None, 1, size) for n, size in zip(noise, use.x.shape, strict=False))
-    generator: Any = getattr(op, "seed_generator", None)
-    is_usual = isinstance(rate, float) and 0 < rate < 1 and len(noise) == rank and fits
-    if not is_usual or type(generator) is not keras.random.SeedGenerator:
+    if not (isinstance(rate, float) and 0 < rate < 1 and len(noise) == rank and fits):
         refuse("it is an unusual dropout")
-    seed = {"seed": c.weight("seed", generator, use.x, (4, 2)), "seed_dtype": generator.state.dtype}
-    return c.pointwise(nodes.Dropout, use.x, rate=rate, noise_shape=noise, **seed)
+    return c.pointwise(nodes.Dropout, use.x, rate=rate, noise_shape=noise, seed=_seed(c, use))
 
 
 @_spelling("ops.Cast ops.ConvertToTensor")

@@ -13,7 +13,7 @@ from keras import layers, tree
 
 from keras_fused.frontend import hooks, kinds
 from keras_fused.frontend.spellings import SPELLINGS, Use, refuse
-from keras_fused.frontend.symbols import Symbol
+from keras_fused.frontend.symbols import Symbol, symbols_in
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.runtime import Computation
@@ -51,6 +51,11 @@ def spell(c: Computation, op: Any, args: Any, kwargs: Any, training: Any, shape:
     function, settings, count = SPELLINGS[_name_of(op)]
     if isinstance(op, keras.Operation):
         _check_settings(op, settings)
+    constant = None
+    if count == len(args) == 2 and not (kwargs or isinstance(op, keras.Layer)):
+        first, second = args if "div" in _name_of(op).lower() else sorted(args, key=_is_constant)
+        if _is_constant(second) and second is not None:
+            args, constant, count = [first], second, 1
     inputs = _operands(args, kwargs, count)
     if not isinstance(training, numbers.Integral | None):
         refuse("its `training` is a tensor")
@@ -59,7 +64,11 @@ def spell(c: Computation, op: Any, args: Any, kwargs: Any, training: Any, shape:
     dtype = op.compute_dtype if isinstance(op, keras.Layer) else inputs[0].dtype
     if any(x.dtype != dtype for x in inputs):
         refuse("its operands differ in dtype")
-    return function(c, Use(op, inputs, bool(training), shape))
+    return function(c, Use(op, inputs, bool(training), shape, constant))
+
+
+def _is_constant(operand: Any) -> bool:
+    return not symbols_in(operand)
 
 
 def _is_overridden(op: Any) -> bool:

@@ -112,15 +112,26 @@ class Norm(Node):
         return [self.gamma, self.beta, *self.statistics]
 
 
+class Seed(NamedTuple):
+    """A generator's two words, of `dtype`, in 16-bit pieces."""
+
+    pieces: Value
+    dtype: str
+
+
 class Activation(Node):
-    """Only a PReLU has `alpha`, with a number for each channel of the last axis."""
+    """Only a PReLU has `alpha`, with a number for each channel of the last axis.
+
+    Only an RReLU in training has a `seed`.
+    """
 
     function: Function
     alpha: Value | None = None
+    seed: Seed | None = None
 
     @property
     def weights(self) -> list[Value]:
-        return [self.alpha] if self.alpha else []
+        return [self.alpha] if self.alpha else [self.seed.pieces] if self.seed else []
 
 
 class Add(Node):
@@ -137,20 +148,36 @@ class Scale(Node):
     axis: int
 
 
-class Dropout(Node):
-    """An active dropout. Its mask has `noise_shape`, in which `None` is the input's size.
+class Rescale(Node):
+    """A tensor times a `factor` that stems from no input, and is the same for all its pixels.
 
-    `seed` holds the generator's two words, of `seed_dtype`, in 16-bit pieces.
+    That is a number, a learnt one for each channel of the last axis, or a mask over the samples.
     """
 
-    rate: float
-    noise_shape: Shape
-    seed: Value
-    seed_dtype: str
+    factor: Value
+    is_number: bool
 
     @property
     def weights(self) -> list[Value]:
-        return [self.seed]
+        return [self.factor]
+
+
+class Shift(Node):
+    """Adds a number."""
+
+    amount: float
+
+
+class Dropout(Node):
+    """An active dropout. Its mask has `noise_shape`, in which `None` is the input's size."""
+
+    rate: float
+    noise_shape: Shape
+    seed: Seed
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.seed.pieces]
 
 
 class Pad(Node):

@@ -25,11 +25,17 @@ class Call(NamedTuple):
 def pruned(
     calls: Sequence[Call], wanted: Iterable[Value], known: Collection[Value] = ()
 ) -> list[Call]:
-    """Returns the calls that it takes to get from the known values to the wanted ones."""
+    """Returns the calls that it takes to get from the known values to the wanted ones.
+
+    A result that a kernel gives only if its `want_` setting asks is dropped where nothing reads it.
+    """
     needed, kept = set(wanted), []
     for call in reversed(calls):
         if any(x in needed and x not in known for x in call.results.values()):
-            kept.append(call)
+            unread = (name for name, x in call.results.items() if x not in needed)
+            off = {f"want_{name}": False for name in unread if f"want_{name}" in call.settings}
+            results = {name: x for name, x in call.results.items() if f"want_{name}" not in off}
+            kept.append(call._replace(settings=call.settings | off, results=results))
             needed.update(call.operands.values())
     return kept[::-1]
 

@@ -18,6 +18,7 @@ _DTYPES = {
     "bfloat16": ("bf16", 2),
     "float32": ("f32", 4),
     "float64": ("f64", 8),
+    "int64": ("i64", 8),
 }
 _WRAPPER = textwrap.TextWrapper(100, "stock: ", " " * 7)
 _SHOWN_SETTINGS = ("window", "form", "strides", "groups", "into_start", "grad_start", "x_width")
@@ -41,6 +42,8 @@ def bytes_moved(call: Call) -> int:
     read = {name: x for name, x in call.operands.items() if name != "like"}
     if call.name == "columns":
         return 2 * bytes_of(call.results.values())
+    if call.name == "FoldGrad":  # which takes only its shape
+        del read["x"]
     if call.name == "Activate":  # which leaves the rest of `into` alone
         read.pop("into", None)
     sliced = {name for name in read if f"{name}_start" in call.settings}

@@ -48,6 +48,11 @@ class Window(NamedTuple):
         return set(self.size) == {1} and not (self.has_zeros or self.transposed)
 
     @property
+    def overlaps(self) -> bool:
+        """Whether it takes several pixels, of which some may be in the next window too."""
+        return any(size > stride for size, stride in zip(self.size, self.strides, strict=True))
+
+    @property
     def always_touches_the_image(self) -> bool:
         """Whether no window is all padding, as the kernels require."""
         return all(max(zeros) < size for zeros, size in zip(self.zeros, self.size, strict=True))
@@ -131,7 +136,8 @@ class Function(NamedTuple):
     """An activation that the kernels know.
 
     A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`, and a clip
-    its lower bound. An open clip passes no gradient at its bounds.
+    its lower bound. An open clip passes no gradient at its bounds. An RReLU in training draws from
+    between the two.
     """
 
     kind: str = "rectifier"
@@ -155,8 +161,10 @@ class Function(NamedTuple):
     def rectifier_attributes(self, prefix: str = "") -> dict[str, float]:
         return {f"{prefix}slope": self.slope, f"{prefix}ceiling": self.ceiling}
 
-    def attributes(self) -> dict[str, float]:
-        return {"activation": KINDS.index(self.kind), **self.rectifier_attributes()}
+    def attributes(self, prefix: str = "") -> dict[str, float]:
+        if self.kind == "rrelu":
+            return LINEAR.attributes() | {"lower": self.slope, "upper": self.ceiling}
+        return {f"{prefix}activation": KINDS.index(self.kind), **self.rectifier_attributes(prefix)}
 
 
 RELU = Function()

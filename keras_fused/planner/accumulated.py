@@ -22,7 +22,8 @@ def serves(program: Program, unit: Unit, joints: Joints) -> bool:
     norm = unit.main.norm
     if not norm or unit.main.conv or unit.shortcut or unit.pool or not joints.grows(norm.input):
         return False
-    return not unit.alpha and not (unit.main.measures and (norm.synchronized or program.split))
+    spans_replicas = unit.main.measures and (norm.synchronized or program.split)
+    return not (unit.alpha or unit.seed or spans_replicas)
 
 
 class Accumulated:
@@ -35,7 +36,7 @@ class Accumulated:
         self.input = joints.sources[unit.main.source]
         like = self.input.like
         if normalizer.takes_moments:
-            moments = joints.moments(unit.main.source, self.input)
+            moments = joints.moments[unit.main.source]
             table = program.call("rescaled", table_for(like), table=moments, **normalizer.arguments)
             normalizer.measured(table, like)
         else:

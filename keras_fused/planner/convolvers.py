@@ -3,11 +3,11 @@
 from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR
+from keras_fused.ir.settings import LINEAR, Function
 from keras_fused.planner.backflows import Backflow
 from keras_fused.planner.gradient import Gradient, skipping, subsample
 from keras_fused.planner.program import Program, Results
-from keras_fused.planner.sources import Source, ones_for, table_for, vector_for, with_width
+from keras_fused.planner.sources import Source, batch_table, table_for, vector_for, with_width
 from keras_fused.planner.units import Branch
 
 _MOST_GROUPS = 64  # that are worth a convolution each
@@ -30,10 +30,9 @@ class Convolver:
     def measure(self, **norm: Any) -> Value:
         """Writes `y`, and returns the table for it."""
         self.forward()
-        table = table_for(self.y)
-        return self.program.call("Statistics", {"norm": table}, x=self.y, **norm)["norm"]
+        return batch_table(self.program, self.y, **norm)
 
-    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+    def backward(self, grad: Value, **norm: Any) -> Backflow:
         """If it `goes_through_norm`, that has the operands `norm`, and `grad` is its gradient."""
         return Backflow.through(self.program, grad)
 
@@ -84,7 +83,7 @@ class BackendConvolver(_Windowed):
     def forward(self) -> None:
         self._call("conv", self.y, x=self.x)
 
-    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+    def backward(self, grad: Value, **norm: Any) -> Backflow:
         def to_input(like: Value) -> Gradient:
             found = self._call("conv_input_grad", like.like(), grad=grad, like=like)
             return Gradient.of(self.program, found)
@@ -103,44 +102,51 @@ class MatrixConvolver(_Windowed):
         super().__init__(program, source, branch, kernel)
         self.matrix = program.reshape(kernel, kernel.shape[-2:])
         self.pixels = subsample(program, self.x, self.window.strides)
+        # Batch statistics spread a NaN to every row, so the product may spread it to a few.
+        self.mixes = branch.norm is not None and branch.norm.mode == "batch"
 
-    def _input(self, x: Value) -> dict[str, Any]:
+    def input(self, x: Value | None = None) -> dict[str, Any]:
+        """Returns the operands for its input, which may have been written again as `x`."""
         if self.source.pending:
-            settings = self.source.function.rectifier_attributes()
-            if columns := self.source.columns:
-                settings |= {"x_start": columns.start, "x_width": len(columns)}
-            return {"x": self.x, "x_norm": self.source.table, **settings}
-        pixels = self.pixels if x is self.x else subsample(self.program, x, self.window.strides)
-        return {"x": pixels}
+            return self.source.prologue()
+        if x is None or x is self.x:
+            return {"x": self.pixels}
+        return {"x": subsample(self.program, x, self.window.strides)}
 
-    def product(self, **source: Value) -> Gradient:
+    def product(self, source: dict[str, Value], **settings: Any) -> Gradient:
         """Returns the input gradient that these operands multiply out to."""
-        like = with_width(self.pixels, self.matrix.shape[0])
-        return Gradient(self.program, like, source, skipping(self.window.strides))
+        like, strides = with_width(self.pixels, self.matrix.shape[0]), self.window.strides
+        settings["mixes"] = self.mixes
+        return Gradient(self.program, like, source, skipping(strides), settings=settings)
+
+    def project(self, out: Value, function: Function, mask: Value | None, **rest: Any) -> None:
+        """Adds a call of `Project`. Where that can, it offers the moments of its output."""
+        results = {"out": out} | ({"mask": mask} if mask else {})
+        if function == LINEAR and not self.source.pending:
+            results["moments"] = self.program.moments[out] = table_for(out)
+        wants = {f"want_{name}": name in results for name in ("mask", "moments")}
+        operands = self.input() | function.rectifier_attributes() | wants | rest
+        self.program.multiply("Project", results, **operands, weight=self.matrix)
 
     def as_kernel(self, matrix: Value) -> dict[Value, Value]:
         return {self.conv.kernel: self.program.reshape(matrix, self.kernel.shape)}
 
     def forward(self) -> None:
-        if self.source.pending:  # of the products, only the one that measures has a prologue
-            ones = ones_for(self.program, self.y)
-            self.measure(gamma=ones, beta=ones, epsilon=1.0)
-            return
-        linear = LINEAR.rectifier_attributes()
-        self.program.multiply("Project", self.y, x=self.pixels, weight=self.matrix, **linear)
+        self.project(self.y, LINEAR, None)
 
     def measure(self, **norm: Any) -> Value:
-        results, operands = {"out": self.y, "norm": table_for(self.y)}, self._input(self.x)
-        self.program.multiply("Statistics", results, **operands, weight=self.matrix, **norm)
+        results = {"out": self.y, "norm": table_for(self.y)}
+        operands = self.input() | {"weight": self.matrix, "mixes": self.mixes}
+        self.program.multiply("Statistics", results, **operands, **norm)
         return results["norm"]
 
-    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+    def backward(self, grad: Value, **norm: Any) -> Backflow:
         def to_kernel(x: Value) -> dict[Value, Value]:
             results = {"grad_weight": self.matrix.like()}
-            self.program.multiply("WeightGrad", results, **self._input(x), grad=grad)
+            self.program.multiply("WeightGrad", results, **self.input(x), grad=grad)
             return self.as_kernel(results["grad_weight"])
 
-        return Backflow(lambda _: self.product(grad=grad, weight=self.matrix), to_kernel)
+        return Backflow(lambda _: self.product({"grad": grad, "weight": self.matrix}), to_kernel)
 
 
 class DepthwiseConvolver(_Windowed):
@@ -159,7 +165,7 @@ class DepthwiseConvolver(_Windowed):
     def measure(self, **norm: Any) -> Value:
         return self._call("Depthwise", {"out": self.y, "norm": table_for(self.y)}, **norm)["norm"]
 
-    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+    def backward(self, grad: Value, **norm: Any) -> Backflow:
         gated, grad_kernel = self.x.like(), self.kernel.like()
         sums = (vector_for(self.x), vector_for(self.x)) if self.source.pending else None
         results = {"gated": gated, "grad_weight": grad_kernel}

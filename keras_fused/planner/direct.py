@@ -6,7 +6,7 @@ from typing import Any, Literal
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function
 from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
-from keras_fused.planner.convolvers import Convolver
+from keras_fused.planner.convolvers import Convolver, DepthwiseConvolver
 from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.norms import Normalizer
@@ -22,7 +22,12 @@ Writer = Literal["kernel", "reader", "loader", "links", "xla"]
 
 
 class Direct:
-    """The route of any unit. If `dropped` is set, the backward pass writes its output again."""
+    """The route of any unit.
+
+    Attributes:
+        dropped: Whether the backward pass is to write its output again.
+        is_replaced: Whether that reads `view` in the output's place.
+    """
 
     def __init__(
         self,
@@ -34,7 +39,7 @@ class Direct:
     ) -> None:
         self.program, self.function, self.pool = program, unit.function, unit.pool_window
         self.branches = list(zip(convolvers, normalizers, strict=True))
-        self.is_raw, self.dropped = unit.is_raw, False
+        self.is_raw, self.dropped, self.is_replaced = unit.is_raw, False, False
         self.floor: Value | None = None
         main = convolvers[0]
         # A known table rides in a window's epilogue, and a backward pass then convolves again.
@@ -53,7 +58,10 @@ class Direct:
         if table and unit.alpha:
             alpha = normalizers[0].values[unit.alpha]
             table = program.call("with_alphas", table.like(), table=table, alpha=alpha)
-        self.view = Source(self.y, table, self.function, pending=True)
+        seed = unit.seed and program.call(
+            "seed_operand", Value((2,), "int64"), pieces=unit.seed.pieces, dtype=unit.seed.dtype
+        )
+        self.view = Source(self.y, table, self.function, pending=True, seed=seed)
         if unit.shortcut:
             self.operands |= {"x2": convolvers[1].y, "norm2": normalizers[1].table}
         if unit.is_raw:
@@ -77,17 +85,23 @@ class Direct:
     @property
     def like(self) -> Value:
         """A kept tensor with the shape of the unit's output."""
-        return self.y if self.dropped else self.result.x
+        return self.y if self.dropped or self.is_replaced else self.result.x
 
     @property
     def can_drop(self) -> bool:
         return self.function.is_basic and not (self.is_raw or self.is_lean)
 
+    @property
+    def is_rectified_view(self) -> bool:
+        """Whether its output is `view` through a ReLU, which a prologue computes at little cost."""
+        is_view = len(self.branches) == 1 and not self.pool
+        return is_view and self.can_drop and self.function.is_rectifier and not self.function.slope
+
     def _pooled(self) -> Value:
         assert self.pool
         out = self.y.like(self.pool.output_shape(self.y.shape, self.y.shape[-1]))
         self.winners, self.taps = out.like(), out.like(dtype="uint8")
-        self._pick(out, only_out=self.program.target.lean)
+        self._pick(out, for_backward=not self.program.target.lean)
         if not (self.function.slope and self.pool.has_zeros):
             return out
         # The kernel skips the padding, whose zeros can win where the activation goes below zero.
@@ -95,11 +109,12 @@ class Direct:
         results = {"out": out.like(), "floor": self.floor}
         return self.program.call("floor", results, x=out, like=self.y, window=self.pool)["out"]
 
-    def _pick(self, out: Value, only_out: bool = False) -> None:
+    def _pick(self, out: Value, for_backward: bool = True) -> None:
         assert self.pool
         settings = self.pool.attributes() | self.function.rectifier_attributes()
-        results = {"out": out} | ({} if only_out else {"winners": self.winners, "taps": self.taps})
-        self.program.call("NormalizePool", results, **self.operands, **settings, only_out=only_out)
+        settings |= {"want_winners": for_backward, "want_taps": for_backward}
+        picks = {"winners": self.winners, "taps": self.taps} if for_backward else {}
+        self.program.call("NormalizePool", {"out": out} | picks, **self.operands, **settings)
 
     def unwind(self, gradient: AnyGradient) -> Unwound:
         """Takes the output's gradient back through the pool, the activation and the batch norms."""
@@ -121,8 +136,10 @@ class Direct:
             grad = gradient.gated()
             grad = program.call("above", output.like(), grad=grad, x=output, floor=self.floor)
             gradient = Gradient.of(program, grad)
-        needs_own_pass = not gradient.window and (self.dropped or not self.function.is_rectifier)
-        if gradient.halved or (gradient.is_product and needs_own_pass):
+        # A product's epilogue has no registers for both of these.
+        joins = len(self.branches) > 1 or gradient.addend is not None
+        is_smooth = self.dropped or not self.function.is_rectifier
+        if gradient.halved or (gradient.is_product and not gradient.window and joins and is_smooth):
             gradient = gradient.written()
         # A plain gradient is cheaper to gate again than to write.
         plain = len(self.branches) == 1 and not self.pool and not gradient.addend
@@ -149,12 +166,15 @@ class Direct:
             shape = normalizer.values[self.alpha].shape
             gradients[self.alpha] = self.program.reshape(found["grad_alpha"], shape)
         shared = normalizer.shared(*sums) if normalizer.branch.measures else None
-        return Unwound([self._onward(convolver, gradient.through(self.view, shared))], gradients)
+        gradient = gradient.through(self.view, shared)
+        return Unwound([self._onward(convolver, gradient)], gradients)
 
     def _onward(self, convolver: Convolver, gradient: Gathered) -> Backflow:
         """Without a convolution, the step before the unit can do more in the same pass."""
         if type(convolver) is Convolver:
             return Backflow.of(gradient)
+        if isinstance(convolver, DepthwiseConvolver) and (operands := gradient.behind_a_gate()):
+            return convolver.backward(**operands)
         return convolver.backward(gradient.gated())
 
     def _merges(self, convolver: Convolver) -> bool:

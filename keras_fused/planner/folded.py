@@ -31,7 +31,9 @@ def serves(unit: Unit, function: Function, convolvers: Sequence[Convolver]) -> b
     for index, (branch, convolver) in enumerate(zip(unit.branches, convolvers, strict=True)):
         if index and not branch.nodes:
             continue
-        if not isinstance(convolver, MatrixConvolver) or convolver.source.pending:
+        if not isinstance(convolver, MatrixConvolver):
+            return False
+        if convolver.source.pending and (branch.measures or unit.has_two_branches):
             return False
         if branch.measures and not _worth_moments(convolver, must_widen=index == 0):
             return False
@@ -48,12 +50,16 @@ def _worth_moments(convolver: MatrixConvolver, must_widen: bool) -> bool:
 
 
 class _Fold:
-    """One branch. Making it adds the calls that give its table."""
+    """One branch. Making it adds the calls that give its table.
+
+    If `origin` is set, the backward pass reads that view, so the convolution's input is not kept.
+    """
 
     def __init__(self, convolver: MatrixConvolver, normalizer: Normalizer) -> None:
         self.convolver, self.normalizer = convolver, normalizer
         self.operands: dict[str, Any] = {"x": convolver.pixels, "weight": convolver.matrix}
         self.moments: dict[str, Value] = {}
+        self.origin: Source | None = None
         if normalizer.takes_moments:
             self.moments = {"mean": vector_for(convolver.x), "covariance": convolver.matrix.like()}
             results = {"norm": table_for(convolver.y), **self.moments}
@@ -65,11 +71,13 @@ class _Fold:
 
     def backward(self, grad: Value) -> tuple[Backflow, dict[Value, Value]]:
         convolver, normalizer, call = self.convolver, self.normalizer, self.convolver.program.call
-        x, matrix = convolver.pixels, convolver.matrix
+        inputs = self.origin.prologue() if self.origin else convolver.input()
+        x, matrix = inputs["x"], convolver.matrix
         outer, grad_beta, grad_gamma = matrix.like(), vector_for(grad), vector_for(grad)
         sums = {"grad_weight": outer, "grad_bias": grad_beta}
-        convolver.program.multiply("WeightGrad", sums, x=x, grad=grad)
-        operands = dict(self.operands, outer=outer, norm=normalizer.table, grad_beta=grad_beta)
+        convolver.program.multiply("WeightGrad", sums, **inputs, grad=grad)
+        operands = self.operands | {"x": x, "outer": outer, "norm": normalizer.table}
+        operands["grad_beta"] = grad_beta
         found = {"grad_weight": matrix.like(), "scaled": matrix.like()}
         if normalizer.fraction:
             call("FoldGrad", {"grad_gamma": grad_gamma}, **operands)
@@ -84,7 +92,8 @@ class _Fold:
             source |= {"center": found["grad_mean"], "second": x}
             source |= {"weight2": found["correction"], "center2": self.moments["mean"]}
         call("FoldGrad", found, **operands | self.moments)
-        product = convolver.product(**source)
+        prologue = {name: each for name, each in inputs.items() if name != "x" and self.moments}
+        product = convolver.product(source, **prologue)
         backflow = Backflow(lambda _: product, lambda _: convolver.as_kernel(found["grad_weight"]))
         return backflow, normalizer.gradients(grad_gamma, grad_beta)
 
@@ -111,18 +120,20 @@ class Folded:
             _Fold(convolver, normalizer) if isinstance(convolver, MatrixConvolver) else None
             for convolver, normalizer in zip(convolvers, normalizers, strict=True)
         ]
-        operands: dict[str, Any] = {}
-        for suffix, fold, convolver in zip(("", "2"), self.folds, convolvers, strict=False):
+        main, *other = self.folds
+        assert main
+        self.main, self.like = main, main.convolver.y
+        mixes = all(fold.convolver.mixes for fold in self.folds if fold)
+        self.operands: dict[str, Any] = {"norm": main.normalizer.table, "mixes": mixes}
+        for fold, convolver in zip(other, convolvers[1:], strict=True):
             own = fold.operands | {"norm": fold.normalizer.table} if fold else {"x": convolver.x}
-            operands |= {name + suffix: x for name, x in own.items()}
-        self.like, self.result = convolvers[0].y, Source(convolvers[0].y)
+            self.operands |= {f"{name}2": x for name, x in own.items()}
+        self.result = Source(self.like)
         self.mask = _mask_for(self.like) if function != LINEAR else None
-        self.operands = operands | function.rectifier_attributes()
         self._project(self.like, None if program.target.lean else self.mask)
 
     def _project(self, out: Value, mask: Value | None) -> None:
-        results = {"out": out} | ({"mask": mask} if mask else {})
-        self.program.multiply("Project", results, **self.operands, want_mask=bool(mask))
+        self.main.convolver.project(out, self.function, mask, **self.operands)
 
     def unwind(self, gradient: AnyGradient) -> Unwound:
         if self.mask and self.program.target.lean:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Activation, Multiply, Node, Opaque, Scale, Value
+from keras_fused.ir.nodes import Activation, Multiply, Node, Opaque, Rescale, Scale, Value
 from keras_fused.planner.choice import choose
 from keras_fused.planner.links import Link, Step
 from keras_fused.planner.target import Target
@@ -69,7 +69,7 @@ class Gains:
             unit = self.units.get(step.inputs[0])
             return bool(unit and unit.main.norm and not unit.shortcut)
         # XLA merges these into their readers.
-        return step.kind not in ("split", "subsampling", "upsampling")
+        return step.kind not in ("split", "subsampling", "upsampling", "scale")
 
     def _gains(self, unit: Unit) -> bool:
         """Returns whether a unit saves more passes than it keeps XLA from saving."""
@@ -98,7 +98,7 @@ def _absorbs(reader: Node | None, unit: Unit) -> bool:
     """XLA would apply a batch norm within a gate, or an activation that the unit could not take."""
     kind = reader.kind if isinstance(reader, Opaque) else ""
     activates = kind == "activation" or isinstance(reader, Activation)
-    gates = kind == "product" or isinstance(reader, Multiply | Scale)
+    gates = kind == "product" or isinstance(reader, Multiply | Scale | Rescale)
     return gates or (activates and not unit.activation)
 
 

@@ -145,7 +145,7 @@ def _lower_mlp(first: list[_Dense], down: _Dense, multiplies: bool, program: Pro
             source = {"grad": product}
         grad_packed, rebuilt = packed.like(), activated.like()
         results = {"grad_packed": grad_packed, "activated": rebuilt}
-        call("FeedForwardGateGrad", results, **source, packed=packed)
+        call("FeedForwardGateGrad", results, **source, packed=packed, want_activated=True)
         found = {x: call("matmul", x.like(), x=grad_packed, matrix=matrix, transposed=True)}
         found |= _parted(program, call("outer", matrix.like(), x=x, grad=grad_packed), kernels)
         outer = call("outer", last.like(), x=rebuilt, grad=grad)

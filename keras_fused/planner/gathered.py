@@ -117,6 +117,16 @@ class Gathered:
         """Returns the gradient of a view's `x`. Frozen statistics have no sums."""
         return dataclasses.replace(self, view=view, sums=sums)
 
+    def behind_a_gate(self) -> dict[str, Any] | None:
+        """Returns the operands with which `DepthwiseGrad` computes it, if that can."""
+        first, view = self.first, self.view
+        if not (first and first.is_tensor and view and view.function.is_basic) or self.second:
+            return None
+        if self.weighting.keys() != {"factor", "shift"}:
+            return None
+        operands = {"grad": first.x, "y": view.x, "norm": view.table, **self._sums()}
+        return operands | self.weighting | view.function.attributes("y_")
+
     def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:
         """Computes the gradient, as `Gradient.gated` does."""
         return Gradient.of(self.program, self._written()).gated(mask, function)

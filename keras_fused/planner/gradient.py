@@ -36,6 +36,7 @@ class Gradient:
         sums: Those of gamma and beta, if the gradient has been taken through the activation.
         window: That of the convolution whose input gradient the product is, unless that is 1x1.
         byproducts: What else the kernel that computes the product writes.
+        settings: Any further ones of that kernel.
     """
 
     program: Program
@@ -47,6 +48,7 @@ class Gradient:
     sums: tuple[Value, Value] | None = None
     window: Window | None = None
     byproducts: dict[str, Value] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def of(cls, program: Program, grad: Value) -> "Gradient":
@@ -62,7 +64,8 @@ class Gradient:
         if self.window:
             kernel = _AFTER_A_WINDOW[kernel]
             arguments = {"x": self.like, "window": self.window} | arguments
-        add(kernel, results | self.byproducts, **arguments, **self.source, addend=self.addend)
+        arguments |= self.source | self.settings
+        add(kernel, results | self.byproducts, **arguments, addend=self.addend)
 
     def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:
         """Computes the gradient at its own strides, taken back through a rectifier's mask."""

@@ -12,7 +12,7 @@ from keras_fused.ir.nodes import Concat, Value
 from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
 from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.links import Link, Step, Unwind
-from keras_fused.planner.sources import Source, Sources, ones_for, table_for
+from keras_fused.planner.sources import Source, Sources, table_for
 
 
 def _is_joint(step: Step) -> bool:
@@ -34,7 +34,11 @@ def nested(steps: Sequence[Step]) -> list[Step]:
 
 
 class Joints:
-    """The concatenations of a chain."""
+    """The concatenations of a chain.
+
+    Attributes:
+        moments: A table with those of each concatenation and each part.
+    """
 
     def __init__(self, sources: Sources, steps: Sequence[Step]) -> None:
         self.program, self.sources, self.axis = sources.program, sources, steps[0].axis
@@ -47,7 +51,7 @@ class Joints:
                 if part in self._parts:
                     self._places.setdefault(part, (outer, first + start))
         self._tensors: dict[Value, Value] = {}
-        self._moments: dict[Value, Value] = {}
+        self.moments: dict[Value, Value] = {}
 
     def _width(self, x: Value) -> int:
         return x.shape[self.axis] or 0
@@ -68,9 +72,14 @@ class Joints:
         outer, first = self._places[joint]
         for part, start, _ in self._spans(joint):
             if self._places.get(part) != (outer, first + start):
-                self._write(self.sources[part], outer, first + start)
+                self._write(part, outer, first + start)
         columns = None if joint is outer else range(first, first + self._width(joint))
         self.sources[joint] = Source(self._tensors[outer], columns=columns)
+        tables = {f"x{i}": self.moments[part] for i, part in enumerate(link.inputs)}
+        table = self.program.call("side_by_side", table_for(self.sources[joint].like), **tables)
+        self.moments[joint] = table
+        if joint is outer:
+            self.program.moments[self._tensors[outer]] = table
 
         def unwind(gradient: AnyGradient) -> Unwound:
             whole = Gathered.of(gradient).lone()
@@ -78,25 +87,13 @@ class Joints:
 
         return unwind
 
-    def _write(self, part: Source, outer: Value, start: int) -> None:
+    def _write(self, part: Value, outer: Value, start: int) -> None:
         into = self._tensors.get(outer)
-        self._tensors[outer] = part.write_part(self.program, into, start, self._width(outer))
+        written = self.sources[part].write_part(self.program, into, start, self._width(outer))
+        self._tensors[outer] = written["out"]
+        self.moments.setdefault(part, written["moments"])
         if into:
-            self.program.supersede(into, self._tensors[outer])
-
-    def moments(self, x: Value, source: Source) -> Value:
-        """Returns a table with the moments of a concatenation or a part, which is in `source`."""
-        program, like = self.program, source.like
-        if x in self._moments:
-            return self._moments[x]
-        self._moments[x] = table = table_for(like)
-        if x in self._parts:
-            parts = ((part, source.cut(program, *span)) for part, *span in self._spans(x))
-            tables = {f"x{i}": self.moments(*each) for i, each in enumerate(parts)}
-            return program.call("side_by_side", table, **tables)
-        ones = ones_for(program, like)
-        operands = source.named("x") | {"x_width": like.shape[-1], "gamma": ones, "beta": ones}
-        return program.call("Statistics", {"norm": table}, **operands, epsilon=1.0)["norm"]
+            self.program.supersede(into, written["out"])
 
 
 def split(sources: Sources, link: Link) -> Unwind:
@@ -111,7 +108,7 @@ def split(sources: Sources, link: Link) -> Unwind:
         whole = None
         for index, gradient in enumerate(gradients):
             part = Gathered.of(gradient).as_slice()
-            whole = part.write_part(program, whole, index * width, total)
+            whole = part.write_part(program, whole, index * width, total)["out"]
         assert whole
         return Unwound([Backflow.through(program, whole)], {})
 

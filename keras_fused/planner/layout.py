@@ -66,6 +66,8 @@ def _rounded(width: int | None) -> int | None:
 
 def _widening_pays(units: Sequence[Unit], target: Target) -> bool:
     """Returns whether widening is right, and gives our kernels a convolution more."""
+    if any(unit.seed for unit in units):
+        return False  # its slopes follow from each element's index
     gains = False
     for branch in (branch for unit in units for branch in unit.branches):
         if branch.norm and branch.measures and branch.norm.epsilon < _SMALLEST_EPSILON:

@@ -1,4 +1,4 @@
-"""The calls for sums, pools, upsampling, dropout and squeeze-and-excite.
+"""The calls for sums, pools, upsampling, dropout, scales and squeeze-and-excite.
 
 Each function leaves a link's output in `sources`, and returns its backward pass. Where it can, it
 only notes what the next kernel is to do, in a `Source` or a `Gathered`.
@@ -7,7 +7,7 @@ only notes what the next kernel is to do, in a `Source` or a `Gathered`.
 import dataclasses
 from typing import Any
 
-from keras_fused.ir.nodes import Activation, Dropout, Pool, Upsample, Value
+from keras_fused.ir.nodes import Activation, Dropout, Pool, Rescale, Upsample, Value
 from keras_fused.ir.settings import LINEAR
 from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
 from keras_fused.planner.biased import through_output
@@ -15,7 +15,7 @@ from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.gradient import subsample
 from keras_fused.planner.links import Link, Unwind
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import Source, Sources, cells, vector_for
+from keras_fused.planner.sources import Source, Sources, bias_table, cells, vector_for
 
 
 def add(sources: Sources, link: Link) -> Unwind:
@@ -61,6 +61,34 @@ def pool(sources: Sources, link: Link) -> Unwind:
     return unwind
 
 
+def overlapping_pool(sources: Sources, link: Link) -> Unwind:
+    """The kernel picks before it activates, so it takes only an activation that never falls."""
+    (node,), program, view = link.nodes, sources.program, sources.view(link.inputs[0])
+    assert isinstance(node, Pool)
+    if view.columns or not view.function.rises:
+        view = sources.tensor(node.input)
+    like, window, outline = view.like, node.window.attributes(), view.outline(program)
+    out = like.like(node.window.output_shape(like.shape, like.shape[-1]))
+    identity, taps = bias_table(program, like), out.like(dtype="uint8")
+    operands = {"x": view.x, "norm": view.table or identity, **view.function.rectifier_attributes()}
+
+    def call(out: Value, taps: Value) -> None:
+        results = {"out": out, "taps": taps}
+        program.call("NormalizePool", results, **operands, **window, want_taps=True)
+
+    call(out, taps.like() if program.target.lean else taps)
+    sources[node.output] = Source(out)
+
+    def unwind(gradient: AnyGradient) -> Unwound:
+        if program.target.lean:
+            call(out.like(), taps)
+        picked = {"gated": gradient.gated(), "taps": taps, "x": outline, "norm": identity}
+        grad = program.call("NormalizePoolGrad", like.like(), **picked, **window)
+        return Unwound([Backflow.through(program, grad)], {})
+
+    return unwind
+
+
 def pick(sources: Sources, link: Link) -> Unwind:
     (node,), program, x = link.nodes, sources.program, sources.tensor(link.inputs[0])
     assert isinstance(node, Pool)
@@ -94,7 +122,9 @@ def dropout(sources: Sources, link: Link) -> Unwind:
         source = sources.tensor(node.input)
     per_sample = set(node.noise_shape[1:-1]) == {1}
     keep = (_samples(source) if per_sample else source.like).like(dtype="uint8")
-    program.call("keep_mask", keep, seed=node.seed, like=source.x, node=node, per_sample=per_sample)
+    program.call(
+        "keep_mask", keep, seed=node.seed.pieces, like=source.x, node=node, per_sample=per_sample
+    )
     weighting = {"keep": keep, "boost": 1 / (1 - node.rate)}
     sources[node.output] = dataclasses.replace(source, weighting=source.weighting | weighting)
     return lambda gradient: Unwound([Backflow.of(Gathered.of(gradient).weighted(**weighting))], {})
@@ -126,28 +156,66 @@ def mean(sources: Sources, link: Link) -> Unwind:
 
 def excite(sources: Sources, link: Link) -> Unwind:
     """The backend computes the gate from the means, which are small."""
-    program, view = sources.program, sources.view(link.inputs[0])
-    weights = {f"w{i}": w for i, w in enumerate(w for node in link.nodes for w in node.weights)}
+    program, view, weights = sources.program, sources.view(link.inputs[0]), _weights(link)
     means = _squeeze(program, view)
     small: dict[str, Any] = {"x": means, "nodes": link.nodes, **weights}
     gate = program.call("excite", means.like(), **small)
     sources[link.outputs[0]] = dataclasses.replace(view, weighting={"factor": gate})
 
     def unwind(gradient: AnyGradient) -> Unwound:
-        grad, sums = Gathered.of(gradient).as_slice(), means.like((5, *means.shape))
-        rebuilt = view.like.like() if link.outputs[0] in sources.dropped else None
-        results = {"out": sums} | ({"excited": rebuilt} if rebuilt else {})
-        operands = view.operands(program) | grad.named("grad")
-        program.call("ExciteSums", results, **operands, factor=rebuilt and gate)
+        grad = Gathered.of(gradient).as_slice()
+        rebuilds = link.outputs[0] in sources.dropped
+        taken = _excite_sums(program, view, grad, gate if rebuilds else None)
         found = {"x": means.like()} | {name: w.like() for name, w in weights.items()}
-        program.call("excite_grad", found, sums=sums, **small)
-        weighting = {"factor": gate, "shift": found["x"]}
-        gathered = Gathered.reading(program, grad).weighted(**weighting)
-        if view.table:
-            own = {"grad_gamma": vector_for(means), "grad_beta": vector_for(means)}
-            program.call("excited_sums", own, sums=sums, table=view.table, **weighting)
-            gathered = dataclasses.replace(gathered, sums=(own["grad_gamma"], own["grad_beta"]))
-        gradients = {w: found[name] for name, w in weights.items()}
-        return Unwound([Backflow.of(gathered)], gradients, rebuilt)
+        program.call("excite_grad", found, sums=taken["out"], **small)
+        backflow = _through_gate(program, view, grad, taken["out"], factor=gate, shift=found["x"])
+        return Unwound([backflow], {w: found[n] for n, w in weights.items()}, taken.get("excited"))
 
     return unwind
+
+
+def scale(sources: Sources, link: Link) -> Unwind:
+    """Its factors make a gate that depends on no means."""
+    program, view, weights = sources.program, sources.view(link.inputs[0]), _weights(link)
+    size = {"like": view.outline(program), "width": view.like.shape[-1]}
+    gate = program.call("spread_factors", _samples(view), **size, **weights)
+    sources[link.outputs[0]] = dataclasses.replace(view, weighting={"factor": gate})
+
+    def unwind(gradient: AnyGradient) -> Unwound:
+        if all(isinstance(node, Rescale) and node.is_number for node in link.nodes):
+            return Unwound([Backflow.of(Gathered.of(gradient).weighted(factor=gate))], {})
+        grad = Gathered.of(gradient).as_slice()
+        sums = _excite_sums(program, view, grad)["out"]
+        found = {name: w.like() for name, w in weights.items()}
+        program.call("spread_factors_grad", found, sums=sums, **weights)
+        backflow = _through_gate(program, view, grad, sums, factor=gate)
+        return Unwound([backflow], {w: found[name] for name, w in weights.items()})
+
+    return unwind
+
+
+def _weights(link: Link) -> dict[str, Value]:
+    return {f"w{i}": w for i, w in enumerate(w for node in link.nodes for w in node.weights)}
+
+
+def _excite_sums(
+    program: Program, view: Source, grad: Source, gate: Value | None = None
+) -> dict[str, Value]:
+    """Given the gate, it also writes the link's output again."""
+    samples = _samples(view)
+    results = {"out": samples.like((5, *samples.shape))}
+    results |= {"excited": view.like.like()} if gate else {}
+    operands = view.operands(program) | grad.named("grad")
+    return program.call("ExciteSums", results, **operands, factor=gate)
+
+
+def _through_gate(
+    program: Program, view: Source, grad: Source, sums: Value, **weighting: Value
+) -> Backflow:
+    """Returns the view's gradient, with the sums that its batch norm needs."""
+    gathered = Gathered.reading(program, grad).weighted(**weighting)
+    if not view.table:
+        return Backflow.of(gathered)
+    own = {"grad_gamma": vector_for(sums), "grad_beta": vector_for(sums)}
+    program.call("excited_sums", own, sums=sums, table=view.table, **weighting)
+    return Backflow.of(dataclasses.replace(gathered, sums=(own["grad_gamma"], own["grad_beta"])))

@@ -10,7 +10,7 @@ from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Window
 from keras_fused.planner.backflows import Unwound
 from keras_fused.planner.target import MULTIPLE, Target
-from keras_fused.planner.units import MOST_TAPS, Unit, is_tiling
+from keras_fused.planner.units import MOST_TAPS, Unit, can_pick, is_tiling
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -84,6 +84,10 @@ def _link(graph: Graph, target: Target, node: Node, axis: int) -> Link | None:
             return link("average pool" if node.average else "max-pool")
         case nodes.Pool() if _is_subsampling(node):
             return link("subsampling")
+        case nodes.Pool(average=False, window=window) if can_pick(window) and window.overlaps:
+            return link("overlapping max-pool")
+        case nodes.Rescale() if factors := _factors(graph, target, node, axis):
+            return link("scale", *factors[1:])
         case nodes.Upsample() if math.prod(node.sizes) <= MOST_TAPS:
             return link("upsampling")
         # A shard cannot draw its part of the whole batch's mask.
@@ -102,11 +106,35 @@ def _is_subsampling(pool: nodes.Pool) -> bool:
     return pool.window.is_pointwise and is_tiling(cells)
 
 
+def _factors(graph: Graph, target: Target, node: Node | None, axis: int) -> list[Node]:
+    """Returns the `Rescale` nodes that follow one another from this one on."""
+    found: list[Node] = []
+    while isinstance(node, nodes.Rescale):
+        samples, width = node.factor.shape[0], node.factor.shape[-1]
+        # A shard would be given the whole batch's mask.
+        if (width != 1 and axis != len(node.input.shape) - 1) or (
+            samples != 1 and target.shards > 1
+        ):
+            break
+        found.append(node)
+        node = graph.after(node.output)
+    return found
+
+
+def _is_small(node: Node) -> bool:
+    """Returns whether a node may be among those that compute a gate."""
+    if isinstance(node, nodes.Activation):
+        return not node.seed
+    if isinstance(node, nodes.Rescale):
+        return node.is_number
+    return isinstance(node, nodes.Conv | nodes.Bias | nodes.Shift | nodes.Reshape)
+
+
 def _excitation(graph: Graph, mean: nodes.Mean) -> list[Node]:
     """Returns the nodes that turn the means into a gate, and the one that applies it."""
     found: list[Node] = []
-    x, small = mean.output, (nodes.Conv, nodes.Bias, nodes.Activation, nodes.Reshape)
-    while isinstance(node := graph.after(x), small):
+    x = mean.output
+    while (node := graph.after(x)) and _is_small(node):
         found.append(node)
         x = node.output
     if not isinstance(node, nodes.Scale) or node.inputs != (mean.input, x):

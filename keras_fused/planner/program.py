@@ -14,12 +14,18 @@ XLA_IS_AS_FAST = "XLA runs it at least as fast; it is fused when XLA is off"
 
 
 class Program:
-    """A list of calls that grows. With `split`, they run on each shard of the batch."""
+    """A list of calls that grows. With `split`, they run on each shard of the batch.
+
+    Attributes:
+        moments: For some tensors, a table with their mean and variance. Kernels offer these as
+            they write, and take them only if something reads the table.
+    """
 
     def __init__(self, target: Target, split: bool = False) -> None:
         self.target, self.split = target, split
         self.calls: list[Call] = []
         self.scope = ""
+        self.moments: dict[Value, Value] = {}
         self._newer: dict[Value, Value] = {}
 
     def call(self, name: str, results: Results, **arguments: Any) -> Results:

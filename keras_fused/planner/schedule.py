@@ -1,6 +1,8 @@
 """The order in which the kernels compute a chain, forward and backward."""
 
 import collections
+import dataclasses
+import math
 from collections.abc import Collection, Mapping, Sequence
 
 from keras_fused.ir.graph import Graph, inputs_of
@@ -16,7 +18,7 @@ from keras_fused.planner.direct import Direct, Writer
 from keras_fused.planner.links import Link, Step, Unwind
 from keras_fused.planner.norms import Normalizer
 from keras_fused.planner.program import Program
-from keras_fused.planner.sources import Source, Sources
+from keras_fused.planner.sources import Source, Sources, bias_table
 from keras_fused.planner.target import Target
 from keras_fused.planner.units import Branch, Unit, find_units
 from keras_fused.planner.windowed import WindowConvolver, is_stem, widths_of
@@ -29,14 +31,16 @@ _LINKS = {
     "split": joints.split,
     "max-pool": linking.pool,
     "average pool": linking.pool,
+    "overlapping max-pool": linking.overlapping_pool,
     "subsampling": linking.pick,
     "global pool": linking.mean,
     "upsampling": linking.upsample,
     "dropout": linking.dropout,
+    "scale": linking.scale,
     "squeeze-and-excite": linking.excite,
 }
-# A product repeats its prologue for every 128 columns.
-_WIDEST_WITH_PROLOGUE = 256
+# A product repeats its prologue for every 128 columns. Twice pays only for a rectifier.
+_TILE = 128
 
 
 class Schedule:
@@ -82,6 +86,8 @@ class Schedule:
     def _writer(self, unit: Unit, accumulates: bool) -> Writer:
         """Whatever reads a unit applies its batch norm and activation as it loads, if it can."""
         readers = self.readers[unit.output]
+        if unit.seed:
+            return "kernel"
         if not readers:
             # XLA merges it into a slice, or into a gate after a smooth activation.
             merges = self.trimmed or not unit.function.is_rectifier
@@ -97,7 +103,11 @@ class Schedule:
         kernel = self.values[main.conv.kernel]
         kind, (width, _) = choose(self.program.target, main, kernel, True), widths_of(kernel)
         if kind is MatrixConvolver:
-            return "reader" if self._has_prologue(unit, reader, kernel) else "kernel"
+            is_cheap = unit.function.is_rectifier
+            # These are worth it however often the product repeats it.
+            is_large = unit.main.slides or self.joints.grows(unit.main.source)
+            widest = _TILE if not is_cheap else math.inf if is_large else 2 * _TILE
+            return "loader" if self._has_prologue(reader, widest) else "kernel"
         if kind is WindowConvolver and self.drops and not accumulates:
             return "kernel" if is_stem(width * main.groups, kernel) else "loader"
         return "reader" if main.slides and not accumulates else "kernel"
@@ -108,16 +118,16 @@ class Schedule:
         is_main = isinstance(reader, Unit) and reader.main.conv and reader.main.source is x
         return reader if isinstance(reader, Unit) and is_main and not others else None
 
-    def _has_prologue(self, unit: Unit, reader: Unit, kernel: Value) -> bool:
-        """A product has one in 16 bits. It pays for a narrowing one, which is then not folded."""
-        main, (width, columns) = reader.main, widths_of(kernel)
-        fits = unit.function.is_rectifier and unit.output.dtype != "float32"
-        if not fits or max(main.window.strides) > 1 or columns >= 2 * width:
+    def _has_prologue(self, unit: Unit, widest: float) -> bool:
+        """A product has one in 16 bits. It pays for a narrowing one that would not be folded."""
+        main = unit.main
+        assert main.conv
+        width, columns = widths_of(kernel := self.values[main.conv.kernel])
+        if choose(self.program.target, main, kernel, True) is not MatrixConvolver:
             return False
-        if unit.main.conv:
-            return unit.main.slides and main.measures
-        is_narrow = columns <= _WIDEST_WITH_PROLOGUE or self.joints.grows(unit.main.source)
-        return self.drops and is_narrow and not reader.shortcut
+        fits = main.source.dtype != "float32" and max(main.window.strides) == 1
+        pays = columns < 2 * width and columns <= widest and not unit.has_two_branches
+        return fits and pays and self.drops
 
     def _route(self, unit: Unit) -> Route:
         program, accumulates = self.program, accumulated.serves(self.program, unit, self.joints)
@@ -127,10 +137,11 @@ class Schedule:
         function = LINEAR if writer == "reader" else unit.function
         route: Route
         if accumulates:
-            defers = writer in ("reader", "links")
+            defers = writer in ("loader", "links")
             route = Accumulated(program, unit, self.joints, normalizers[0], defers)
         elif folded.serves(unit, function, convolvers):
             route = folded.Folded(program, function, convolvers, normalizers)
+            route.main.origin = self._origin(unit)
             if writer == "reader":
                 route.result = Source(route.like, None, unit.function, pending=True)
         else:
@@ -148,12 +159,33 @@ class Schedule:
         x = branch.source
         # A unit that one convolution reads has left it only what that can apply.
         is_ready = x in self.routes and self._only_convolution(x)
-        source = self.sources[x] if is_ready else self.sources.tensor(x)
+        source = self.sources[x] if is_ready else self._gated(x) or self.sources.tensor(x)
         if branch.conv is None:
             return Convolver(self.program, source)
         kernel = self.values[branch.conv.kernel]
         kind = choose(self.program.target, branch, kernel, source.pending)
         return kind(self.program, source, branch, kernel)
+
+    def _gated(self, x: Value) -> Source | None:
+        """Returns a squeeze-and-excite step's output, if a product is to compute it as it loads."""
+        reader, source = x in self.gated and self._only_convolution(x), self.sources[x]
+        if not (reader and source.function.is_basic and self._has_prologue(reader, _TILE)):
+            return None
+        table = source.table or bias_table(self.program, source.like)
+        return dataclasses.replace(source, table=table, pending=True)
+
+    def _origin(self, unit: Unit) -> Source | None:
+        """Returns the view that a folded unit's input was written from, if that is kept anyway."""
+        x, (width, *_) = unit.main.source, unit.main.widths
+        previous = self.routes.get(x)
+        if not (self.drops and isinstance(previous, Direct) and self._only_convolution(x)):
+            return None
+        fits = x.dtype != "float32" and max(unit.main.window.strides) == 1
+        is_narrow = (width or 0) <= 2 * _TILE
+        if not (fits and is_narrow and previous.is_rectified_view):
+            return None
+        previous.is_replaced = True
+        return previous.view
 
     def _drop_input(self, unit: Unit, reader: Convolver) -> None:
         """Before the backend's convolution, writing an output again costs one store.
@@ -165,7 +197,7 @@ class Schedule:
         if not (self.drops and self._only_convolution(x)):
             return
         previous, takes_any = self.routes.get(x), is_backends or isinstance(reader, MatrixConvolver)
-        if x in self.gated and takes_any:
+        if x in self.gated and takes_any and not reader.source.pending:
             self.sources.dropped.add(x)
         elif isinstance(previous, Accumulated):
             previous.dropped = takes_any and not previous.result.pending

@@ -23,9 +23,12 @@ def bias_table(program: Program, x: Value, bias: Value | None = None) -> Value:
     return program.call("bias_table", table_for(x), bias=bias, width=x.shape[-1], dtype=x.wide)
 
 
-def ones_for(program: Program, x: Value) -> Value:
-    """Returns a gamma or a beta for a call of `Statistics` whose table is not applied."""
-    return program.call("ones", vector_for(x), width=x.shape[-1], dtype=x.wide)
+def batch_table(program: Program, x: Value, **norm: Any) -> Value:
+    """Returns a batch norm's table for a tensor, which is measured once at most."""
+    if x in program.moments:
+        return program.call("rescaled", table_for(x), table=program.moments[x], **norm)
+    program.moments[x] = program.call("Statistics", {"norm": table_for(x)}, x=x, **norm)["norm"]
+    return program.moments[x]
 
 
 def with_width(x: Value, width: int | None) -> Value:
@@ -50,6 +53,7 @@ class Source:
         pending: Whether a reader has yet to apply `table` and `function`.
         sizes: How often each pixel is repeated along each axis.
         weighting: The operands of `Activate` for a dropout or a gate.
+        seed: That of an RReLU, whose slopes follow from the index in the whole of `x`.
     """
 
     x: Value
@@ -59,6 +63,7 @@ class Source:
     columns: range | None = None
     sizes: tuple[int, ...] = ()
     weighting: dict[str, Any] = dataclasses.field(default_factory=dict)
+    seed: Value | None = None
 
     @property
     def is_view(self) -> bool:
@@ -94,7 +99,14 @@ class Source:
     def operands(self, program: Program) -> dict[str, Any]:
         """Returns a view as the kernels take it."""
         table = self.table or bias_table(program, self.like)
-        return self.named("x") | {"norm": table} | self.function.attributes()
+        return self.named("x") | {"norm": table, "seed": self.seed} | self.function.attributes()
+
+    def prologue(self) -> dict[str, Any]:
+        """Returns it as a convolution's input. Only a product's may be a slice, or have a gate."""
+        operands = {"x": self.x, "x_norm": self.table, **self.function.attributes("x_")}
+        if self.columns:
+            operands |= {"x_start": self.start, "x_width": len(self.columns)}
+        return operands | self.weighting
 
     def outline(self, program: Program) -> Value:
         """Returns a tensor without channels, which keeps the rows' shape and no memory."""
@@ -106,20 +118,28 @@ class Source:
         first = self.start + start
         return dataclasses.replace(self, table=table, columns=range(first, first + width))
 
-    def _write(self, program: Program, out: Value, **more: Any) -> Value:
+    def _write(self, program: Program, out: Value, **more: Any) -> dict[str, Value]:
         """Adds the call that computes it, with any other operands of `Activate`."""
-        operands = self.operands(program) | cells(self.sizes) | self.weighting
-        return program.call("Activate", out, **operands, **more)
+        operands = self.operands(program) | cells(self.sizes) | self.weighting | more
+        results = {"out": out, "moments": table_for(self.like)}
+        if "width" not in more:
+            program.moments[out] = results["moments"]
+        return program.call("Activate", results, **operands, want_moments=True)
 
-    def write_part(self, program: Program, into: Value | None, start: int, width: int) -> Value:
-        """Writes it into a tensor of `width` channels, which the first part makes."""
+    def write_part(
+        self, program: Program, into: Value | None, start: int, width: int
+    ) -> dict[str, Value]:
+        """Writes it into a tensor of `width` channels, which the first part makes.
+
+        It returns that tensor as `out`, and the part's `moments`.
+        """
         out = with_width(into or self.like, width)
         return self._write(program, out, into=into, into_start=start, width=width)
 
     def write_sum(self, program: Program, other: "Source", function: Function = LINEAR) -> Value:
         """Writes its sum with a slice, taken through a rectifier."""
         settings = function.rectifier_attributes("out_")
-        return self._write(program, self.like.like(), **other.named("x2"), **settings)
+        return self._write(program, self.like.like(), **other.named("x2"), **settings)["out"]
 
     def written(self, program: Program) -> Value:
         """Returns it as a tensor."""
@@ -128,7 +148,7 @@ class Source:
         if self.table and self.is_view and not self.columns and self.function.is_basic:
             settings = self.function.attributes()
             return program.call("Normalize", self.x.like(), x=self.x, norm=self.table, **settings)
-        return self._write(program, self.like.like())
+        return self._write(program, self.like.like())["out"]
 
 
 class Sources(dict[Value, Source]):

@@ -16,6 +16,7 @@ from keras_fused.ir.nodes import (
     Opaque,
     Pad,
     Pool,
+    Seed,
     Value,
 )
 from keras_fused.ir.settings import LINEAR, Function, Shape, Window
@@ -79,8 +80,8 @@ class Branch(NamedTuple):
         if not self.conv or not self.conv.depthwise or self.widths[1] != 1:
             return False
         size, strides, _, dilation, _ = window = self.window
-        usual = size in ((3, 3), (5, 5)) and strides in ((1, 1), (2, 2)) and dilation == (1, 1)
-        return usual and window.always_touches_the_image
+        usual = size in ((3, 3), (5, 5), (7, 7)) and strides in ((1, 1), (2, 2))
+        return usual and dilation == (1, 1) and window.always_touches_the_image
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,6 +100,11 @@ class Unit:
         return [self.main, self.shortcut] if self.shortcut else [self.main]
 
     @property
+    def has_two_branches(self) -> bool:
+        """Whether its shortcut is more than a tensor that is added."""
+        return bool(self.shortcut and self.shortcut.nodes)
+
+    @property
     def nodes(self) -> list[Node]:
         tail = (self.add, self.activation, self.pool_pad, self.pool)
         return [*(node for branch in self.branches for node in branch.nodes), *filter(None, tail)]
@@ -106,13 +112,17 @@ class Unit:
     @property
     def anchor(self) -> Node:
         """The last node that needs a tensor from outside, or that has any state."""
-        if self.activation and self.alpha:
+        if self.activation and self.activation.weights:
             return self.activation
         return self.add or self.main.nodes[-1]
 
     @property
     def alpha(self) -> Value | None:
         return self.activation.alpha if self.activation else None
+
+    @property
+    def seed(self) -> Seed | None:
+        return self.activation.seed if self.activation else None
 
     @property
     def output(self) -> Value:
@@ -150,9 +160,15 @@ class Unit:
 
 
 def is_tiling(pool: Pool) -> bool:
-    """Returns whether a pool's windows lie side by side, so that it can be a link."""
+    """Returns whether a pool's windows lie side by side, as `Pool` needs them to."""
     lengths = [pool.input.shape[axis] for axis in pool.input.spatial_axes(pool.axis)]
     return 1 < math.prod(pool.window.size) <= MOST_TAPS and pool.window.tiles(lengths)
+
+
+def can_pick(window: Window) -> bool:
+    """Returns whether `NormalizePool` serves a max-pool, whose windows may overlap."""
+    fits = max(*window.size, *window.strides) <= _LARGEST_POOL
+    return fits and len(window.size) == 2 and window.always_touches_the_image
 
 
 def _padded(window: Window, pad: Pad | None) -> Window:
@@ -242,7 +258,7 @@ def _with_activation(graph: Graph, unit: Unit) -> Unit:
     kind = node.function.kind
     if (kind == "sigmoid" and may_leave) or (unit.shortcut and not node.function.is_basic):
         return unit
-    if node.alpha and unit.axis != len(node.input.shape) - 1:
+    if node.weights and unit.axis != len(node.input.shape) - 1:
         return unit
     if kind.endswith("gelu") and node.input.dtype == "float64":
         return unit  # whose constants TensorFlow rounds to float32
@@ -257,8 +273,6 @@ def _with_pool(graph: Graph, unit: Unit) -> Unit:
     if not isinstance(pool, Pool) or pool.average or _pad_before(graph, pool) is not pad:
         return unit
     window = _padded(pool.window, pad)
-    fits = max(*window.size, *window.strides) <= _LARGEST_POOL and window.always_touches_the_image
-    is_plain = not unit.shortcut and unit.function.rises
-    if fits and is_plain and len(window.size) == 2 and pool.axis == unit.axis:
+    if can_pick(window) and not unit.shortcut and unit.function.rises and pool.axis == unit.axis:
         return dataclasses.replace(unit, pool_pad=pad, pool=pool)
     return unit

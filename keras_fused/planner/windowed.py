@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR, Window
+from keras_fused.ir.settings import Window
 from keras_fused.planner.backflows import Backflow
 from keras_fused.planner.convolvers import BackendConvolver
 from keras_fused.planner.gradient import Gradient
@@ -140,9 +140,7 @@ class WindowConvolver(BackendConvolver):
         return is_small or is_forced or min(depth, filters) <= _NARROW
 
     def _slide(self, name: str, results: dict[str, Value], **arguments: Any) -> dict[str, Value]:
-        function = self.source.function if self.source.pending else LINEAR
-        arguments |= {f"x_{key}": value for key, value in function.attributes().items()}
-        arguments |= {"x": self.pixels, "weight": self.weight, "x_norm": self.source.table}
+        arguments |= self.source.prologue() | {"x": self.pixels, "weight": self.weight}
         return self.program.multiply(name, results, **arguments, window=self.slides)
 
     def forward(self) -> None:
@@ -155,7 +153,7 @@ class WindowConvolver(BackendConvolver):
         """Does `Normalize` on the convolution's output, without writing `y`."""
         return self._slide("ConvolveNormalize", {"out": self.y.like()}, **operands)["out"]
 
-    def backward(self, grad: Value, **norm: Value | None) -> Backflow:
+    def backward(self, grad: Value, **norm: Any) -> Backflow:
         grad_y = grad.like() if norm else grad
         source = {f"y_{name}": x for name, x in norm.items() if x and name != "y"}
         source |= {"y": self.y} if norm.get("y") else {}

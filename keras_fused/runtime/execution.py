@@ -11,7 +11,7 @@ from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
 from keras_fused.native import Tensor, matrix
 from keras_fused.planner import Target
-from keras_fused.runtime import contest, dropout, reference, regions
+from keras_fused.runtime import contest, draws, reference, regions
 from keras_fused.runtime.computation import Computation
 from keras_fused.runtime.statistics import moving_average
 
@@ -104,7 +104,7 @@ class Execution:
             if isinstance(source, float):
                 return ops.full(weight.shape, source, weight.dtype)
             if isinstance(source, keras.random.SeedGenerator):
-                return dropout.next_seed(source, weight.dtype)
+                return draws.next_seed(source, weight.dtype)
             return arguments.cast(source, weight.dtype)
 
         return self.uncast(lambda: {weight: read(weight) for weight in weights}) if weights else {}

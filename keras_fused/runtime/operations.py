@@ -1,6 +1,8 @@
 """What a plan calls besides kernels: small steps in `keras.ops`, which XLA merges freely."""
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -10,10 +12,11 @@ from keras_fused import arguments, native
 from keras_fused.ir.nodes import Dropout, Node
 from keras_fused.ir.settings import RELU, Function, Window
 from keras_fused.native import Tensor
-from keras_fused.runtime import dropout, reference, statistics
+from keras_fused.runtime import draws, reference, statistics
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
+seed_operand = draws.seed_operand
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -30,10 +33,6 @@ def trim(x: Tensor, added: Sequence[int]) -> Tensor:
 
 def columns(x: Tensor, start: int, stop: int) -> Tensor:
     return x[..., start:stop]
-
-
-def ones(width: int, dtype: str) -> Tensor:
-    return ops.ones(width, dtype)
 
 
 def subsample(x: Tensor, strides: Sequence[int]) -> Tensor:
@@ -178,7 +177,7 @@ def share(
 def keep_mask(seed: Tensor, like: Tensor, node: Dropout, per_sample: bool) -> Tensor:
     """Returns what a dropout keeps, of each element or of each channel of each sample."""
     batch, *pixels = ops.shape(like)[:-1]
-    keep = dropout.draw(node, seed, shape := (batch, *pixels, node.input.shape[-1]))
+    keep = draws.kept(node, seed, shape := (batch, *pixels, node.input.shape[-1]))
     if per_sample:
         keep, shape = keep[:, *[0] * len(pixels)], (batch, shape[-1])
     return ops.cast(ops.broadcast_to(keep, shape), "uint8")
@@ -204,7 +203,21 @@ def excite_grad(sums: Tensor, x: Tensor, nodes: Sequence[Node], **weights: Tenso
     return tuple(native.backend().vjp(forward, [x, *weights.values()], sums[0]))
 
 
-def excited_sums(sums: Tensor, factor: Tensor, shift: Tensor, table: Tensor) -> Any:
+def spread_factors(like: Tensor, width: int, **factors: Tensor) -> Tensor:
+    """Returns the product of some `Rescale` nodes' factors, for each channel of each sample."""
+    product = functools.reduce(operator.mul, factors.values())
+    rows = product[:, *[0] * (len(product.shape) - 2)] if len(product.shape) > 2 else product
+    return ops.broadcast_to(rows, (ops.shape(like)[0], width))
+
+
+def spread_factors_grad(sums: Tensor, **factors: Tensor) -> Any:
+    def forward(*varied: Tensor) -> Tensor:
+        return spread_factors(sums[0], sums.shape[-1], **dict(zip(factors, varied, strict=True)))
+
+    return tuple(native.backend().vjp(forward, list(factors.values()), sums[0]))
+
+
+def excited_sums(sums: Tensor, factor: Tensor, table: Tensor, shift: Tensor = 0) -> Any:
     """Returns the gradients of gamma and beta, from what `ExciteSums` gives for each sample."""
     total, moment = (ops.sum(factor * sums[i] + shift * sums[i + 2], 0) for i in (1, 2))
     return moment * Rows.of(table).inv_std, total

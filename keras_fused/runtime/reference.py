@@ -10,7 +10,7 @@ from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
-from keras_fused.runtime import dropout, statistics, windows
+from keras_fused.runtime import draws, statistics, windows
 
 _SMOOTH = {
     "silu": ops.silu,
@@ -74,11 +74,15 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
                 x = ops.repeat(x, size, i)
             return move_axis(x, -1, axis)
         case nodes.Dropout():
-            keep = dropout.draw(node, values[node.seed], ops.shape(x))
+            keep = draws.kept(node, values[node.seed.pieces], ops.shape(x))
             return ops.where(keep, widen(x) / (1 - node.rate), ops.zeros_like(widen(x)))
         case nodes.Scale():
             gate = values[node.inputs[1]]
             return x * gate[:, *[None] * (len(x.shape) - len(gate.shape))]
+        case nodes.Rescale():
+            return widen(x) * values[node.factor]
+        case nodes.Shift():
+            return widen(x) + node.amount
         case nodes.Pad(axis=axis):
             return move_axis(windows.pad(move_axis(x, axis, -1), node.zeros), -1, axis)
         case nodes.Bias(axis=axis):
@@ -89,6 +93,8 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Activation(alpha=Value() as alpha):
             z = values.wide(node.input)
             return ops.relu(z) - values[alpha] * ops.relu(-z)
+        case nodes.Activation(seed=nodes.Seed(pieces, dtype)):
+            return draws.rrelu(x, node.function, draws.seed_operand(values[pieces], dtype))
         case nodes.Activation():
             return activate(values.wide(node.input), node.function)
         case nodes.Add():

@@ -57,7 +57,7 @@ def test_on_the_matrix_kernels(name, policy, training, generation, pretend):
     assert_as_accurate(lambda: model_of(NETWORKS[name][0], (6, 8, 8)), policy, training)
 
 
-@pytest.mark.parametrize("name", ["dense", "u_net", "excited"])
+@pytest.mark.parametrize("name", ["dense", "u_net", "excited", "pyramid", "scaled"])
 def test_a_gradient_that_was_not_expected(name, pretend):
     model = model_of(NETWORKS[name][0], (6, 8, 8))
     stock = results(model, batch_for(model), False)
@@ -65,7 +65,7 @@ def test_a_gradient_that_was_not_expected(name, pretend):
     assert_same(results(kf.fuse(model), batch_for(model), False, jit=False), stock)
 
 
-@pytest.mark.parametrize("name", ["dense", "u_net", "excited", "dropped"])
+@pytest.mark.parametrize("name", ["dense", "u_net", "excited", "dropped", "random_slopes"])
 def test_second_derivatives(name):
     model = model_of(NETWORKS[name][0], (6, 8, 8))
     x, start = batch_for(model), model.get_weights()
@@ -92,11 +92,54 @@ def test_each_part_of_a_dense_block_is_measured_once():
     model = kf.fuse(model_of(lambda x: ops.relu(norm(dense_block(unit(x), 4))), (6, 8, 8)))
     model.compile(jit_compile=False)
     plan = kf.fusion_report(model).plan
-    # The first unit, the first layer's batch norm, five parts, and four bottlenecks.
-    assert plan.count("Statistics(") == 1 + 1 + 5 + 4
+    # The first unit, the first layer's batch norm and four bottlenecks. Each part is measured as
+    # it is written.
+    assert plan.count("Statistics(") == 1 + 1 + 4
     (kept,) = (line for line in plan.splitlines() if "keeps" in line)
     tensors = [line.split()[2].partition(":")[0] for line in plan.splitlines() if "into=" in line]
     assert [name for name in tensors if name in kept.replace(",", "").split()] == tensors[3:4]
+
+
+def plan_of(network):
+    model = kf.fuse(model_of(network, (6, 8, 8)))
+    model.compile(jit_compile=False)
+    return kf.fusion_report(model).plan
+
+
+def test_a_sum_is_measured_as_it_is_written():
+    plan = plan_of(NETWORKS["shared_moments"][0])
+    assert (plan.count("Statistics("), plan.count("rescaled(")) == (2, 2)
+
+
+def test_a_gate_costs_no_pass_of_its_own(generation):
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    keras.config.set_floatx("float32")
+
+    def network(x):
+        y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(unit(x, 48))))
+        return conv_norm(excited(y), 16)
+
+    plan = plan_of(network)
+    assert "Activate(" not in plan
+    assert "Gather(" not in plan
+    assert_as_accurate(lambda: model_of(network, (6, 8, 8)), "mixed_bfloat16", True)
+
+
+class DropPath(layers.Layer):
+    """Stochastic depth, as it is written by hand. The mask is a weight here, to repeat itself."""
+
+    def build(self, shape):
+        self.noise = self.add_weight((4, 1, 1, 1), "random_normal", trainable=False)
+
+    def call(self, x):
+        return x / 0.75 * ops.cast(self.noise[: ops.shape(x)[0]] > 0, x.dtype)
+
+
+def test_a_mask_over_the_samples():
+    x = keras.Input((6, 8, 8), 4)
+    y = unit(x)
+    model = keras.Model(x, norm(y + DropPath()(unit(y))))
+    assert "scale" in patterns(check_fused(model))[0]
 
 
 POOLS = {
@@ -135,6 +178,9 @@ def test_pools_of_volumes(kind):
         lambda: layers.UpSampling2D(9),
         lambda: layers.UpSampling2D(interpolation="bilinear"),
         lambda: layers.Dropout(1.0),
+        lambda: lambda x: x + 0.5,
+        lambda: lambda x: 2.0 / (x + 3),
+        lambda: lambda x: x * np.linspace(1, 2, 8)[:, None],
         lambda: lambda x: ops.concatenate([x, x], 1),
         lambda: lambda x: ops.split(x, 2, -1)[0],
         lambda: lambda x: x * ops.mean(x, (0, 1, 2), keepdims=True),

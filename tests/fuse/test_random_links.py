@@ -6,7 +6,7 @@ import random
 import pytest
 from fusing import assert_as_accurate, assert_same, batch_for, kernels_of, model_of, results
 from keras import layers, ops
-from linked_networks import conv, excited, norm
+from linked_networks import LayerScale, conv, excited, norm
 
 import keras_fused as kf
 
@@ -38,6 +38,7 @@ class Drawing:
     def activated(self, x):
         x = norm(x, trainable=self.rng.random() < 0.85)
         others = [layers.PReLU("random_normal", shared_axes=[1, 2]), kf.Clip(-0.5, 1.25)]
+        others.append(kf.RReLU())
         return self.rng.choice([*map(layers.Activation, ACTIVATIONS), *others])(x)
 
     def unit(self, x):
@@ -72,6 +73,12 @@ class Drawing:
         kind = self.rng.choice([layers.MaxPooling2D, layers.AveragePooling2D])
         return [kind(self.rng.choice([1, 2, 2]), 2)(x)] if x.shape[1] > 2 else []
 
+    def overlapping_pool(self, x):
+        return [layers.MaxPooling2D(self.rng.choice([2, 3, 5]), 1, "same")(x)]
+
+    def scale(self, x):
+        return [self.rng.choice([LayerScale(), lambda x: x * 0.3, lambda x: x / 3 * 2])(x)]
+
     def upsampling(self, x):
         return [layers.UpSampling2D()(x)] if x.shape[1] < 4 else []
 
@@ -85,7 +92,7 @@ class Drawing:
     def __call__(self, x):
         steps = [self.unit, self.unit, self.pre_activation, self.own_activation, self.concatenation]
         steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]
-        steps += [self.dropout, self.excitation]
+        steps += [self.dropout, self.excitation, self.overlapping_pool, self.scale]
         self.tensors, read = [ops.silu(norm(conv(x, 16, use_bias=False)))], set()
         for step in self.rng.choices(steps, k=self.rng.randint(4, 12)):
             made = step(x := self.pick())
@@ -130,5 +137,5 @@ def test_the_graphs_have_every_link():
         model.compile(jit_compile=False)
         notes |= {entry.note for entry in kf.fusion_report(model).fused}
     links = ["concatenation", "split", "sum", "max-pool", "average pool", "global pool", "dropout"]
-    links += ["subsampling", "upsampling", "squeeze-and-excite"]
+    links += ["subsampling", "upsampling", "squeeze-and-excite", "overlapping max-pool", "scale"]
     assert [link for link in links if not any(link in note for note in notes)] == []

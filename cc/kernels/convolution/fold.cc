@@ -41,7 +41,7 @@ struct FoldStatistics {
   // the mean of some rows. The others are not, and stay exact.
   template <class T>
   static const T* choose_shift(Device& device, const T* x, int64_t rows, int width) {
-    T* shift = device.take<T>(width);
+    T* shift = device.take<T>(kMostTogether * width);
     const int samples = std::min<int64_t>(rows, 64);
     // An odd step, so that the samples do not all come from the same pixel of each image.
     const int64_t spacing = (rows < 128 ? 1 : (rows / 64 - 1) | 1) * width;
@@ -53,8 +53,9 @@ struct FoldStatistics {
       }
       const float mean = team.sum(sum) / samples,
                   variance = team.sum(squares) / samples - mean * mean;
-      if (team.rank == 0)
-        shift[channel] = narrow<T>(mean * mean > 4 * variance ? round_operand<T>(mean) : 0);
+      const T chosen = narrow<T>(mean * mean > 4 * variance ? round_operand<T>(mean) : 0);
+      for (int i = team.rank; i < kMostTogether; i += team.size)
+        shift[i * width + channel] = chosen;
     };
     device.for_columns(width, choose);
     return shift;
@@ -136,7 +137,7 @@ struct FoldGrad {
   static void infer(Call& call) {
     const Shape shape = expect_weight(call);
     require(call.has("mean") == call.has("covariance"), "`mean` and `covariance` come together");
-    call.expect("weight", {expect_matrix(call, "x"), shape[1]});
+    expect_matrix(call, "x");  // which only gives the rows
     call.expect("outer", shape);
     call.expect("grad_beta", {shape[1]});
     expect_norm(call, "norm", shape[1]);

@@ -27,7 +27,7 @@ struct Gate {
       const int channels = shape.back();
       const AddAndGate<T> epilogue(call);
       if (call.has("weight")) {
-        multiply(call, device, GradientSource::product<T>(call, device), epilogue);
+        multiply(call, device, GradientSource::factors<T>(call), epilogue);
       } else {
         expect_aligned(call);
         const FromTensor<T, AddAndGate<T>> stage = {call.data<T>("grad"), channels, epilogue};

@@ -1,7 +1,10 @@
 // rectifier(norm(x @ weight) + shortcut) as one product, so that x @ weight is never written. The
 // shortcut is x2, or norm2(x2 @ weight2). Every part but x @ weight is optional.
+//
+// It either has a prologue for x, or gives the `moments` of its output for a later batch norm.
 #include "kernels/matrix/mask.h"
 #include "kernels/matrix/product.h"
+#include "kernels/norm/measure.h"
 
 namespace kf {
 namespace {
@@ -45,24 +48,48 @@ struct AddAndRectify {
   Rectifier<float> rectifier;
 };
 
+// The same without a rectifier, and with the sums of Measure.
+template <class T>
+struct AddAndMeasure : AddAndRectify<T> {
+  static constexpr int kSums = 2;
+
+  template <int V>
+  KF_INLINE Lanes<float, V> prepare(int channel) const {
+    return load<V>(sample + channel);
+  }
+
+  template <int V>
+  KF_INLINE void apply(int64_t row, int channel, const Lanes<float, V>& shift,
+                       const Packed<T, V>& shortcut, Lanes<float, V> z,
+                       Lanes<float, V>* sums) const {
+    const auto extra = unpack(shortcut);
+    KF_LANES (i, V) z[i] += extra[i];
+    Measure<T>::store_and_add(this->out + row * this->channels + channel, shift, z, sums);
+  }
+
+  const T* sample;
+};
+
 struct Project {
   static Kernel declare() {
-    return {"Project",
-            {{"x"},
-             {"weight", Role::kWide},
-             optional("norm", Role::kWide),
-             optional("x2"),
-             optional("weight2", Role::kWide),
-             optional("norm2", Role::kWide)},
-            {{"out"}, {"mask", Role::kByte}},
-            with_tiling({"slope", "ceiling", "want_mask"})};
+    return Prologue<float>::added_to(
+        {"Project",
+         {{"x"},
+          {"weight", Role::kWide},
+          optional("norm", Role::kWide),
+          optional("x2"),
+          optional("weight2", Role::kWide),
+          optional("norm2", Role::kWide)},
+         {{"out"}, {"mask", Role::kByte}, {"moments", Role::kWide}},
+         with_tiling({"slope", "ceiling", "want_mask", "want_moments"})});
   }
 
   static void infer(Call& call) {
-    const Shape shape = product_shape(call, "x", "weight", false);
+    const Shape shape = product_shape(call, "x", "weight", false, Prologue<float>::infer(call));
     require(call.has("x2") >= call.has("weight2") && call.has("weight2") >= call.has("norm2"),
             "`norm2` needs `weight2`, which needs `x2`");
     if (call.has("weight2")) {
+      require(!call.has("x_norm"), "A product with two terms has no prologue");
       const Shape other = product_shape(call, "x2", "weight2", false);
       require(other.compatible(shape), "The two products have shapes ", shape, " and ", other);
     } else {
@@ -72,20 +99,30 @@ struct Project {
     expect_norm(call, "norm2", shape.back());
     call.produce("out", shape);
     if (call.integer("want_mask")) call.produce("mask", mask_shape(call, shape));
+    if (!call.integer("want_moments")) return;
+    const bool is_linear = call.real("slope") == 1 && call.real("ceiling") == INFINITY;
+    require(is_linear && !call.has("mask") && !call.has("x_norm"),
+            "`moments` comes with no rectifier, mask or prologue");
+    call.produce("moments", {kNormRows, shape.back()});
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
     if constexpr (kHasMatrixKernels<T>) {
       const int channels = call.shape("out").back();
-      Factors<T> factors = {factor<T>(call, "x", "weight"), factor<T>(call, "x2", "weight2"),
+      Factors<T> factors = {first_factor<T>(call), factor<T>(call, "x2", "weight2"),
                             call.shape("x").rows(), channels, false};
       factors.first.norm = call.data<float>("norm");
       factors.second.norm = call.data<float>("norm2");
       const AddAndRectify<T> epilogue = {call.has("weight2") ? nullptr : call.data<T>("x2"),
                                          call.data<T>("out"), call.data<uint8_t>("mask"), channels,
                                          Rectifier<float>(call)};
-      multiply(call, device, pack_weights(call, device, factors), epilogue);
+      if (!call.has("moments"))
+        return void(multiply_with_any_prologue(call, device, factors, epilogue));
+      factors.sample = device.take<T>(channels), factors.addend = epilogue.residual;
+      const auto partials =
+          multiply(call, device, factors, AddAndMeasure<T>{epilogue, factors.sample});
+      finish_moments(call, device, partials, factors.sample, factors.rows);
     }
   }
 };

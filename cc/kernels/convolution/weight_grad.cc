@@ -1,5 +1,5 @@
-// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. With
-// `x_norm`, x is taken through it and a rectifier first. x may be a slice.
+// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. x may be a
+// slice, and may have a prologue.
 #include "kernels/matrix/outer.h"
 
 namespace kf {
@@ -7,10 +7,10 @@ namespace {
 
 struct WeightGrad {
   static Kernel declare() {
-    return {"WeightGrad",
-            {{"x"}, {"grad"}, optional("x_norm", Role::kWide)},
-            {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
-            with_tiling({"slope", "ceiling", "x_start", "x_width"})};
+    return Prologue<float>::added_to({"WeightGrad",
+                                      {{"x"}, {"grad"}},
+                                      {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
+                                      with_tiling({})});
   }
 
   static void infer(Call& call) {
@@ -37,13 +37,8 @@ struct WeightGrad {
     auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
       (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
     };
-    if constexpr (sizeof(T) == 2) {
-      if (call.has("x_norm")) {
-        const WithPrologue<Outer<T>, T> activated = {outer, Prologue<T>(call)};
-        return device.finish<1>(sum_outer<false>(call, device, activated), write);
-      }
-    }
-    device.finish<1>(sum_outer<false>(call, device, outer), write);
+    auto sum = [&](const auto& problem) { return sum_outer<false>(call, device, problem); };
+    device.finish<1>(with_any_prologue<T>(call, outer, sum), write);
   }
 };
 

@@ -100,6 +100,11 @@ struct Blocks<Stage, std::void_t<decltype(Stage::kResident)>> {
   static constexpr int kSize = kThreads / 2, kResident = Stage::kResident;
 };
 
+template <class Stage, class = void>
+constexpr bool kHints = false;
+template <class Stage>
+constexpr bool kHints<Stage, std::void_t<decltype(&Stage::hint)>> = true;
+
 // A thread keeps its channels, and so its constants and sums, while it strides down the rows.
 template <class A, int V, class Stage>
 __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident)
@@ -115,6 +120,12 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
       decltype(stage.template read<V>(0, 0)) operands[Stage::kRows];
       KF_LANES (i, Stage::kRows) {
         operands[i] = stage.template read<V>(min(first + i * blockDim.y, rows - 1), channel);
+      }
+      if constexpr (kHints<Stage>) {
+        KF_LANES (i, Stage::kRows) {
+          const int64_t later = first + gridDim.y * block_rows + i * blockDim.y;
+          if (later < rows) stage.hint(later, channel);
+        }
       }
       KF_LANES (i, Stage::kRows) {
         const int64_t row = first + i * blockDim.y;

@@ -19,6 +19,7 @@
 //   prepare<V>(channel)              returns the constants of these channels
 //   read<V>(row, channel)            returns the operands of one row
 //   apply<V>(row, channel, constants, operands, sums)
+//   hint(row, channel)               optionally asks L2 for what a later read() will want
 #pragma once
 
 #ifdef __CUDACC__

@@ -163,6 +163,8 @@ class Silu {
 
 KF_ANYWHERE constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+KF_INLINE bool inside(int i, int length) { return unsigned(i) < unsigned(length); }
+
 // Divides numbers below 2^31 by one that is known at launch, with a multiplication and a shift.
 struct Divisor {
   explicit Divisor(int by = 0) : divisor(by) {

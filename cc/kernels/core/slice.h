@@ -25,6 +25,10 @@ struct Slice {
     return data ? fetch<V>(at(row, channel)) : Packed<T, V>{};
   }
 
+  KF_INLINE void hint(int64_t row, int channel) const {
+    if (data) prefetch(at(row, channel));
+  }
+
   T* data;
   int pitch;
 };

@@ -53,7 +53,5 @@ inline std::vector<const char*> with_window(std::vector<const char*> attributes)
   return attributes;
 }
 
-KF_INLINE bool inside(int i, int length) { return unsigned(i) < unsigned(length); }
-
 }  // namespace KF_PLATFORM
 }  // namespace kf

@@ -157,7 +157,8 @@ struct Depthwise {
     const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
     device.for_each(channels,
                     SampleOutput<T, K>{DepthwiseInput<T>(call), sample, shape.rows() > 0});
-    const auto partials = for_strips<T, 2>(call, device, ConvolveStrip<T, K, S>(call, measure));
+    const auto partials =
+        for_strips<T, K == 7 ? 1 : 2>(call, device, ConvolveStrip<T, K, S>(call, measure));
     if (!call.has("norm")) return;
     device.finish<2>(partials,
                      FinishStatistics<T>{measure, NormWriter<Wide<T>>(call), shape.rows()});

@@ -15,9 +15,10 @@ inline namespace KF_PLATFORM {
 inline Shape depthwise_shape(const Call& call) {
   const Shape shape = windowed_shape(call);
   const Axis h(call, 0), w(call, 1);
-  require(h.size == w.size && h.stride == w.stride && (h.size == 3 || h.size == 5) && h.stride <= 2,
-          "The window must be 3x3 or 5x5, with strides 1 or 2. Received: ", h.size, "x", w.size,
-          " with strides ", h.stride, " and ", w.stride);
+  const bool is_known = h.size == 3 || h.size == 5 || h.size == 7;
+  require(h.size == w.size && h.stride == w.stride && is_known && h.stride <= 2,
+          "The window must be 3x3, 5x5 or 7x7, with strides 1 or 2. Received: ", h.size, "x",
+          w.size, " with strides ", h.stride, " and ", w.stride);
   call.expect("weight", {h.size, w.size, shape[3], 1});
   expect_norm(call, "x_norm", shape[3]);
   return shape;
@@ -26,9 +27,13 @@ inline Shape depthwise_shape(const Call& call) {
 // Calls body(Width<K>, Width<S>) with the window's size and stride.
 template <class Body>
 void for_window(const Call& call, const Body& body) {
-  const bool small = call.integer("size_h") == 3, dense = call.integer("stride_h") == 1;
-  if (small) return dense ? body(Width<3>{}, Width<1>{}) : body(Width<3>{}, Width<2>{});
-  dense ? body(Width<5>{}, Width<1>{}) : body(Width<5>{}, Width<2>{});
+  auto with_stride = [&](auto size) {
+    call.integer("stride_h") == 1 ? body(size, Width<1>{}) : body(size, Width<2>{});
+  };
+  const int size = call.integer("size_h");
+  size == 3   ? with_stride(Width<3>{})
+  : size == 5 ? with_stride(Width<5>{})
+              : with_stride(Width<7>{});
 }
 
 struct Strip {

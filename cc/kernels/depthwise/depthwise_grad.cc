@@ -1,5 +1,8 @@
 // The backward pass of norm(depthwise(activation(x_norm(x)))), once the sums of `norm` are known.
 // It gives the weight's gradient, that of x_norm(x), and the sums of `x_norm`.
+//
+// With `factor`, a squeeze-and-excite step follows, and `grad` is that of its output. Then the
+// gradient of norm(y) is y_activation'(norm(y)) * (grad * factor + shift / pixels), as in Gather.
 #include "kernels/depthwise/depthwise.h"
 
 namespace kf {
@@ -12,7 +15,7 @@ struct UnwindStrip : DepthwiseInput<T> {
   using Input = DepthwiseInput<T>;
   using Input::h, Input::w, Input::x, Input::channels;
   // The widest strips that spill no register.
-  static constexpr int kCells = S == 1 ? 7 : K == 3 ? 4 : 2, kResident = 2;
+  static constexpr int kCells = S == 1 ? (K == 7 ? 4 : 7) : K == 3 ? 4 : 2, kResident = 2;
   static constexpr int kSums = K * K + 2, kRows = 1;
   // An input pixel reaches kOpen outputs each way, so a strip reads kSpan of them across.
   static constexpr int kOpen = ceil_div(K, S), kSpan = kCells + kOpen - 1;
@@ -23,7 +26,11 @@ struct UnwindStrip : DepthwiseInput<T> {
         gradient(call, call.shape("grad")),
         grad(call.data<T>("grad")),
         y(call.data<T>("y")),
-        gated(call.data<T>("gated")) {}
+        gated(call.data<T>("gated")),
+        factor(call.data<A>("factor")),
+        shift(call.data<A>("shift")),
+        pixel_share(1.0 / h.output / w.output),
+        later(call, "y_") {}
 
   template <int V>
   struct Constants : Input::template Constants<K, V> {
@@ -61,15 +68,34 @@ struct UnwindStrip : DepthwiseInput<T> {
     Lanes<Packed<T, V>, kCells * S> next[S] = {};
     KF_UNROLL
     for (int p = 0; p < S; ++p) inputs[first * S + p - h.before].read(x, next[p]);
-    Lanes<A, V> recent[kOpen][kSpan] = {};
+    Lanes<A, V> recent[kOpen][kSpan] = {}, gate = {}, of_mean = {};
+    if (factor) {
+      gate = load<V>(factor + strip.image * channels + channel);
+      of_mean = load<V>(shift + strip.image * channels + channel);
+      KF_LANES (i, V) of_mean[i] *= pixel_share;
+    }
     KF_UNROLL_BY(1)
     for (int t = first; t < strip.bottom; ++t) {
+      Lanes<A, V> upstream[kSpan];
+      KF_UNROLL
+      for (int j = 0; j < kSpan; ++j) upstream[j] = unpack(grads[j]);
+      if (factor) {
+        auto z = normalize(ys, constants.terms.affine);
+        const auto slopes = later.evaluate(z);
+        KF_UNROLL
+        for (int j = 0; j < kSpan; ++j) {
+          KF_LANES (i, V) {
+            const A slope = slopes[j * V + i], g = std::fma(upstream[j][i], gate[i], of_mean[i]);
+            upstream[j][i] = slope != 0 ? g * slope : 0;
+          }
+        }
+      }
       KF_UNROLL
       for (int j = 0; j < kSpan; ++j) {
         KF_UNROLL
         for (int d = kOpen - 1; d > 0; --d) recent[d][j] = recent[d - 1][j];
         const auto g =
-            gradient.template operator()<true>(constants.terms, unpack(ys[j]), unpack(grads[j]));
+            gradient.template operator()<true>(constants.terms, unpack(ys[j]), upstream[j]);
         const bool exists = outputs[t].has(j);
         KF_LANES (i, V) recent[0][j][i] = exists ? g[i] : 0;
       }
@@ -131,6 +157,9 @@ struct UnwindStrip : DepthwiseInput<T> {
   NormGradient<A> gradient;
   const T *grad, *y;
   T* gated;
+  const A *factor, *shift;
+  A pixel_share;
+  Activation<A> later;
 };
 
 template <class A>
@@ -151,29 +180,35 @@ struct FinishUnwinding {
   int64_t weights, channels;
 };
 
-// `y` is the convolution's output, which only a batch norm with sums needs.
+// `y` is the convolution's output, which only a batch norm with sums and a `factor` need.
 struct DepthwiseGrad {
   static Kernel declare() {
-    return {"DepthwiseGrad",
-            {{"grad"},
-             optional("y"),
-             optional("norm", Role::kWide),
-             optional("grad_beta", Role::kWide),
-             optional("grad_gamma", Role::kWide),
-             {"x"},
-             {"weight", Role::kWide},
-             optional("x_norm", Role::kWide)},
-            {{"gated"},
-             {"grad_weight", Role::kWide},
-             {"x_grad_beta", Role::kWide},
-             {"x_grad_gamma", Role::kWide}},
-            with_window({"activation", "slope", "ceiling"})};
+    return {
+        "DepthwiseGrad",
+        {{"grad"},
+         optional("y"),
+         optional("norm", Role::kWide),
+         optional("grad_beta", Role::kWide),
+         optional("grad_gamma", Role::kWide),
+         {"x"},
+         {"weight", Role::kWide},
+         optional("x_norm", Role::kWide),
+         optional("factor", Role::kWide),
+         optional("shift", Role::kWide)},
+        {{"gated"},
+         {"grad_weight", Role::kWide},
+         {"x_grad_beta", Role::kWide},
+         {"x_grad_gamma", Role::kWide}},
+        with_window({"activation", "slope", "ceiling", "y_activation", "y_slope", "y_ceiling"})};
   }
 
   static void infer(Call& call) {
     const Shape shape = depthwise_shape(call);
-    require(call.has("y") == call.has("grad_beta") && call.has("y") <= call.has("norm"),
-            "`y` and the sums need each other, and `norm`");
+    require(call.has("y") == (call.has("grad_beta") || call.has("factor")) &&
+                call.has("y") <= call.has("norm"),
+            "`y` comes with the sums or with `factor`, and needs `norm`");
+    require(call.has("factor") == call.has("shift"), "`factor` and `shift` come together");
+    for (const char* name : {"factor", "shift"}) call.expect(name, {shape[0], shape[3]});
     call.expect("grad", shape);
     call.expect("y", shape);
     NormGradient<float>::expect(call, shape[3]);
@@ -194,7 +229,8 @@ struct DepthwiseGrad {
   static void unwind(const Call& call, Device& device) {
     using A = Wide<T>;
     const UnwindStrip<T, K, S> stage(call);
-    auto partials = for_strips < T, K == 5 && S == 1 ? 1 : 2 > (call, device, stage);
+    constexpr int kGpuLanes = K == 7 || (K == 5 && S == 1) ? 1 : 2;
+    auto partials = for_strips<T, kGpuLanes>(call, device, stage);
     partials.channels *= stage.kSums;  // each sum is finished by itself
     device.finish<1>(partials,
                      FinishUnwinding<A>{stage.x_norm, call.data<A>("grad_weight"),

@@ -150,8 +150,7 @@ struct Accumulate {
     } else if constexpr (kHasMatrixKernels<T>) {
       require(slices_are_aligned<T>(call), "A product needs slices on 16-byte boundaries");
       const AddToTotal<T, OnlyRectifier> epilogue(call);
-      device.finish<2>(multiply(call, device, GradientSource::product<T>(call, device), epilogue),
-                       finish);
+      device.finish<2>(multiply(call, device, GradientSource::factors<T>(call), epilogue), finish);
     }
   }
 };

@@ -2,16 +2,20 @@
 //
 // A concatenation is a call for each part. The first makes a tensor of `width` channels, and leaves
 // the other parts' channels unset. Each later one is given that tensor as `into`.
+//
+// `moments` are those of what it writes. With a `seed`, the view goes through an RReLU.
 #include "kernels/graph/cells.h"
 #include "kernels/graph/view.h"
+#include "kernels/norm/measure.h"
+#include "kernels/pointwise/slopes.h"
 
 namespace kf {
 namespace {
 
-template <class T>
+template <class T, bool kMeasures>
 struct ActivateStage {
   using A = Wide<T>;
-  static constexpr int kSums = 0, kRows = 4;
+  static constexpr int kSums = 2 * kMeasures, kRows = kMeasures ? 2 : 4;
 
   template <int V>
   struct Operands {
@@ -19,8 +23,17 @@ struct ActivateStage {
     Packed<uint8_t, V> kept;
   };
 
+  // The sums are taken about the middle row.
+  template <int V>
+  struct Constants {
+    Affine<A, V> affine;
+    Lanes<A, V> shift;
+  };
+
   ActivateStage(const Call& call, const Shape& shape)
       : view(call),
+        slopes(call),
+        middle(shape.rows() / 2),
         x2(call, "x2"),
         out(call, "into", "out"),
         cells(call, shape),
@@ -28,8 +41,18 @@ struct ActivateStage {
         last(call, "out_") {}
 
   template <int V>
-  KF_INLINE auto prepare(int channel) const {
-    return view.template prepare<V>(channel);
+  KF_INLINE Constants<V> prepare(int channel) const {
+    Constants<V> constants = {view.template prepare<V>(channel)};
+    if constexpr (kMeasures) {
+      const auto z = value(middle, channel, constants.affine, read<V>(middle, channel));
+      constants.shift = unpack(pack<T>(z));
+    }
+    return constants;
+  }
+
+  KF_INLINE void hint(int64_t row, int channel) const {
+    if (cells.taps == 1) view.x.hint(row, channel);
+    x2.hint(row, channel);
   }
 
   template <int V>
@@ -39,17 +62,29 @@ struct ActivateStage {
   }
 
   template <int V>
-  KF_INLINE void apply(int64_t row, int channel, const Affine<A, V>& affine,
-                       const Operands<V>& operands, Lanes<A, V>*) const {
-    auto z = weighting(row, channel, operands.kept, view(affine, operands.x, channel));
+  KF_INLINE Lanes<A, V> value(int64_t row, int channel, const Affine<A, V>& affine,
+                              const Operands<V>& operands) const {
+    auto z = view(affine, operands.x, channel);
+    if (slopes.seed) z = leak(slopes, row * view.channels + channel, z, z);
+    z = weighting(row, channel, operands.kept, z);
     if (x2.data) {
       const auto other = unpack(operands.x2);
       KF_LANES (i, V) z[i] = last(z[i] + other[i]);
     }
-    store(out.at(row, channel), z);
+    return z;
+  }
+
+  template <int V>
+  KF_INLINE void apply(int64_t row, int channel, const Constants<V>& constants,
+                       const Operands<V>& operands, Lanes<A, V>* sums) const {
+    const auto z = value(row, channel, constants.affine, operands);
+    T* to = out.at(row, channel);
+    kMeasures ? Measure<T>::store_and_add(to, constants.shift, z, sums) : store(to, z);
   }
 
   View<T> view;
+  Slopes<T> slopes;
+  int middle;
   Slice<T> x2, out;
   Cells cells;
   Weighting<A> weighting;
@@ -64,10 +99,12 @@ struct Activate {
              optional("factor", Role::kWide),
              optional("keep", Role::kByte),
              optional("x2"),
-             optional("into")},
-            {update_of("out", "into")},
+             optional("into"),
+             optional("seed", Role::kInt64)},
+            {update_of("out", "into"), {"moments", Role::kWide}},
             View<float>::with({"size0", "size1", "size2", "boost", "x2_start", "out_slope",
-                               "out_ceiling", "into_start", "width"})};
+                               "out_ceiling", "into_start", "width", "lower", "upper",
+                               "want_moments"})};
   }
 
   static Shape written_shape(const Call& call) {
@@ -79,6 +116,8 @@ struct Activate {
     Weighting<float>::infer(call, shape);
     expect_slice(call, "x2", shape);
     expect_slice(call, "into", shape);
+    call.expect("seed", {2});
+    if (call.integer("want_moments")) call.produce("moments", {kNormRows, shape.back()});
     if (call.has("into")) return call.produce("out", call.shape("into"));
     const int64_t width = call.integer("width");
     require(width >= 0 && width < 1 << 24, "`width` cannot be ", width);
@@ -90,7 +129,14 @@ struct Activate {
   static void run(const Call& call, Device& device) {
     const Shape shape = written_shape(call);
     keep_the_rest<T>(call, device, "out");
-    for_slices<T>(call, device, shape.rows(), ActivateStage<T>(call, shape));
+    if (!call.has("moments")) {
+      return void(for_slices<T>(call, device, shape.rows(), ActivateStage<T, false>(call, shape)));
+    }
+    const ActivateStage<T, true> stage(call, shape);
+    const T* sample =
+        stage.out.data ? stage.out.data + int64_t{stage.middle} * stage.out.pitch : nullptr;
+    finish_moments(call, device, for_slices<T>(call, device, shape.rows(), stage), sample,
+                   shape.rows());
   }
 };
 

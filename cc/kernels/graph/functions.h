@@ -1,4 +1,4 @@
-// The table of activations. Those beyond norm.h's three are for this family of kernels alone.
+// The table of activations. Those beyond norm.h's three are not for the convolution kernels.
 //
 // To add one, write its functor, list it in `look_up`, and name it in ir/settings.py.
 #pragma once
@@ -193,16 +193,17 @@ template <class A>
 struct AnyActivation : QuickActivation<A> {
   using Base = QuickActivation<A>;
 
-  explicit AnyActivation(const Call& call)
-      : Base(call, "", Base::kKinds + kTableKinds),
-        norm(call.data<A>("norm")),
-        channels(call.shape("norm")[1]) {}
+  explicit AnyActivation(const Call& call, bool has_alphas = true)
+      : Base(call, "", Base::kKinds + kTableKinds - !has_alphas),
+        alphas(has_alphas ? call.data<A>("norm") : nullptr) {
+    if (alphas) alphas += kVariance * call.shape("norm")[1];
+  }
 
   template <int V>
   KF_INLINE Lanes<A, V> evaluate(Lanes<A, V>& z, int channel) const {
     if (this->kind < Base::kKinds) return Base::evaluate(z);
     const auto found = look_up(this->kind - Base::kKinds, z, this->rectifier.slope,
-                               this->rectifier.ceiling, norm + kVariance * channels + channel);
+                               this->rectifier.ceiling, alphas + channel);
     z = found.values;
     return found.slopes;
   }
@@ -220,8 +221,7 @@ struct AnyActivation : QuickActivation<A> {
     return g;
   }
 
-  const A* norm;
-  int channels;
+  const A* alphas;
 };
 
 }  // namespace KF_PLATFORM

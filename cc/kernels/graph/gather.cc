@@ -5,10 +5,11 @@
 // `grad` and `grad2` are slices, and every term is optional. With cells, `grad2` is the gradient of
 // a pool: of the pixels that `taps` names, of each cell's first with `firsts`, or else of the
 // means. `shift` is that of each sample's mean. GatherSums gives batch norm's sums of g, and Gather
-// its input gradient.
+// its input gradient. With a `seed`, the activation is an RReLU.
 #include "kernels/graph/cells.h"
 #include "kernels/graph/view.h"
 #include "kernels/norm/sums.h"
+#include "kernels/pointwise/slopes.h"
 
 namespace kf {
 namespace {
@@ -26,6 +27,7 @@ struct Terms {
 
   Terms(const Call& call, const Shape& shape)
       : view(call),
+        slopes(call),
         grad(call, "grad"),
         grad2(call, "grad2"),
         taps(call.data<uint8_t>("taps")),
@@ -45,10 +47,11 @@ struct Terms {
                                    optional("taps", Role::kByte),
                                    optional("keep", Role::kByte),
                                    optional("factor", Role::kWide),
-                                   optional("shift", Role::kWide)};
+                                   optional("shift", Role::kWide),
+                                   optional("seed", Role::kInt64)};
     inputs.insert(inputs.end(), more_inputs.begin(), more_inputs.end());
-    attributes.insert(attributes.end(),
-                      {"grad_start", "grad2_start", "size0", "size1", "size2", "firsts", "boost"});
+    attributes.insert(attributes.end(), {"grad_start", "grad2_start", "size0", "size1", "size2",
+                                         "firsts", "boost", "lower", "upper"});
     return {name, inputs, outputs, View<T>::with(attributes)};
   }
 
@@ -57,9 +60,15 @@ struct Terms {
     expect_slice(call, "grad", shape);
     expect_slice(call, "grad2", pooled);
     call.expect("taps", pooled);
+    call.expect("seed", {2});
     call.expect("shift", {shape[0], shape.back()});
     Weighting<A>::infer(call, shape);
     return shape;
+  }
+
+  KF_INLINE void hint(int64_t row, int channel) const {
+    view.x.hint(row, channel), grad.hint(row, channel);
+    if (cells.taps == 1) grad2.hint(row, channel);
   }
 
   template <int V>
@@ -103,14 +112,17 @@ struct Terms {
   }
 
   template <int V>
-  KF_INLINE Lanes<A, V> gated(int channel, const Affine<A, V>& affine, const Lanes<A, V>& x,
-                              const Lanes<A, V>& g) const {
+  KF_INLINE Lanes<A, V> gated(int64_t row, int channel, const Affine<A, V>& affine,
+                              const Lanes<A, V>& x, const Lanes<A, V>& g) const {
+    if (slopes.seed)
+      return leak(slopes, row * view.channels + channel, view.normalized(affine, x), g);
     return view.activation.is_identity()
                ? g
                : view.activation.backward(view.normalized(affine, x), g, channel);
   }
 
   View<T> view;
+  Slopes<T> slopes;
   Slice<T> grad, grad2;
   const uint8_t* taps;
   bool picks;
@@ -142,7 +154,7 @@ struct SumsStage : Terms<T> {
       KF_LANES (i, V)
         sums[2][i] = std::fma(g[i], clamp<A>(affine(x[i], i), -INFINITY, 0), sums[2][i]);
     }
-    g = this->gated(channel, affine, x, g);
+    g = this->gated(row, channel, affine, x, g);
     KF_LANES (i, V) {
       sums[0][i] += g[i];
       sums[1][i] = std::fma(g[i], x[i] - affine.center[i], sums[1][i]);
@@ -193,7 +205,8 @@ bool reads_x(const Call& call) {
   auto rectifies = [&](const std::string& prefix) {
     return call.real(prefix + "slope") != 1 || call.real(prefix + "ceiling") != INFINITY;
   };
-  return call.has("grad_beta") || call.integer("activation") || rectifies("") || rectifies("x_");
+  const bool activates = call.has("seed") || call.integer("activation") || rectifies("");
+  return call.has("grad_beta") || activates || rectifies("x_");
 }
 
 template <class T>
@@ -222,7 +235,7 @@ struct GatherStage : Terms<T> {
     auto g = unpack(operands.grad);
     if (!adds_last) g = this->template plus_grad2<V>(g, operands);
     g = this->template weighted<V>(row, channel, operands, g);
-    g = gradient(terms, x, this->gated(channel, terms.affine, x, g));
+    g = gradient(terms, x, this->gated(row, channel, terms.affine, x, g));
     if (adds_last) g = this->template plus_grad2<V>(g, operands);
     if (earlier.slope != 1 || earlier.ceiling != INFINITY) g = earlier.backward(x, g);
     KF_LANES (i, V) sums[0][i] += g[i];

@@ -7,12 +7,11 @@
 //   grad * a      grad * s      grad * s * (x - center)      s      s * (x - center)
 //
 // Given the gate as `factor`, it also writes a * gate again, for a caller that did not keep that.
-#include "kernels/graph/view.h"
+#include "kernels/graph/samples.h"
 
 namespace kf {
 namespace {
 
-// To the loop, a sample's pixels are the rows, and all samples' channels lie side by side.
 template <class T, bool kBackward>
 struct SampleStage {
   using A = Wide<T>;
@@ -24,27 +23,22 @@ struct SampleStage {
         grad(call, kBackward ? "grad" : "x"),
         factor(kBackward ? call.data<A>("factor") : nullptr),
         excited(kBackward ? call.data<T>("excited") : nullptr),
-        width(view.channels),
-        pixels(pixels_of(call.shape("x"))) {}
-
-  struct Place {
-    int64_t row;
-    int channel;
-  };
-
-  KF_INLINE Place locate(int64_t pixel, int index) const {
-    const int sample = width.quotient(index);
-    return {sample * pixels + pixel, index - sample * view.channels};
-  }
+        samples(View<T>::infer(call)) {}
 
   template <int V>
   KF_INLINE auto prepare(int index) const {
     return view.template prepare<V>(index % view.channels);
   }
 
+  KF_INLINE void hint(int64_t pixel, int index) const {
+    const auto [row, channel] = samples.locate(pixel, index);
+    view.x.hint(row, channel);
+    if (kBackward) grad.hint(row, channel);
+  }
+
   template <int V>
   KF_INLINE Lanes<Packed<T, V>, 1 + kBackward> read(int64_t pixel, int index) const {
-    const auto [row, channel] = locate(pixel, index);
+    const auto [row, channel] = samples.locate(pixel, index);
     Lanes<Packed<T, V>, 1 + kBackward> operands = {fetch<V>(view.x.at(row, channel))};
     if constexpr (kBackward) operands[1] = fetch<V>(grad.at(row, channel));
     return operands;
@@ -55,7 +49,7 @@ struct SampleStage {
                        const Operands& operands, Lanes<A, V>* sums) const {
     const auto x = unpack(operands[0]);
     auto z = view.normalized(affine, x);
-    [[maybe_unused]] const auto [row, channel] = locate(pixel, index);
+    [[maybe_unused]] const auto [row, channel] = samples.locate(pixel, index);
     [[maybe_unused]] const auto slopes = view.activation.evaluate(z, channel);
     if constexpr (kBackward) {
       const auto g = unpack(operands[1]);
@@ -80,30 +74,18 @@ struct SampleStage {
   Slice<T> grad;
   const A* factor;
   T* excited;
-  Divisor width;
-  int64_t pixels;
+  Samples samples;
 };
-
-// Returns the view's shape.
-Shape infer_samples(const Call& call) {
-  const Shape shape = View<float>::infer(call);
-  require(shape.back() <= 0 || shape[0] < (1 << 28) / shape.back(), "A tensor of shape ", shape,
-          " has too many samples");
-  return shape;
-}
 
 // Writes the sums that have `grad` in them, and the means of the others.
 template <class T, bool kBackward>
 void sum_samples(const Call& call, Device& device) {
   using Stage = SampleStage<T, kBackward>;
-  constexpr int V = Device::kPlatform == Platform::kCpu ? 8 : kLanes<T>, S = Stage::kSums;
+  constexpr int S = Stage::kSums;
   const Stage stage(call);
-  const int count = call.shape("x")[0] * stage.view.channels;
-  const int64_t pixels = stage.pixels;
-  // No vector may span two samples.
-  const bool whole = stage.view.channels % V == 0 && slices_are_aligned<T>(call);
-  const auto partials = whole ? device.for_channels_by<T, V>(pixels, count, stage)
-                              : device.for_channels_by<T, 1>(pixels, count, stage);
+  const int count = stage.samples.count;
+  const int64_t pixels = stage.samples.pixels;
+  const auto partials = stage.samples.template run<T>(device, slices_are_aligned<T>(call), stage);
   Wide<T>* out = call.data<Wide<T>>("out");
   device.finish<S>(
       partials, KF_LAMBDA(int index, const Lanes<double, S>& totals) {
@@ -119,7 +101,7 @@ struct Squeeze {
   }
 
   static void infer(Call& call) {
-    const Shape shape = infer_samples(call);
+    const Shape shape = Samples::infer(View<float>::infer(call));
     call.produce("out", {shape[0], shape.back()});
   }
 
@@ -138,7 +120,7 @@ struct ExciteSums {
   }
 
   static void infer(Call& call) {
-    const Shape shape = infer_samples(call);
+    const Shape shape = Samples::infer(View<float>::infer(call));
     expect_slice(call, "grad", shape);
     call.expect("factor", {shape[0], shape.back()});
     if (call.has("factor")) call.produce("excited", shape);

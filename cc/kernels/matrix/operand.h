@@ -39,9 +39,10 @@ inline void expect_aligned(const Call& call) {
 }
 
 // The attributes of every matrix kernel: whether Hopper's instructions may be used, whether a later
-// GPU must use Turing's, and the tile's width, 64 or 128, or 0 to let the kernel choose.
+// GPU must use Turing's, and the tile's width, 64 or 128, or 0 to let the kernel choose. With
+// `mixes`, a NaN or an infinity may spread to neighbouring rows.
 inline std::vector<const char*> with_tiling(std::vector<const char*> attributes) {
-  attributes.insert(attributes.end(), {"hopper", "turing", "tile"});
+  attributes.insert(attributes.end(), {"hopper", "turing", "tile", "mixes"});
   return attributes;
 }
 

@@ -15,17 +15,34 @@ struct OuterTile {
   int left, right;
 };
 
-// Stores one 16 x 8 accumulator whose first element belongs to columns i of left and j of right.
-template <class T>
-KF_INLINE void store_fragment(const Outer<T>& outer, float* partial, int i, int j,
-                              const float* acc) {
-  KF_LANES (n, 4) {
-    const int left = i + n / 2 * 8 + threadIdx.x % 32 / 4, right = j + threadIdx.x % 4 * 2 + n % 2;
-    if (left < outer.left_width && right < outer.right_width) {
-      partial[int64_t{right} * outer.left_width + left] = acc[n];
+// Where a block's sums go. Narrow rows fill little of a tile, so several may have been made one.
+// Then each block on the diagonal is a part of its own, and the rest is dropped.
+struct OuterParts {
+  KF_INLINE float* part(int row) const {
+    const int64_t size = int64_t{right.divisor + 1} * left.divisor;
+    return data + (blockIdx.y * together + row) * size;
+  }
+  KF_INLINE void store(int i, int j, float value) const {
+    const int row = left.quotient(i), own = j - row * right.divisor;
+    if (row >= together || !inside(own, right.divisor)) return;
+    part(row)[int64_t{own} * left.divisor + (i - row * left.divisor)] = value;
+  }
+  KF_INLINE void store_sum(int i, float value) const {
+    const int row = left.quotient(i);
+    if (row < together) part(row)[int64_t{right.divisor - row} * left.divisor + i] = value;
+  }
+
+  // Stores one 16 x 8 accumulator whose first element belongs to columns i of left and j of right.
+  KF_INLINE void store_fragment(int i, int j, const float* acc) const {
+    KF_LANES (n, 4) {
+      store(i + n / 2 * 8 + threadIdx.x % 32 / 4, j + threadIdx.x % 4 * 2 + n % 2, acc[n]);
     }
   }
-}
+
+  float* data;
+  Divisor left, right;  // the widths of one row
+  int together;
+};
 
 template <class T>
 KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
@@ -142,7 +159,7 @@ struct MmaOuter {
   }
 
   template <class Problem>
-  KF_INLINE static void run(const Maps&, const Problem& outer, float* partial, int slots) {
+  KF_INLINE static void run(const Maps&, const Problem& outer, const OuterParts& parts, int slots) {
     constexpr int kBlocks = kWidth / 32;
     const OuterTile tile(outer.left_width, kWidth);
     const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
@@ -154,11 +171,13 @@ struct MmaOuter {
       right_shifts[i] = shift_of(outer, tile.right + right + 8 * i + lane / 4);
 
     float acc[4][2 * kBlocks][4] = {}, sums[4][4] = {};
+    int64_t top = blockIdx.y * kDepth;
     auto rewrite = [&](int slot) {
       if constexpr (kHasPrologue<Problem>) {
-        outer.prologue.template rewrite<Right::kCount>(
+        outer.prologue.template rewrite<Right::kCount, Right::kRowsAtOnce>(
             Right::first(right_tile(slot)), Right::kStride * sizeof(T),
-            outer.prologue.prepare(tile.right + Right::offset()));
+            outer.prologue.prepare(tile.right + Right::offset()),
+            top + threadIdx.x / Right::kAcross);
       }
     };
     auto multiply = [&](int slot) {
@@ -182,19 +201,13 @@ struct MmaOuter {
       }
     };
     typename Gpu::template Ring<Source> ring(Source{outer, tile}, slots);
-    for (int64_t top = blockIdx.y * kDepth; top < outer.rows; top += gridDim.y * kDepth) {
-      ring.step(rewrite, multiply);
-    }
+    for (; top < outer.rows; top += gridDim.y * kDepth) ring.step(rewrite, multiply);
 
     KF_LANES (m, 4) {
       const int i = tile.left + left + 16 * m;
-      KF_LANES (n, 2 * kBlocks)
-        store_fragment(outer, partial, i, tile.right + right + 8 * n, acc[m][n]);
+      KF_LANES (n, 2 * kBlocks) parts.store_fragment(i, tile.right + right + 8 * n, acc[m][n]);
       KF_LANES (h, 2) {
-        const int column = i + 8 * h + lane / 4;
-        if (sums_columns && lane % 4 == 0 && column < outer.left_width) {
-          partial[outer.size() - outer.left_width + column] = sums[m][2 * h];
-        }
+        if (sums_columns && lane % 4 == 0) parts.store_sum(i + 8 * h + lane / 4, sums[m][2 * h]);
       }
     }
   }
@@ -229,7 +242,7 @@ struct HopperOuter {
   }
 
   template <class Problem>
-  KF_INLINE static void run(const Maps& maps, const Problem& outer, float* partial, int) {
+  KF_INLINE static void run(const Maps& maps, const Problem& outer, const OuterParts& parts, int) {
     __shared__ uint64_t arrived[kSlots];
     init_barriers<kSlots>(arrived);
     char* const memory = shared_memory();
@@ -268,9 +281,9 @@ struct HopperOuter {
       shifts_any |= __syncthreads_or(bits.x | bits.y | bits.z | bits.w);
     }
     [[maybe_unused]] constexpr int kPieces = kWidth / 8;
-    [[maybe_unused]] Affine<float, 8> affine;
+    [[maybe_unused]] typename Prologue<T>::Constants constants;
     if constexpr (kHasPrologue<Problem>)
-      affine = outer.prologue.prepare(tile.right + threadIdx.x % kPieces * 8);
+      constants = outer.prologue.prepare(tile.right + threadIdx.x % kPieces * 8);
     float acc[2][kWidth / 2] = {};
     Lanes<float, 8> sums = {};
     int slot = 0, phase = 0;
@@ -288,7 +301,8 @@ struct HopperOuter {
         const int row = threadIdx.x / kPieces, side = threadIdx.x % kPieces;
         char* first = from + (2 + side / 8) * kBoxBytes + row * 128 + (side % 8 ^ row % 8) * 16;
         if (side / 8 < right_boxes) {
-          outer.prologue.template rewrite<kDepth / kRowsAtOnce>(first, kRowsAtOnce * 128, affine);
+          outer.prologue.template rewrite<kDepth / kRowsAtOnce, kRowsAtOnce>(
+              first, kRowsAtOnce * 128, constants, top + row);
         }
         publish_to_wgmma();
       }
@@ -309,70 +323,92 @@ struct HopperOuter {
 
     KF_LANES (m, 2) {
       KF_LANES (n, kWidth / 8) {
-        store_fragment(outer, partial, tile.left + 64 * m + 16 * warp, tile.right + 8 * n,
-                       &acc[m][4 * n]);
+        parts.store_fragment(tile.left + 64 * m + 16 * warp, tile.right + 8 * n, &acc[m][4 * n]);
       }
     }
     KF_LANES (c, 8) {
       KF_LANES (round, 3) sums[c] += __shfl_xor_sync(~0u, sums[c], 1 << round);
-      const int column = tile.left + 8 * piece + c;
-      if (tile.right == 0 && lane % 8 == c && column < outer.left_width) {
-        partial[outer.size() - outer.left_width + column] = sums[c];
-      }
+      if (tile.right == 0 && lane % 8 == c) parts.store_sum(tile.left + 8 * piece + c, sums[c]);
     }
   }
 };
 
 template <class Problem, class Method>
 __global__ void __launch_bounds__(kMatrixThreads, 2)
-    outer_kernel(const __grid_constant__ typename Method::Maps maps, Problem outer, float* partials,
-                 int slots) {
+    outer_kernel(const __grid_constant__ typename Method::Maps maps, Problem outer,
+                 OuterParts parts, int slots) {
   if constexpr (kCompiles<Method>) {
     await_previous_kernel();
-    Method::run(maps, outer, partials + blockIdx.y * outer.size(), slots);
+    Method::run(maps, outer, parts, slots);
   } else {
     __trap();
   }
 }
 
 template <class Method, class Problem>
-void launch_outer(Device& device, const Problem& outer, Partials<float>& partials) {
+void launch_outer(Device& device, const Problem& outer, const OuterParts& parts,
+                  Partials<float>& partials) {
   const int tiles = ceil_div(outer.left_width, 128) * ceil_div(outer.right_width, Method::kWidth);
   const auto kernel = outer_kernel<Problem, Method>;
   // Where memory is the limit, a further block on each multiprocessor only adds partial tiles.
   const bool saturates = Method::kOneBlockSaturates && !kHasPrologue<Problem>;
   const Fit fit = fit_ring<Method>(kernel, saturates && tiles > 1 && tiles < 8 ? 1 : 2);
   const int filling = std::max(1, fit.resident * current_limits().multiprocessors / tiles);
-  partials.parts = std::min(partials.parts, filling);
+  const int down = std::min(partials.parts, filling);
+  partials.parts = down * parts.together;
   if (outer.rows == 0) return;
-  device.launch(kernel, dim3(tiles, partials.parts), kMatrixThreads, fit.shared_bytes,
-                typename Method::Maps(outer), outer, partials.data, fit.slots);
+  device.launch(kernel, dim3(tiles, down), kMatrixThreads, fit.shared_bytes,
+                typename Method::Maps(outer), outer, parts, fit.slots);
+}
+
+// Returns how many neighbouring rows fit in one tile, within a sample.
+template <class T>
+int rows_together(const Call& call, const Outer<T>& outer) {
+  const Shape& shape = call.shape("x");
+  const int64_t pixels = shape.rank() > 1 ? shape.count(1, shape.rank() - 1) : 1;
+  const int widest = std::max(outer.left_width, outer.right_width);
+  int count = outer.right_pitch == outer.right_width ? kMostTogether : 1;
+  while (count > 1 && (count * widest > (call.integer("mixes") == 2   ? 0
+                                         : call.integer("mixes") == 4 ? 64
+                                                                      : 128) ||
+                       pixels % count))
+    count /= 2;
+  return count;
 }
 
 template <bool kShifted, class Problem>
-Partials<float> sum_outer(const Call& call, Device& device, const Problem& outer) {
+Partials<float> sum_outer(const Call& call, Device& device, const Problem& narrow) {
   using T = typename Problem::Element;
+  const int together = rows_together(call, narrow);
+  Problem outer = narrow;
+  if constexpr (kHasPrologue<Problem>) outer.prologue.widen(together);
+  outer.rows /= together;
+  outer.left_width *= together, outer.right_width *= together, outer.right_pitch *= together;
   // A part is worth its partial tile from 256 rows on. All the parts together stay near 20 MB.
   const int most =
       std::min({ceil_div(outer.rows, 256), (5 << 20) / outer.size() + 1, int64_t{512}});
-  Partials<float> partials = {device.take<float>(most * outer.size()), most, outer.size()};
+  Partials<float> partials = {device.take<float>(most * together * narrow.size()), most,
+                              narrow.size()};
   if (device.planning()) return partials;
-  const bool wide =
-      call.integer("tile") ? call.integer("tile") > 64 : outer.right_width > (kShifted ? 128 : 64);
+  const OuterParts parts = {partials.data, Divisor(narrow.left_width), Divisor(narrow.right_width),
+                            together};
+  const bool wide = call.integer("tile")
+                        ? call.integer("tile") > 64
+                        : outer.right_width > (kShifted && together == 1 ? 128 : 64);
   const Generation generation = generation_for(call);
   if constexpr (sizeof(T) == 2) {
     if (generation == Generation::kHopper) {
-      wide ? launch_outer<HopperOuter<T, 128, kShifted>>(device, outer, partials)
-           : launch_outer<HopperOuter<T, 64, kShifted>>(device, outer, partials);
+      wide ? launch_outer<HopperOuter<T, 128, kShifted>>(device, outer, parts, partials)
+           : launch_outer<HopperOuter<T, 64, kShifted>>(device, outer, parts, partials);
       return partials;
     }
   }
   if (generation != Generation::kTuring) {
-    wide ? launch_outer<MmaOuter<T, 128, kShifted, Ampere>>(device, outer, partials)
-         : launch_outer<MmaOuter<T, 64, kShifted, Ampere>>(device, outer, partials);
+    wide ? launch_outer<MmaOuter<T, 128, kShifted, Ampere>>(device, outer, parts, partials)
+         : launch_outer<MmaOuter<T, 64, kShifted, Ampere>>(device, outer, parts, partials);
   } else if constexpr (std::is_same_v<T, Half>) {
-    wide ? launch_outer<MmaOuter<T, 128, kShifted, Turing>>(device, outer, partials)
-         : launch_outer<MmaOuter<T, 64, kShifted, Turing>>(device, outer, partials);
+    wide ? launch_outer<MmaOuter<T, 128, kShifted, Turing>>(device, outer, parts, partials)
+         : launch_outer<MmaOuter<T, 64, kShifted, Turing>>(device, outer, parts, partials);
   }
   return partials;
 }

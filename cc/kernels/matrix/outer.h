@@ -7,6 +7,9 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
+// A GPU may take this many neighbouring rows as one.
+constexpr int kMostTogether = 8;
+
 // The result is [right_width + 1][left_width], and its last row holds the column sums of `left`.
 // Products and sums are both of the operands as rounded for the tensor cores. A prologue is
 // `right`'s.
@@ -17,7 +20,8 @@ struct Outer {
   const T *left, *right;
   int64_t rows;
   int left_width, right_width, right_pitch;
-  const T* shift = nullptr;  // subtracted from each row of both, which are then one matrix
+  const T* shift =
+      nullptr;  // kMostTogether copies of a row to subtract from both, which are then one
 
   KF_ANYWHERE int64_t size() const { return int64_t{right_width + 1} * left_width; }
 };
@@ -37,7 +41,7 @@ template <bool kShifted, class Problem>
 Partials<double> sum_outer(const Call&, Device& device, Problem outer) {
   using T = typename Problem::Element;
   if constexpr (kHasPrologue<Problem>) {
-    outer.right = outer.prologue.written(device, outer.right, outer.rows);
+    outer.right = outer.prologue.written(device, outer.right, outer.rows, outer.right_pitch);
     outer.right_pitch = outer.right_width;
   }
   const Partials<double> partials = {device.take<double>(outer.size()), 1, outer.size()};

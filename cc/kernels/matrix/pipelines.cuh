@@ -14,30 +14,46 @@ inline namespace on_cuda {
 
 constexpr int kTileRows = 128;
 
-// A slot of shared memory: one step's inputs, then its weights.
+// The tiles that a warpgroup takes: those of one column, from row `top` on.
+struct Share {
+  int left, top, stride;
+};
+
+// A slot of shared memory holds one step's inputs, and then its weights. The 16-byte pieces of a
+// row are permuted, so that ldmatrix meets no bank conflict.
+KF_INLINE char* piece_at(char* tile, int row, int piece) {
+  return tile + row * 128 + (piece ^ (row & 7)) * 16;
+}
+
+// Applies the epilogue's prologue, if it has one, to this thread's pieces of kRows rows.
+template <class T, int kRows, class Epilogue>
+KF_INLINE void rewrite_inputs(char* inputs, const Epilogue& epilogue, int top, int step) {
+  if constexpr (kHasPrologue<Epilogue>) {
+    const auto& prologue = epilogue.prologue;
+    const int piece = threadIdx.x % 8, row = threadIdx.x % kMatrixThreads / 8;
+    const int own = step - prologue.first_step, lap = ceil_div(prologue.width, kStep<T>);
+    if (own < 0) return;
+    const int column = (own < lap ? own : own - lap) * kStep<T> + piece * kLanes<T>;
+    prologue.template rewrite<kRows / 16, 16>(piece_at(inputs, row, piece), 16 * 128,
+                                              prologue.prepare(column), top + row);
+  }
+}
+
 template <class T, int kTileWidth>
 struct Slot {
   static constexpr int kWidth = kTileWidth, kSlotBytes = (kTileRows + kWidth) * 128;
-
-  // The 16-byte pieces of a row are permuted, so that ldmatrix meets no bank conflict.
-  KF_INLINE static char* at(char* tile, int row, int piece) {
-    return tile + row * 128 + (piece ^ (row & 7)) * 16;
-  }
-
-  // Applies the epilogue's prologue, if it has one, to this thread's pieces of the inputs.
-  template <class Epilogue>
-  KF_INLINE static void rewrite(char* inputs, const Epilogue& epilogue, int step) {
-    if constexpr (kHasPrologue<Epilogue>) {
-      const int piece = threadIdx.x % 8, row = threadIdx.x / 8;
-      const auto affine = epilogue.prologue.prepare(step * kStep<T> + piece * kLanes<T>);
-      epilogue.prologue.template rewrite<kTileRows / 16>(at(inputs, row, piece), 16 * 128, affine);
-    }
+  static constexpr int kWarpgroups = 1;
+  KF_INLINE static void sync() { __syncthreads(); }
+  KF_INLINE static Share share() {
+    return {int(blockIdx.x * kWidth), int(blockIdx.y * kTileRows), int(gridDim.y * kTileRows)};
   }
 };
 
 // The next piece of the operands to copy.
 template <class T>
 struct Cursor {
+  KF_INLINE Cursor(const Product<T>& product, int rows) : product(product), rows(rows) {}
+
   KF_INLINE bool more() const { return row < product.factors.rows; }
   KF_INLINE bool in_first() const { return step < product.factors.first.steps(); }
   // A split second factor is walked twice.
@@ -48,11 +64,12 @@ struct Cursor {
   KF_INLINE void advance() {
     if (++step < product.steps) return;
     step = 0;
-    row += gridDim.y * kTileRows;
+    row += gridDim.y * rows;
   }
 
   const Product<T> product;
-  int64_t row = blockIdx.y * kTileRows;
+  const int rows;  // of a slot
+  int64_t row = blockIdx.y * rows;
   int step = 0;
 };
 
@@ -60,11 +77,11 @@ struct Cursor {
 template <class T, int kWidth, class Gpu>
 class MmaPipeline : public Slot<T, kWidth> {
   using Base = Slot<T, kWidth>;
-  using Base::at;
 
  public:
   static constexpr int kFirstArchitecture = Gpu::kFirstArchitecture, kLastArchitecture = 1 << 20;
   static constexpr int kFewestSlots = 1, kMostSlots = Gpu::kMostSlots, kSpareBytes = 0;
+  static constexpr bool kSharesConstants = false;
   static constexpr int kHeldRegisters = std::is_same_v<Gpu, Turing> ? Base::kSlotBytes / 512 : 0;
 
   struct Maps {
@@ -72,11 +89,11 @@ class MmaPipeline : public Slot<T, kWidth> {
   };
 
   KF_INLINE MmaPipeline(const Product<T>& product, const Maps&, int slots)
-      : ring_(Source{{product}}, slots) {}
+      : ring_(Source{{product, kTileRows}}, slots) {}
 
   template <class Epilogue>
-  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int index) {
-    ring_.step([&](int slot) { Base::rewrite(memory(slot), epilogue, index); },
+  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int top, int index) {
+    ring_.step([&](int slot) { rewrite_inputs<T, kTileRows>(memory(slot), epilogue, top, index); },
                [&](int slot) { multiply(acc, memory(slot), memory(slot) + kTileRows * 128); });
   }
 
@@ -93,7 +110,7 @@ class MmaPipeline : public Slot<T, kWidth> {
     static constexpr int kPieces = (kTileRows + kWidth) / 16;
 
     KF_INLINE static void* place(int slot, int i) {
-      return at(memory(slot), threadIdx.x / 8, threadIdx.x % 8) + 16 * i * 128;
+      return piece_at(memory(slot), threadIdx.x / 8, threadIdx.x % 8) + 16 * i * 128;
     }
 
     template <class Copy>
@@ -124,14 +141,14 @@ class MmaPipeline : public Slot<T, kWidth> {
       uint32_t a[2][4], b[4];
       KF_LANES (m, 2) {
         const int row = 64 * m + 16 * warp + lane % 16;
-        load_fragments<cute::SM75_U32x4_LDSM_N>(a[m], at(inputs, row, 2 * k + lane / 16));
+        load_fragments<cute::SM75_U32x4_LDSM_N>(a[m], piece_at(inputs, row, 2 * k + lane / 16));
         if constexpr (sizeof(T) == 4) {
           KF_LANES (i, 4) a[m][i] = round_tf32(a[m][i]);
         }
       }
       KF_LANES (n, kWidth / 16) {
         const int row = 16 * n + lane / 16 * 8 + lane % 8;
-        load_fragments<cute::SM75_U32x4_LDSM_N>(b, at(weights, row, 2 * k + lane / 8 % 2));
+        load_fragments<cute::SM75_U32x4_LDSM_N>(b, piece_at(weights, row, 2 * k + lane / 8 % 2));
         KF_LANES (m, 2) {
           Gpu::template mma<T>(&acc[m][8 * n], a[m], b[0], b[1]);
           Gpu::template mma<T>(&acc[m][8 * n + 4], a[m], b[2], b[3]);
@@ -150,6 +167,7 @@ class HopperPipeline : public Slot<T, kWidth> {
 
  public:
   static constexpr int kFirstArchitecture = 900, kLastArchitecture = 900, kHeldRegisters = 0;
+  static constexpr bool kSharesConstants = true;
   static constexpr int kFewestSlots = kSlots, kMostSlots = kSlots, kSpareBytes = kSharedSlack;
 
   struct Maps {
@@ -165,17 +183,17 @@ class HopperPipeline : public Slot<T, kWidth> {
   };
 
   KF_INLINE HopperPipeline(const Product<T>& product, const Maps& maps, int)
-      : cursor_{product}, maps_(maps) {
+      : cursor_{product, kTileRows}, maps_(maps) {
     __shared__ uint64_t arrived[kSlots];
     init_barriers<kSlots>(arrived_ = arrived);
     KF_LANES (slot, kSlots) fill(slot);
   }
 
   template <class Epilogue>
-  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int index) {
+  KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int top, int index) {
     Barrier::wait(arrived_ + slot_, phase_);
     if constexpr (kHasPrologue<Epilogue>) {
-      Base::rewrite(inputs(slot_), epilogue, index);
+      rewrite_inputs<T, kTileRows>(inputs(slot_), epilogue, top, index);
       publish_to_wgmma();
     }
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(acc, inputs(slot_), weights(slot_));

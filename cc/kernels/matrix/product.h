@@ -32,7 +32,9 @@ struct FromProduct {
   void apply(int64_t row, int channel, const Constants& constants, const Read& operands,
              Lanes<float, V>* sums) const {
     Lanes<float, V> values;
-    for (int i = 0; i < V; ++i) values[i] = element(row, channel + i);
+    const auto [wide_row, part] = divide(row, product.factors.together);
+    const int column = part * product.channels.divisor + channel;
+    for (int i = 0; i < V; ++i) values[i] = element(wide_row, column + i);
     epilogue.template apply<V>(row, channel, constants, operands, values, sums);
   }
 
@@ -58,14 +60,15 @@ struct FromProduct {
 };
 
 template <class T, class Epilogue>
-Partials<double> multiply(const Call&, Device& device, Product<T> product,
-                          const Epilogue& epilogue) {
+Partials<double> multiply_packed(const Call&, Device& device, Product<T> product,
+                                 const Epilogue& epilogue) {
   if constexpr (kHasPrologue<Epilogue>) {
-    Factors<T>& f = product.factors;
-    f.first.input = epilogue.prologue.written(device, f.first.input, f.rows);
-    f.first.pitch = f.first.width;
+    Factor<T>& f = product.factors.backward ? product.factors.second : product.factors.first;
+    f.input = epilogue.prologue.written(device, f.input, product.factors.rows, f.pitch);
+    f.pitch = f.width;
   }
-  return device.for_channels_by<T, kLanes<T>>(product.factors.rows, product.factors.columns,
+  return device.for_channels_by<T, kLanes<T>>(product.factors.rows * product.factors.together,
+                                              product.channels.divisor,
                                               FromProduct<T, Epilogue>{product, epilogue});
 }
 
@@ -88,6 +91,32 @@ Factor<T> factor(const Call& call, const char* input, const char* weight) {
   if (!call.has(weight)) return {};
   const int width = call.shape(input).back();
   return {call.data<T>(input), call.data<float>(weight), width, width};
+}
+
+// The term x @ weight, of which x may be a slice.
+template <class T>
+Factor<T> first_factor(const Call& call) {
+  const Slice<T> x(call, "x");
+  return {x.data, call.data<float>("weight"), int(width_of_x(call)), x.pitch};
+}
+
+// Packs the weights, and runs an epilogue on the product. A prologue is the first term's going
+// forward, and the second's going backward.
+template <class T, class Epilogue>
+auto multiply(const Call& call, Device& device, const Factors<T>& factors, Epilogue epilogue) {
+  const Product<T> product = pack_weights(call, device, factors, epilogue);
+  if constexpr (kHasPrologue<Epilogue>) {
+    epilogue.prologue.widen(product.factors.together);
+    epilogue.prologue.first_step = factors.backward ? product.factors.first.steps() : 0;
+  }
+  return multiply_packed(call, device, product, epilogue);
+}
+
+template <class T, class Epilogue>
+auto multiply_with_any_prologue(const Call& call, Device& device, const Factors<T>& factors,
+                                const Epilogue& epilogue) {
+  return with_any_prologue<T>(
+      call, epilogue, [&](const auto& whole) { return multiply(call, device, factors, whole); });
 }
 
 // The operands with which a backward kernel takes its gradient. Alone, `grad` is that gradient.
@@ -116,12 +145,12 @@ struct GradientSource {
   }
 
   template <class T>
-  static Product<T> product(const Call& call, Device& device) {
+  static Factors<T> factors(const Call& call) {
     Factors<T> factors = {factor<T>(call, "grad", "weight"), factor<T>(call, "second", "weight2"),
                           call.shape("grad").rows(), int(call.shape("weight")[0]), true};
     factors.first.center = call.data<float>("center");
     factors.second.center = call.data<float>("center2");
-    return pack_weights(call, device, factors);
+    return factors;
   }
 };
 

@@ -1,8 +1,9 @@
 // Turns float32 weights into the one layout that the product kernels read.
 #pragma once
 
-#include "kernels/matrix/operand.h"
-#include "kernels/norm/norm.h"
+#include <optional>
+
+#include "kernels/matrix/prologue.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
@@ -41,13 +42,38 @@ struct Factors {
   // A backward product: weights are [columns][width], and the second is split into a high and a low
   // half, because its term largely cancels the first.
   bool backward;
-  T* sample = nullptr;  // receives the middle row of a product with one term
+  // Receives the middle row of a forward product, plus that of any addend.
+  T* sample = nullptr;
+  const T* addend = nullptr;
+  int together = 1;  // how many neighbouring rows have been made one
+
+  // Narrow rows fill little of a tile. Several can be multiplied as one, by weights with zeros
+  // between their blocks, if a NaN or an infinity may spread among them.
+  Factors widened(int count) const {
+    Factors wide = *this;
+    wide.rows /= count, wide.columns *= count, wide.together = count;
+    for (Factor<T>* f : {&wide.first, &wide.second}) f->width *= count, f->pitch *= count;
+    return wide;
+  }
+
+  int steps() const { return first.steps() + second.steps() * (1 + backward); }
 };
 
 // result = (first @ weights * ratio + second @ weights) * scale + bias, column by column.
 template <class T>
 struct Product {
-  Factors<T> factors;
+  struct Place {
+    int row, channel;
+  };
+
+  // Which of the rows that were made one a column belongs to, and where in that.
+  KF_INLINE Place place(int column) const {
+    const int row = channels.quotient(column);
+    return {row, column - row * channels.divisor};
+  }
+
+  Factors<T> factors;  // as widened
+  Divisor channels;    // the columns before that
   int steps, padded_columns;
   T* weights;  // [packed_position(column)][steps * kStep], padded with zeros
   float *ratio, *scale, *bias;
@@ -55,14 +81,15 @@ struct Product {
 
 template <class T>
 struct PackColumn {
+  Factors<T> f;
   Product<T> product;
+  std::optional<Prologue<T>> prologue;  // for the sample
 
   static constexpr int V = kLanes<T>;
 
   // The weights that multiply inputs k to k + V, or zeros in the padding.
   KF_INLINE Lanes<float, V> weights(const Factor<T>& factor, int column, int k) const {
-    const Factors<T>& f = product.factors;
-    if (column >= f.columns || k >= factor.width) return {};
+    if (!inside(k, factor.width)) return {};
     if (f.backward) return load<V>(factor.weight + column * factor.width + k);
     Lanes<float, V> found;
     KF_LANES (i, V) found[i] = factor.weight[(k + i) * f.columns + column];
@@ -72,7 +99,6 @@ struct PackColumn {
   // The power of two that brings a column into the upper range of float16.
   KF_INLINE float headroom(const Team& team, int column) const {
     if (!std::is_same_v<T, Half>) return 1;
-    const Factors<T>& f = product.factors;
     float largest = 0x1p-100f;
     KF_UNROLL_BY(2)
     for (int k = team.rank * V; k < f.first.width || k < f.second.width; k += team.size * V) {
@@ -84,18 +110,26 @@ struct PackColumn {
     return 0x1p14f / bit_cast<float>(bit_cast<uint32_t>(team.max(largest)) & 0x7f800000);
   }
 
-  // Packs one factor's weights, and returns this member's share of `row` @ weight. That comes from
-  // the weights as rounded: from the exact ones, a centre's error would add up over all the rows.
-  template <class Row>
-  KF_INLINE float pack(const Team& team, const Factor<T>& factor, const Row* row, int column,
-                       float lift, bool split, T* packed) const {
-    const int padded = factor.steps() * kStep<T>;
+  // Some inputs of the row that is multiplied here: the middle one for a sample, or else the
+  // centre.
+  KF_INLINE Lanes<float, V> row(const Factor<T>& factor, int k) const {
+    if (!inside(k, factor.width) || (f.sample ? f.rows == 0 : !factor.center)) return {};
+    if (!f.sample) return load<V>(factor.center + k);
+    const auto stored = fetch<V>(factor.input + f.rows / 2 * factor.pitch + k);
+    return unpack(prologue ? (*prologue)(prologue->prepare(k), stored, f.rows / 2) : stored);
+  }
+
+  // Packs one factor's weights, and returns the row's product with them. That comes from the
+  // weights as rounded: from the exact ones, a centre's error would add up over all the rows.
+  KF_INLINE float pack(const Team& team, const Factor<T>& factor, bool split,
+                       typename Product<T>::Place place, float lift, T* packed) const {
+    const int padded = ceil_div(factor.width * product.factors.together, kStep<T>) * kStep<T>;
     float dot = 0;
     KF_UNROLL_BY(2)
     for (int k = team.rank * V; k < padded; k += team.size * V) {
-      const auto exact = weights(factor, column, k);
-      Lanes<float, V> inputs = {}, high, low;
-      if (row && k < factor.width) inputs = load<V>(row + k);
+      const int own = place.row < product.factors.together ? k - place.row * factor.width : -1;
+      const auto exact = weights(factor, place.channel, own), inputs = row(factor, own);
+      Lanes<float, V> high, low;
       KF_UNROLL
       for (int i = 0; i < V; ++i) {
         high[i] = round_operand<T>(exact[i]);
@@ -106,28 +140,19 @@ struct PackColumn {
       store(packed + k, high);
       if (split) store(packed + padded + k, low);
     }
-    return dot;
+    return factor.width && (f.sample || factor.center) ? team.sum(dot) : 0;
   }
 
   KF_INLINE void operator()(const Team& team, int column) const {
-    const Factors<T>& f = product.factors;
     T* packed = product.weights + int64_t{packed_position<T>(column)} * product.steps * kStep<T>;
-    const float lift = headroom(team, column);
-    float constant = 0;
-    if (f.sample) {
-      const T* row = f.rows ? f.first.input + f.rows / 2 * f.first.pitch : nullptr;
-      const float dot = team.sum(pack(team, f.first, row, column, lift, false, packed));
-      if (team.rank == 0 && column < f.columns) f.sample[column] = narrow<T>(dot);
-    } else {
-      constant = pack(team, f.first, f.first.center, column, lift, false, packed);
-      packed += f.first.steps() * kStep<T>;
-      constant += pack(team, f.second, f.second.center, column, lift, f.backward, packed);
-      if (f.first.center || f.second.center) constant = team.sum(constant);
-    }
+    const auto place = product.place(column);
+    const float lift = headroom(team, place.channel);
+    const float dots[] = {pack(team, f.first, false, place, lift, packed),
+                          pack(team, f.second, f.backward, place, lift,
+                               packed + product.factors.first.steps() * kStep<T>)};
     if (team.rank != 0) return;
-    const int at = column < f.columns ? column : 0;
-    const auto first = Affine<float, 1>::of(f.first.norm, f.columns, at);
-    const auto second = Affine<float, 1>::of(f.second.norm, f.columns, at);
+    const auto first = Affine<float, 1>::of(f.first.norm, f.columns, place.channel);
+    const auto second = Affine<float, 1>::of(f.second.norm, f.columns, place.channel);
     // Two terms with their own scales share one accumulator by rescaling it in between. The floor
     // keeps that ratio finite when the second scale is zero, at an error far below rounding.
     const float floor = fmaxf(fabsf(first.scale[0]) * 0x1p-40f, 0x1p-100f);
@@ -136,21 +161,47 @@ struct PackColumn {
                                                         : second.scale[0];
     if (product.ratio) product.ratio[packed_position<T>(column)] = first.scale[0] / last;
     product.scale[column] = last / lift;
-    product.bias[column] = first(0, 0) + second(0, 0) - constant;
+    product.bias[column] = first(0, 0) + second(0, 0) - (f.sample ? 0 : dots[0] + dots[1]);
+    if (!f.sample || column >= f.columns) return;
+    const float added = f.addend && f.rows ? widen(f.addend[f.rows / 2 * f.columns + column]) : 0;
+    f.sample[column] = narrow<T>(first(dots[0], 0) + second(dots[1], 0) + added);
   }
 };
 
+// Returns how many rows to multiply as one. An epilogue takes about as long as three steps.
 template <class T>
-Product<T> pack_weights(const Call& call, Device& device, const Factors<T>& factors) {
+int rows_together(const Call& call, const Factors<T>& f) {
+  auto cost = [&](int count) {
+    const Factors<T> wide = f.widened(count);
+    return ceil_div(wide.columns, 64) * (wide.steps() + 3.0) / count;
+  };
+  const Shape& shape = call.inputs[0].shape;
+  const int64_t pixels = shape.rank() > 1 ? shape.count(1, shape.rank() - 1) : 1;
+  int best = 1;
+  for (int count : {2, 4}) {
+    const bool may = call.integer("mixes") && f.first.pitch == f.first.width && pixels % count == 0;
+    if (may && (call.integer("mixes") > 1 ? count == call.integer("mixes")
+                                          : cost(count) < 0.85 * cost(best)))
+      best = count;
+  }
+  return best;
+}
+
+template <class T, class Epilogue>
+Product<T> pack_weights(const Call& call, Device& device, const Factors<T>& factors,
+                        const Epilogue& epilogue) {
   expect_aligned(call);
-  Product<T> product = {factors};
-  product.steps = factors.first.steps() + factors.second.steps() * (1 + factors.backward);
-  const int columns = product.padded_columns = ceil_div(factors.columns, 128) * 128;
+  Product<T> product = {factors.widened(rows_together(call, factors)), Divisor(factors.columns)};
+  product.steps = product.factors.steps();
+  const int columns = product.padded_columns = ceil_div(product.factors.columns, 128) * 128;
   product.weights = device.take<T>(int64_t{columns} * product.steps * kStep<T>);
   product.scale = device.take<float>(columns);
   product.bias = device.take<float>(columns);
-  if (!factors.backward && factors.second.width > 0) product.ratio = device.take<float>(columns);
-  device.for_columns(columns, PackColumn<T>{product});
+  if (!factors.backward && factors.second.width > 0)
+    product.ratio = device.take<float>(columns + 128);
+  PackColumn<T> pack = {factors, product, std::nullopt};
+  if constexpr (kHasPrologue<Epilogue>) pack.prologue = epilogue.prologue;
+  device.for_columns(columns, pack);
   return product;
 }
 

@@ -37,13 +37,17 @@ struct Measure {
   template <int V>
   KF_INLINE void apply(int64_t row, int channel, const Lanes<A, V>& shift, bool, Lanes<A, V> value,
                        Lanes<A, V>* sums) const {
-    if (out) {
-      // The statistics are those of the values as stored.
-      const auto rounded = pack<T>(value);
-      put(out + row * channels + channel, rounded);
-      value = unpack(rounded);
-    }
-    add(shift, value, sums);
+    out ? store_and_add(out + row * channels + channel, shift, value, sums)
+        : add(shift, value, sums);
+  }
+
+  // The statistics are those of the values as stored.
+  template <int V>
+  KF_INLINE static void store_and_add(T* to, const Lanes<A, V>& shift, const Lanes<A, V>& value,
+                                      Lanes<A, V>* sums) {
+    const auto rounded = pack<T>(value);
+    put(to, rounded);
+    add(shift, unpack(rounded), sums);
   }
 
   template <int V>
@@ -73,6 +77,14 @@ struct FinishStatistics {
   NormWriter<Wide<T>> write;
   int64_t rows;
 };
+
+// Writes the output `moments`, from sums that were shifted by the row `sample`.
+template <class T, class A>
+void finish_moments(const Call& call, Device& device, const Partials<A>& partials, const T* sample,
+                    int64_t rows) {
+  const NormWriter<Wide<T>> write(call.data<Wide<T>>("moments"), partials.channels);
+  device.finish<2>(partials, FinishStatistics<T>{{sample, 0, nullptr, 0}, write, rows});
+}
 
 }  // namespace KF_PLATFORM
 }  // namespace kf

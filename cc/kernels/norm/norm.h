@@ -51,6 +51,9 @@ struct NormWriter {
         channels(call.shape("norm")[1]),
         epsilon(call.real("epsilon")) {}
 
+  // For an output `moments`, a table of which only the mean and the variance count.
+  NormWriter(A* moments, int channels) : norm(moments), channels(channels) {}
+
   static void infer(Call& call, int64_t channels) {
     call.expect("gamma", {channels});
     call.expect("beta", {channels});
@@ -60,16 +63,16 @@ struct NormWriter {
   KF_INLINE void operator()(int channel, A mean, A variance) const {
     if (variance < 0) variance = 0;
     const A inv_std = 1 / std::sqrt(variance + epsilon);
-    const A rows[kNormRows] = {mean,    gamma[channel] * inv_std, beta[channel], mean, inv_std,
-                               variance};
+    const A scale = gamma ? gamma[channel] * inv_std : 0, offset = beta ? beta[channel] : 0;
+    const A rows[kNormRows] = {mean, scale, offset, mean, inv_std, variance};
     KF_UNROLL
     for (int row = 0; row < kNormRows; ++row) norm[row * channels + channel] = rows[row];
   }
 
-  const A *gamma, *beta;
+  const A *gamma = nullptr, *beta = nullptr;
   A* norm;
   int channels;
-  A epsilon;
+  A epsilon = 1;
 };
 
 // The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on.
@@ -212,11 +215,6 @@ struct NormGradient {
     expect_norm(call, prefix + "norm", channels);
     call.expect(beta, {channels});
     call.expect(gamma, {channels});
-  }
-
-  static void infer(Call& call) {
-    expect(call, call.shape_with_channels("x").back());
-    call.produce("grad_x", call.shape("x"));
   }
 
   template <int V>

@@ -88,7 +88,8 @@ struct NormalizeGrad {
 
   static void infer(Call& call) {
     call.expect("grad", call.shape("x"));
-    NormGradient<float>::infer(call);
+    NormGradient<float>::expect(call, call.shape_with_channels("x").back());
+    call.produce("grad_x", call.shape("x"));
   }
 
   template <class T>

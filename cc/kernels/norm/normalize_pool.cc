@@ -84,9 +84,8 @@ struct PoolStage : Window<kUsual> {
     Lanes<uint8_t, V> bytes;
     KF_LANES (i, V) bytes[i] = tap[i];
     store(out + at, rectifier.forward(best));
-    if (!winners) return;
-    store(winners + at, winner);
-    put(taps + at, bit_cast<Packed<uint8_t, V>>(bytes));
+    if (winners) store(winners + at, winner);
+    if (taps) put(taps + at, bit_cast<Packed<uint8_t, V>>(bytes));
   }
 
   const T* x;
@@ -109,7 +108,7 @@ struct PoolGradStage : Window<kUsual> {
         x(call.data<T>("x")),
         taps(call.data<uint8_t>("taps")),
         grad_x(call.data<T>("grad_x")),
-        gradient(call, call.shape("x")),
+        gradient(call, call.shape("grad_x")),
         cells_down(h.cells()),
         cells_across(w.cells()) {}
 
@@ -141,7 +140,7 @@ struct PoolGradStage : Window<kUsual> {
       const int y = cell.y * high + pixel / wide - h.before,
                 column = cell.x * wide + pixel % wide - w.before;
       const int64_t at = image + offset(y, column, h.input, w.input);
-      const auto input = load<V>(x + at);
+      const auto input = unpack(gradient.grad_beta ? fetch<V>(x + at) : Packed<T, V>{});
       Lanes<A, V> g = {};
       KF_UNROLL
       for (int tap_y = pixel / wide; tap_y < this->size(h); tap_y += high) {
@@ -170,8 +169,7 @@ struct PoolGradStage : Window<kUsual> {
 };
 
 template <class T, template <class, bool> class Stage>
-void run_stage(const Call& call, Device& device) {
-  const Shape& shape = call.shape("x");
+void run_stage(const Call& call, Device& device, const Shape& shape) {
   auto run = [&](const auto& stage) {
     device.for_channels<T>(stage.rows(shape[0]), shape[3], call.aligned(), stage);
   };
@@ -185,24 +183,25 @@ struct NormalizePool {
     return {"NormalizePool",
             {{"x"}, {"norm", Role::kWide}},
             {{"out"}, {"winners"}, {"taps", Role::kByte}},
-            with_window({"slope", "ceiling", "only_out"})};
+            with_window({"slope", "ceiling", "want_winners", "want_taps"})};
   }
 
   static void infer(Call& call) {
     const Shape pooled = windowed_shape(call);
     expect_norm(call, "norm", pooled.back());
     call.produce("out", pooled);
-    if (call.integer("only_out")) return;
-    for (const char* output : {"winners", "taps"}) call.produce(output, pooled);
+    if (call.integer("want_winners")) call.produce("winners", pooled);
+    if (call.integer("want_taps")) call.produce("taps", pooled);
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    run_stage<T, PoolStage>(call, device);
+    run_stage<T, PoolStage>(call, device, call.shape("x"));
   }
 };
 
-// `gated` is the gradient of the pooled output, taken back through the rectifier.
+// `gated` is the gradient of the pooled output, taken back through the rectifier. Without sums, x
+// only gives the rows, and may have no channels.
 struct NormalizePoolGrad {
   static Kernel declare() {
     return {"NormalizePoolGrad",
@@ -217,14 +216,19 @@ struct NormalizePoolGrad {
   }
 
   static void infer(Call& call) {
-    call.expect("gated", windowed_shape(call));
-    call.expect("taps", windowed_shape(call));
-    NormGradient<float>::infer(call);
+    const Shape& x = call.shape_with_channels("x");
+    const int64_t width =
+        call.has("grad_beta") ? x.back() : call.shape_with_channels("gated").back();
+    const Shape pooled = windowed_shape(call).with_width(width);
+    call.expect("gated", pooled);
+    call.expect("taps", pooled);
+    NormGradient<float>::expect(call, width);
+    call.produce("grad_x", x.with_width(width));
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    run_stage<T, PoolGradStage>(call, device);
+    run_stage<T, PoolGradStage>(call, device, call.shape("grad_x"));
   }
 };
 

@@ -1,4 +1,6 @@
 // The epilogue of sums.h, on a tensor or as a 1x1 convolution's input gradient is computed.
+//
+// A prologue is that of the product's `second` term, for a caller that kept only x.
 #include "kernels/matrix/product.h"
 #include "kernels/norm/sums.h"
 
@@ -7,14 +9,21 @@ namespace {
 
 struct NormalizeSums {
   static Kernel declare() {
-    return {"NormalizeSums", GradientSource::with(kSumsInputs), kSumsOutputs,
-            with_tiling(kSumsAttributes)};
+    return Prologue<float>::added_to({"NormalizeSums", GradientSource::with(kSumsInputs),
+                                      kSumsOutputs, with_tiling(kSumsAttributes)});
   }
 
   static void infer(Call& call) {
     call.expect("x", GradientSource::shape(call));
-    require(!call.has("weight") || !(call.integer("activation") || call.integer("want_activated")),
-            "A product's epilogue takes only a rectifier, and does not write `activated`");
+    const bool is_smooth = call.integer("activation") || call.integer("want_activated");
+    require(!(call.has("weight") && is_smooth && joins(call)),
+            "With a shortcut or an addend, a product's epilogue takes only a rectifier, and does ",
+            "not write `activated`");
+    if (call.has("x_norm")) {
+      require(call.has("second") && !is_smooth && !joins(call),
+              "A prologue needs `second`, and an epilogue with a rectifier and nothing more");
+      call.expect("second", call.shape("x").with_width(Prologue<float>::infer(call)));
+    }
     infer_sums(call);
   }
 
@@ -33,9 +42,16 @@ struct NormalizeSums {
       device.finish<Epilogue::kSums>(
           device.for_channels<T>(shape.rows(), shape.back(), call.aligned(), stage), finish);
     } else if constexpr (kHasMatrixKernels<T>) {
-      using Epilogue = GateAndSum<T, kJoins, Rectifier<float>>;
-      const auto product = GradientSource::product<T>(call, device);
-      device.finish<Epilogue::kSums>(multiply(call, device, product, Epilogue(call)), finish);
+      const Factors<T> factors = GradientSource::factors<T>(call);
+      const GateAndSum<T, kJoins, Rectifier<float>> rectifying(call);
+      if constexpr (kJoins) {
+        device.finish<3>(multiply(call, device, factors, rectifying), finish);
+      } else if (call.integer("activation") || call.has("activated")) {
+        const GateAndSum<T, false, QuickActivation<float>> epilogue(call);
+        device.finish<2>(multiply(call, device, factors, epilogue), finish);
+      } else {
+        device.finish<2>(multiply_with_any_prologue(call, device, factors, rectifying), finish);
+      }
     }
   }
 };

@@ -1,5 +1,5 @@
 // Batch norm's table for x, or for the 1x1 convolution x @ weight, which is then an output too.
-// With `x_norm`, the convolution takes x through it and a rectifier first. x may be a slice.
+// That may have a prologue, and x may be a slice.
 #include "kernels/matrix/product.h"
 #include "kernels/norm/measure.h"
 
@@ -8,19 +8,17 @@ namespace {
 
 struct Statistics {
   static Kernel declare() {
-    return {"Statistics",
-            {{"x"},
-             optional("weight", Role::kWide),
-             {"gamma", Role::kWide},
-             {"beta", Role::kWide},
-             optional("x_norm", Role::kWide)},
-            {{"out"}, {"norm", Role::kWide}},
-            with_tiling({"epsilon", "slope", "ceiling", "x_start", "x_width"})};
+    return Prologue<float>::added_to(
+        {"Statistics",
+         {{"x"}, optional("weight", Role::kWide), {"gamma", Role::kWide}, {"beta", Role::kWide}},
+         {{"out"}, {"norm", Role::kWide}},
+         with_tiling({"epsilon"})});
   }
 
   static void infer(Call& call) {
     require(call.has("weight") || !call.has("x_norm"), "`x_norm` needs `weight`");
-    if (!call.has("weight")) return NormWriter<float>::infer(call, width_of_x(call));
+    if (!call.has("weight"))
+      return NormWriter<float>::infer(call, call.shape_with_channels("x").back());
     call.produce("out", product_shape(call, "x", "weight", false, Prologue<float>::infer(call)));
     NormWriter<float>::infer(call, call.shape("out").back());
   }
@@ -30,42 +28,19 @@ struct Statistics {
     const NormWriter<Wide<T>> write(call);
     const int64_t rows = call.shape("x").rows();
     const int channels = write.channels;
-    const Slice<T> x(call, "x");
     if (!call.has("weight")) {
-      const Measure<T> measure = {x.data, rows / Measure<T>::kSamples * x.pitch, nullptr, channels};
-      const FromTensor<T, Measure<T>> stage = {x.data, x.pitch, measure};
-      const bool aligned = x.pitch == channels ? call.aligned() : slices_are_aligned<T>(call);
-      device.finish<2>(device.for_channels<T>(rows, channels, aligned, stage),
+      const T* x = call.data<T>("x");
+      const Measure<T> measure = {x, rows / Measure<T>::kSamples * channels, nullptr, channels};
+      const FromTensor<T, Measure<T>> stage = {x, channels, measure};
+      device.finish<2>(device.for_channels<T>(rows, channels, call.aligned(), stage),
                        FinishStatistics<T>{measure, write, rows});
     } else if constexpr (kHasMatrixKernels<T>) {
       T* sample = device.take<T>(channels);
-      const Factor<T> input = {x.data, call.data<float>("weight"), int(width_of_x(call)), x.pitch};
-      const Factors<T> factors = {input, {}, rows, channels, false, sample};
+      const Factors<T> factors = {first_factor<T>(call), {}, rows, channels, false, sample};
       const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
-      device.finish<2>(convolve(call, device, factors, measure),
+      device.finish<2>(multiply_with_any_prologue(call, device, factors, measure),
                        FinishStatistics<T>{measure, write, rows});
     }
-  }
-
-  template <class T>
-  static auto convolve(const Call& call, Device& device, const Factors<T>& factors,
-                       const Measure<T>& measure) {
-    if constexpr (sizeof(T) == 2) {
-      if (call.has("x_norm")) {
-        // Packing takes its sample from the middle row, which must be activated too.
-        const WithPrologue<Measure<T>, T> epilogue = {measure, Prologue<T>(call)};
-        Factors<T> middle = factors;
-        middle.rows = std::min<int64_t>(factors.rows, 1);
-        const int64_t start = device.planning() ? 0 : factors.rows / 2 * factors.first.pitch;
-        expect_aligned(call);
-        middle.first.input =
-            epilogue.prologue.written(device, factors.first.input + start, middle.rows);
-        Product<T> product = pack_weights(call, device, middle);
-        product.factors = factors;
-        return multiply(call, device, product, epilogue);
-      }
-    }
-    return multiply(call, device, pack_weights(call, device, factors), measure);
   }
 };
 

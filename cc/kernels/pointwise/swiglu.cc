@@ -1,5 +1,5 @@
-// silu(x) * y, where x and y are two tensors or the halves of one along `axis`.
-#include "kernels/core/device.h"
+// silu(x) * y or another gate, where x and y are two tensors or the halves of one along `axis`.
+#include "kernels/mlp/gates.h"
 
 namespace kf {
 namespace {
@@ -33,14 +33,34 @@ struct Pairs {
   int64_t rows, width, stride;
 };
 
+// activation(z) * a, and its slope times a and b. SiLU's stay accurate far into its tail.
+template <class Function, class A>
+KF_INLINE A gate_times(A z, A a) {
+  if constexpr (std::is_same_v<Function, QuickSilu>) return Silu(z).times(a);
+  Function::apply(z, A{}, A{});
+  return z * a;
+}
+template <class Function, class A>
+KF_INLINE A slope_times(A z, A a, A b) {
+  if constexpr (std::is_same_v<Function, QuickSilu>) return Silu(z).slope_times(a, b);
+  return a * Function::apply(z, A{}, A{}) * b;
+}
+
 struct SwiGLU {
-  static Kernel declare() { return {"SwiGLU", {{"x"}, optional("y")}, {{"out"}}, {"axis"}}; }
+  static Kernel declare() {
+    return {"SwiGLU", {{"x"}, optional("y")}, {{"out"}}, {"axis", "gate"}};
+  }
 
   static void infer(Call& call) { call.produce("out", output_shape(call)); }
 
   template <class T>
   static void run(const Call& call, Device& device) {
     if (device.planning()) return;
+    with_gate(call, [&](auto function) { run_with<T, decltype(function)>(call, device); });
+  }
+
+  template <class T, class Function>
+  static void run_with(const Call& call, Device& device) {
     const Pairs pairs(call);
     const T *x = call.data<T>("x"), *y = pairs.packed ? x + pairs.width : call.data<T>("y");
     T* out = call.data<T>("out");
@@ -48,7 +68,7 @@ struct SwiGLU {
       constexpr int V = decltype(width)::value;
       const int64_t at = row * pairs.stride + column;
       auto gate = load<V>(x + at), value = load<V>(y + at);
-      KF_LANES (i, V) value[i] = Silu(gate[i]).times(value[i]);
+      KF_LANES (i, V) value[i] = gate_times<Function>(gate[i], value[i]);
       store(out + row * pairs.width + column, value);
     };
     device.for_vectors<T>(pairs.rows, pairs.width, pairs.aligned<T>(call), body);
@@ -61,7 +81,7 @@ struct SwiGLUGrad {
     return {"SwiGLUGrad",
             {{"grad"}, {"x"}, optional("y")},
             {{"grad_x"}, {"grad_y"}},
-            {"axis", "want_x", "want_y"}};
+            {"axis", "gate", "want_x", "want_y"}};
   }
 
   static void infer(Call& call) {
@@ -73,6 +93,11 @@ struct SwiGLUGrad {
   template <class T>
   static void run(const Call& call, Device& device) {
     if (device.planning()) return;
+    with_gate(call, [&](auto function) { run_with<T, decltype(function)>(call, device); });
+  }
+
+  template <class T, class Function>
+  static void run_with(const Call& call, Device& device) {
     const Pairs pairs(call);
     const T *x = call.data<T>("x"), *y = pairs.packed ? x + pairs.width : call.data<T>("y");
     const T* grad = call.data<T>("grad");
@@ -85,8 +110,8 @@ struct SwiGLUGrad {
       Lanes<Wide<T>, V> value = {}, to_x, to_y;
       if (grad_x) value = load<V>(y + at);
       KF_LANES (i, V) {
-        to_x[i] = Silu(gate[i]).slope_times(g[i], value[i]);
-        to_y[i] = Silu(gate[i]).times(g[i]);
+        to_x[i] = slope_times<Function>(gate[i], g[i], value[i]);
+        to_y[i] = gate_times<Function>(gate[i], g[i]);
       }
       if (grad_x) store(grad_x + at, to_x);
       if (grad_y) store(grad_y + at, to_y);

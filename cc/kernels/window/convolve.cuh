@@ -84,8 +84,12 @@ struct ConvolveBlock {
     } else {
       if constexpr (kWide) Cores::template set_registers<80, false>();
       load();
+      if constexpr (Epilogue::kSums > 0) meet();
     }
   }
+
+  // The whole block's barrier. It is not bar.sync, which a warp must reach as one.
+  KF_INLINE static void meet() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
   KF_INLINE void load() const {
     constexpr int kBatch = sizeof(prologue.read(0)) == 16 || !kWide ? 6 : 3;
@@ -174,8 +178,7 @@ struct ConvolveBlock {
     }
     if constexpr (Epilogue::kSums > 0) {
       finisher.write_totals();
-      // Not bar.sync, which a warp must reach as one.
-      asm volatile("barrier.sync 1, %0;" ::"n"(kTilePositions) : "memory");
+      meet();
       add_totals();
     }
   }

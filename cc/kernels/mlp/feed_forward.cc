@@ -1,6 +1,7 @@
-// SwiGLU as the epilogue of a feed-forward layer's products. `packed` holds the gates, then the
-// values.
+// An MLP's activation as the epilogue of its products. `packed` is what goes into that: the gates
+// and then the values, or with `plain` only gates.
 #include "kernels/matrix/dense.h"
+#include "kernels/mlp/gates.h"
 
 namespace kf {
 namespace {
@@ -12,12 +13,12 @@ int64_t expect_dense(const Call& call, const char* input, bool transposed) {
           "`matrix` must be of 16 bits and rank 2. Received: ", name_of(call.dtype()), " ", shape);
   const int64_t depth = expect_matrix(call, input), width = shape[!transposed];
   require(width == kUnknown || (width > 0 && width % (transposed ? 8 : 16) == 0 && width < 1 << 24),
-          "The hidden width must be a multiple of 8. Received: `matrix` of shape ", shape);
+          "Each half must be a multiple of 8 wide. Received: `matrix` of shape ", shape);
   call.expect("matrix", transposed ? Shape{width, depth} : Shape{depth, width});
   return width;
 }
 
-template <class T>
+template <class T, class Function>
 struct ActivateHalves {
   static constexpr bool kForward = true;
 
@@ -40,26 +41,38 @@ struct ActivateHalves {
       }
       put(packed + (2 * row + half) * width + column, halves[half]);
     }
-    auto gate = unpack(halves[0]), value = unpack(halves[1]);
-    KF_LANES (i, V) value[i] *= gate[i] * sigmoid(gate[i]);
-    store(out + row * width + column, value);
+    auto first = unpack(halves[0]), second = unpack(halves[1]);
+    KF_LANES (i, V) Function::apply(first[i], 0.f, 0.f);
+    if (plain) {
+      KF_LANES (i, V) Function::apply(second[i], 0.f, 0.f);
+      store(out + 2 * row * width + column, first);
+      store(out + (2 * row + 1) * width + column, second);
+    } else {
+      KF_LANES (i, V) second[i] *= first[i];
+      store(out + row * width + column, second);
+    }
   }
 
   const T* bias;
   T *packed, *out;
-  int width;
+  int width;  // of one half
+  bool plain;
 };
 
-// packed = x @ matrix + bias, and out = swiglu(packed).
+// packed = x @ matrix + bias, and `out` is that activated.
 struct FeedForwardGate {
   static Kernel declare() {
-    return {"FeedForwardGate", {{"x"}, {"matrix"}, optional("bias")}, {{"out"}, {"packed"}}, {}};
+    return {"FeedForwardGate",
+            {{"x"}, {"matrix"}, optional("bias")},
+            {{"out"}, {"packed"}},
+            {"gate", "plain"}};
   }
 
   static void infer(Call& call) {
     const int64_t width = expect_dense(call, "x", false);
     call.expect("bias", {width});
-    call.produce("out", call.shape("x").with_width(width == kUnknown ? kUnknown : width / 2));
+    call.produce("out", call.shape("x").with_width(
+                            width == kUnknown || call.integer("plain") ? width : width / 2));
     call.produce("packed", call.shape("x").with_width(width));
   }
 
@@ -68,70 +81,85 @@ struct FeedForwardGate {
     if constexpr (sizeof(T) == 2) {
       const Shape& x = call.shape("x");
       const Dense<T> dense = {call.data<T>("x"), call.data<T>("matrix"), int(x.rows()),
-                              int(x.back()), int(call.shape("out").back())};
-      multiply(call, device, dense,
-               ActivateHalves<T>{call.data<T>("bias"), call.data<T>("packed"), call.data<T>("out"),
-                                 dense.width});
+                              int(x.back()), int(call.shape("packed").back() / 2)};
+      with_gate(call, [&](auto function) {
+        const ActivateHalves<T, decltype(function)> epilogue = {
+            call.data<T>("bias"), call.data<T>("packed"), call.data<T>("out"), dense.width,
+            call.integer("plain") != 0};
+        multiply(call, device, dense, epilogue);
+      });
     }
   }
 };
 
-template <class T>
+template <class T, class Function>
 struct UnwindHalves {
+  using A = Wide<T>;
   static constexpr bool kForward = false;
+
+  KF_INLINE int64_t gate_at(int64_t row, int column) const {
+    return (row << !plain) * width + column;
+  }
 
   template <int V>
   KF_INLINE Lanes<Packed<T, V>, 2> read(int64_t row, int column) const {
-    const T* gate = packed + 2 * row * width + column;
-    return {fetch<V>(gate), fetch<V>(gate + width)};
+    const T* gate = packed + gate_at(row, column);
+    return {fetch<V>(gate), plain ? Packed<T, V>{} : fetch<V>(gate + width)};
   }
 
   template <int V>
   KF_INLINE void apply(int64_t row, int column, const Lanes<Packed<T, V>, 2>& halves,
                        const Lanes<Packed<T, V>, 1>& grad) const {
-    const auto gate = unpack(halves[0]), value = unpack(halves[1]), g = unpack(grad[0]);
-    Lanes<Wide<T>, V> to_gate, to_value, out;
-    KF_LANES (i, V) {
-      const Wide<T> open = sigmoid(gate[i]), silu = gate[i] * open;
-      to_gate[i] = g[i] * value[i] * std::fma(silu, 1 - open, open);
-      to_value[i] = g[i] * silu;
-      out[i] = value[i] * silu;
+    auto out = unpack(halves[0]), g = unpack(grad[0]);
+    Lanes<A, V> to_gate;
+    KF_LANES (i, V) to_gate[i] = g[i] * Function::apply(out[i], A{}, A{});
+    if (!plain) {
+      const auto value = unpack(halves[1]);
+      KF_LANES (i, V) to_gate[i] *= value[i], g[i] *= out[i], out[i] *= value[i];
+      store(grad_packed + gate_at(row, column) + width, g);
     }
-    store(grad_packed + 2 * row * width + column, to_gate);
-    store(grad_packed + (2 * row + 1) * width + column, to_value);
-    store(activated + row * width + column, out);
+    store(grad_packed + gate_at(row, column), to_gate);
+    if (activated) store(activated + row * width + column, out);
   }
 
   const T* packed;
   T *grad_packed, *activated;
   int width;
+  bool plain;
 };
 
-// The gradient of swiglu(packed) is `grad`, or grad @ matrix.T. `activated` is swiglu(packed)
-// again.
+// The gradient of the activated `packed` is `grad`, or grad @ matrix.T. `activated` is that tensor
+// again, for the gradient of the last weight.
 struct FeedForwardGateGrad {
   static Kernel declare() {
     return {"FeedForwardGateGrad",
             {{"grad"}, optional("matrix"), {"packed"}},
             {{"grad_packed"}, {"activated"}},
-            {}};
+            {"gate", "plain", "want_activated"}};
   }
 
   static void infer(Call& call) {
     const Shape& grad = call.shape_with_channels("grad");
     const int64_t width = call.has("matrix") ? expect_dense(call, "grad", true) : grad.back();
-    call.expect("packed", grad.with_width(width == kUnknown ? kUnknown : 2 * width));
+    call.expect("packed",
+                grad.with_width(width == kUnknown || call.integer("plain") ? width : 2 * width));
     call.produce("grad_packed", call.shape("packed"));
-    call.produce("activated", grad.with_width(width));
+    if (call.integer("want_activated")) call.produce("activated", grad.with_width(width));
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    const Shape& shape = call.shape("activated");
-    const int width = shape.back();
+    with_gate(call, [&](auto function) { run_with<T, decltype(function)>(call, device); });
+  }
+
+  template <class T, class Function>
+  static void run_with(const Call& call, Device& device) {
+    const Shape& shape = call.shape("packed");
+    const bool plain = call.integer("plain");
+    const int width = shape.back() >> !plain;
     const T* grad = call.data<T>("grad");
-    const UnwindHalves<T> epilogue = {call.data<T>("packed"), call.data<T>("grad_packed"),
-                                      call.data<T>("activated"), width};
+    const UnwindHalves<T, Function> epilogue = {call.data<T>("packed"), call.data<T>("grad_packed"),
+                                                call.data<T>("activated"), width, plain};
     if (!call.has("matrix")) {
       auto body = KF_LAMBDA(auto lanes, int64_t row, int64_t column) {
         constexpr int V = decltype(lanes)::value;

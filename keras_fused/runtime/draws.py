@@ -1,4 +1,4 @@
-"""Draws the mask that a stock dropout layer would, inside a region.
+"""Draws what a stock dropout or RReLU layer would, inside a region.
 
 A region's operands are all floats, so a seed travels through it as 16-bit pieces.
 """
@@ -11,7 +11,9 @@ import keras
 import numpy as np
 from keras import ops
 
+from keras_fused import native
 from keras_fused.ir.nodes import Dropout
+from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
 
 
@@ -36,10 +38,25 @@ def next_seed(generator: keras.random.SeedGenerator, dtype: str) -> Tensor:
     return ops.pad(ops.stack(pieces), ((0, 4 - len(pieces)), (0, 0)))
 
 
-def draw(node: Dropout, pieces: Tensor, shape: Sequence[Any]) -> Tensor:
+def _words(pieces: Tensor, dtype: str) -> Tensor:
+    pieces = ops.cast(ops.stop_gradient(pieces), dtype)
+    shifted = (ops.left_shift(pieces[i], shift) for i, shift in enumerate(_shifts(dtype)))
+    return functools.reduce(ops.bitwise_or, shifted)
+
+
+def seed_operand(pieces: Tensor, dtype: str) -> Tensor:
+    """Returns a seed as the kernels take it."""
+    return native.backend().seed_operand(_words(pieces, dtype))
+
+
+def kept(node: Dropout, pieces: Tensor, shape: Sequence[Any]) -> Tensor:
     """Returns what is kept of a tensor of this shape, as booleans in the node's noise shape."""
-    pieces = ops.cast(ops.stop_gradient(pieces), node.seed_dtype)
-    shifted = (ops.left_shift(pieces[i], shift) for i, shift in enumerate(_shifts(node.seed_dtype)))
-    seed = _Drawn(functools.reduce(ops.bitwise_or, shifted))
+    seed = _Drawn(_words(pieces, node.seed.dtype))
     noise = [size if n is None else n for n, size in zip(node.noise_shape, shape, strict=True)]
     return keras.random.dropout(ops.ones(noise, node.input.dtype), node.rate, seed=seed) > 0
+
+
+def rrelu(x: Tensor, function: Function, seed: Tensor) -> Tensor:
+    """Only the kernel can draw the kernel's slopes. It has gradients of every order."""
+    bounds = {"lower": native.real(function.slope), "upper": native.real(function.ceiling)}
+    return native.call("RReLU", x=x, seed=seed, **bounds).out
