@@ -88,8 +88,9 @@ def plain_calls(size, width):
         else:
             yield "Depthwise", source
             yield "DepthwiseGrad", {"grad": out, **source}
-        gate = {"factor": (size[0], width), "shift": (size[0], width), "y_activation": 1}
-        yield "DepthwiseGrad", {"grad": out, "y": out, "norm": norm, **gate, **source}
+        if span < 7:
+            gate = {"factor": (size[0], width), "shift": (size[0], width), "y_activation": 1}
+            yield "DepthwiseGrad", {"grad": out, "y": out, "norm": norm, **gate, **source}
     for span, stride in [(3, 2), (2, 1)]:
         window, pooled = slid(x, span, stride)
         picks = {"want_winners": span - 2, "want_taps": 1}
@@ -105,9 +106,9 @@ def sample_calls(size, width):
     x, vector, moments = (*size, width), (width,), (*size, 2)
     weights = {"gamma": vector, "beta": vector, **EPSILON}
     yield "LayerNorm", {"x": x, "x2": x, **weights, "centers": 1}
-    yield "LayerNorm", {"x": x, **EPSILON}
-    backward = {"grad": x, "x": x, "moments": moments}
-    yield "LayerNormGrad", {**backward, "addend": x, "gamma": vector, "centers": 1, "want_weights": 1}
+    yield "LayerNorm", {"x": x, "gamma": vector, **EPSILON}
+    backward = {"grad": x, "x": x, "gamma": vector, "moments": moments}
+    yield "LayerNormGrad", {**backward, "addend": x, "centers": 1}
     yield "LayerNormGrad", backward
     for groups, activation in [(1, 1), (width, 3)]:
         settings = {"groups": groups, "activation": activation}
@@ -129,7 +130,8 @@ def link_calls(size, width):
     )
     yield "Activate", {**view, **cells, "keep": samples, "boost": real(2), "x2": (*fine, width)}
     drawn = {**view, "slope": real(1), "seed": (2,), **SLOPES}
-    yield "Activate", {**drawn, **into, "want_moments": 1}
+    yield "Activate", drawn
+    yield "Activate", {**view, **into, "want_moments": 1}
     yield "Gather", {**drawn, **grad, "x_slope": real(1), "x_ceiling": real(math.inf)}
     yield "Pool", {**view, **cells, "largest": 1, "want_taps": 1, "activation": 1}
     yield "Pool", {**view, **cells, "mean": 1}

@@ -66,6 +66,14 @@ def other_ranks():
     )
 
 
+def norms_and_gates():
+    x = keras.Input((4, 6, 8))
+    y = kf.FusedGroupNorm(2, activation="silu", gamma_regularizer="l2")(x)
+    y, total = kf.FusedLayerNorm(0.01, center=False)([y, x])
+    y = kf.FusedRMSNorm()(total + kf.SwiGLUFeedForward(12, activation="gelu")(y))
+    return keras.Model(x, layers.Flatten()(kf.GeGLU(approximate=False)(y)))
+
+
 def mobile_network():
     """Stock layers in each pattern that `fuse` finds."""
 

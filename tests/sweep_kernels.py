@@ -47,8 +47,9 @@ def sweep(dtype, tilings, many_rows):
     served = [each for each in tilings if dtype == "float16" or not each.get("turing")]
     for shape, tiling in itertools.product(shapes, served):
         if tiling.get("tile") != 32:
-            calls = matrix_calls(*shape, dtype)
-            yield from ((name, call | tiling | {"mixes": 1}, 0) for name, call in calls)
+            for name, call in matrix_calls(*shape, dtype):
+                keeps_rows = call.keys() & {"mask", "want_mask", "into"}
+                yield name, call | tiling | {"mixes": not keeps_rows}, 0
     for (x, weight, slides), tiling in itertools.product(WINDOWS, served):
         if not tiling.get("turing"):
             calls = window_calls(x, weight, dtype, same=1, **slides)
@@ -85,7 +86,8 @@ def main():
                 called.append(kernel)
         module.impose_limits(0, 1)  # so that a block goes round its rings
         for dtype, hopper in itertools.product(set(options.dtypes) - {"float64"}, (0, 1)):
-            for kernel, arguments in window_calls((5, 16, 16, 32), (3, 3, 32, 32), dtype, same=1):
+            calls = [*window_calls((5, 16, 16, 32), (3, 3, 32, 32), dtype, same=1)]
+            for kernel, arguments in [*calls, *matrix_calls((3, 20, 21), 40, 128, dtype)]:
                 run_directly(module, kernel, arguments | {"hopper": hopper}, dtype, xp=xp)
                 called.append(kernel)
     print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")

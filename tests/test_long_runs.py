@@ -129,14 +129,15 @@ def test_more_than_two_billion_elements():
             elif has_rows(name, shape):
                 if (shape, dtype) not in repeated:
                     for _ in range(doublings):
-                        x = tf.concat([x, x], 0)
+                        x = tf.concat([x, x], int(name == "table"))
                 x = repeated.setdefault((shape, dtype), x)
             large[name] = x
         expected, found = (native.call(kernel, **arguments | each) for each in (small, large))
         names = [each.name for each in native.load().module.kernels()[kernel].outputs]
         pairs = zip(names, tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
         for name, ours, own in pairs:
-            if kernel in ("Squeeze", "ExciteSums") and name == "out":  # whose sums split otherwise
+            # These have a row for each sample, whose sums split otherwise.
+            if name == "table" or (kernel in ("Squeeze", "ExciteSums") and name == "out"):
                 np.testing.assert_allclose(f64(ours[..., -1:, :]), f64(own), 1e-4, 1e-3)
             elif has_rows(name, own.shape):
                 check_last_rows(
@@ -152,7 +153,9 @@ def check_last_rows(ours, own, arguments, kernel):
     if "seed" in arguments:  # other places draw other slopes, from 0.1 to 0.4
         assert np.all((ours >= own / 4.1) == (ours <= own * 4.1)), kernel
         assert not np.array_equal(ours, own), kernel
-    elif kernel.startswith("Convolve"):  # whose order of summing depends on the batch
+    elif kernel.startswith(
+        ("Convolve", "GroupNorm")
+    ):  # whose order of summing depends on the batch
         assert np.linalg.norm(ours - own) <= 2**-9 * np.linalg.norm(own), kernel
     else:
         np.testing.assert_array_equal(ours, own, kernel)

@@ -60,6 +60,22 @@ def test_moving_statistics_are_folded(name, precision, generation):
     assert routes == ["folded", "direct", "folded"] * 2
 
 
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_blocks_that_take_many_tiles(precision, route, limits):
+    """On Hopper, their warpgroups work in pairs."""
+    limits(0, 1)
+    block = make_block(precision, SHAPE, [32, 32, 128], [1, 3, 1], shortcut=True, repeats=2)
+    assert compare_with_stock(block, inputs(precision), precision)[-1] == route
+
+
+def test_a_nan_stays_in_its_pixel_unless_statistics_spread_it(generation):
+    """Narrow rows are multiplied several at a time only before batch statistics."""
+    block, x = make_block("bfloat16", (2, 4, 4, 16), 96, 1), f64(normal((2, 4, 4, 16)))
+    x[1, 2, 1, 5] = np.nan
+    assert np.argwhere(np.isnan(f64(block(x))).any(-1)).tolist() == [[1, 2, 1]]
+    assert np.isnan(f64(block(x, training=True))).all()
+
+
 def test_some_layers_frozen(route):
     block = make_block("bfloat16", SHAPE, **BLOCKS["bottleneck"])
     block.norms[0].trainable = block.projection_norm.trainable = False

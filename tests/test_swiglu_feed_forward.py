@@ -13,7 +13,7 @@ from helpers import (
     normal,
     with_gradients,
 )
-from keras import layers, ops
+from keras import layers
 from samples import randomize
 from twin import POLICIES
 
@@ -45,7 +45,7 @@ def stock_twin(layer, shape, policy):
     x = keras.Input(shape[1:], dtype=keras.DTypePolicy(policy).compute_dtype)
     parts = [layer.gate, layer.up, layer.down]
     gate, up, down = (layers.Dense(p.units, use_bias=p.use_bias, dtype=policy) for p in parts)
-    model = keras.Model(x, down(ops.silu(gate(x)) * up(x)))
+    model = keras.Model(x, down(layers.Activation(layer.activation, dtype=policy)(gate(x)) * up(x)))
     for theirs, ours in zip((gate, up, down), parts, strict=True):
         theirs.set_weights(ours.get_weights())
     weights = [w.value for each in (gate, up, down) for w in each.weights]
@@ -75,6 +75,13 @@ def test_swiglu_rides_in_the_products(dtype, use_bias, shape, widths, hopper):
     found = check_accuracy(dtype, shape, *widths, use_bias=use_bias)
     assert found.count("KerasFused>FeedForwardGate") == 1
     assert "KerasFused>SwiGLU" not in found
+
+
+@pytest.mark.parametrize("activation", ["gelu", "relu", "tanh"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_other_activations(dtype, activation, hopper):
+    found = check_accuracy(dtype, (3, 100, 72), 136, activation=activation)
+    assert ("KerasFused>FeedForwardGateGrad" in found) == (activation != "tanh")
 
 
 @pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -110,13 +117,22 @@ def test_weights_are_those_of_a_llama_checkpoint():
     assert not layer.trainable_weights
 
 
-@pytest.mark.parametrize("change", [lambda d: d.quantize("int8"), lambda d: d.enable_lora(2)])
-def test_a_quantized_or_lora_dense_runs_unfused(change):
+def test_a_quantized_dense_runs_unfused():
     layer, x = made("float32", (4, 16), 32), normal((4, 16))
     before = layer(x)
-    change(layer.up)
+    layer.up.quantize("int8")
     assert_close(layer(x), before, 0.05)
     assert kernels_in(graph_ops(tf.function(layer), x)) == {"SwiGLU"}
+
+
+def test_lora_stays_fused():
+    layer, x = made("float32", (4, 16), 32), normal((4, 16))
+    layer.up.enable_lora(2, b_initializer="random_normal")
+    step = tf.function(lambda x: results(layer, x))
+    assert "FeedForwardGateGrad" in kernels_in(graph_ops(step, x))
+    with kf.kernels("reference"):
+        expected = results(layer, x)
+    assert_close(step(x), expected, 1e-4)
 
 
 def test_it_trains_and_is_saved(tmp_path, jit):

@@ -24,8 +24,13 @@ def is_library(module: str | None) -> bool:
 
 
 def is_stock(thing: Any) -> bool:
-    """Returns whether a library defines a class or a function."""
-    module = getattr(thing, "__module__", None)
+    """Returns whether a library defines a class or a function.
+
+    The few layers that `keras.applications` defines for itself are written as a user's are.
+    """
+    module = getattr(thing, "__module__", None) or ""
+    if "applications" in module.split("."):
+        return False
     if module == "builtins":  # which is also the module of a class that `exec` has made
         return getattr(builtins, thing.__name__, None) is thing
     return is_library(module)

@@ -18,7 +18,7 @@ from keras_fused.planner.gains import ONEDNN_IS_AS_FAST
 
 _INACTIVE = "The model is not fused now. This is what `keras_fused.fuse(model)` would do."
 _NO_PATTERN = (
-    "It has none of the patterns that `fuse` takes: batch norm, SwiGLU, a gated MLP or a channel "
+    "It has none of the patterns that `fuse` takes: a norm, a gate, an MLP or a channel "
     "shuffle, in stock layers or `keras.ops`."
 )
 

@@ -1,5 +1,6 @@
 """Turns stock layers into nodes, from their weights and settings."""
 
+import functools
 from typing import Any
 
 import keras
@@ -52,14 +53,23 @@ def activate(c: Computation, function: Function, x: Value) -> Value:
     return x if function == LINEAR else c.pointwise(Activation, x, function=function)
 
 
+def apply(c: Computation, activation: Any, x: Value) -> Value:
+    """Adds any activation function or layer."""
+    known = known_activation(activation)
+    return activate(c, known, x) if known else c.apply(activation, x)
+
+
 def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
     """Adds a convolution or a `Dense` layer of any kind and rank, but not its activation."""
 
     def add(name: str, x: Value, window: Window, depthwise: bool = False) -> Value:
         return c.conv(x, axis, c.weight(name, getattr(layer, name), x), window, depthwise)
 
-    if isinstance(layer, layers.Dense):
-        y, has_bias = add("kernel", x, Window()), layer.bias is not None
+    if isinstance(layer, layers.Dense | layers.EinsumDense):
+        # With LoRA the kernel is a sum, which must be taken anew in each call.
+        source = functools.partial(getattr, layer, "kernel") if layer.lora_enabled else layer.kernel
+        kernel = c.weight("kernel", source, x, layer.kernel.shape)
+        y, has_bias = c.conv(x, axis, kernel, Window()), layer.bias is not None
     else:
         is_separable, has_bias = hasattr(layer, "pointwise_kernel"), layer.use_bias
         first = "depthwise_kernel" if is_separable else "kernel"
@@ -76,12 +86,8 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
 
 def normalize(c: Computation, layer: Any, x: Value, axis: int, training: Any) -> Value:
     """Adds a `BatchNormalization` layer."""
-    shape = tuple(layer.moving_mean.shape)
-    settings: dict[str, Any] = {
-        "gamma": c.weight("gamma", layer.gamma if layer.scale else 1.0, x, shape),
-        "beta": c.weight("beta", layer.beta if layer.center else 0.0, x, shape),
-        "epsilon": float(layer.epsilon),
-    }
+    settings: dict[str, Any] = {"epsilon": float(layer.epsilon)}
+    settings |= scale_and_offset(c, layer, x, layer.moving_mean.shape[0])
     if not (training and layer.trainable):
         names = ("moving_mean", "moving_variance")
         statistics = tuple(c.weight(name, getattr(layer, name), x) for name in names)
@@ -90,3 +96,11 @@ def normalize(c: Computation, layer: Any, x: Value, axis: int, training: Any) ->
     norm = c.norm(x, axis, "batch", **settings, synchronized=synchronized)
     c.moving[norm] = layer
     return norm.output
+
+
+def scale_and_offset(c: Computation, layer: Any, x: Value, width: int | None) -> dict[str, Value]:
+    """Returns a norm layer's gamma and beta, which are ones and zeros where it has none."""
+    return {
+        "gamma": c.weight("gamma", layer.gamma if layer.scale else 1.0, x, [width]),
+        "beta": c.weight("beta", layer.beta if layer.center else 0.0, x, [width]),
+    }

@@ -21,6 +21,9 @@ from keras_fused.runtime import Computation
 # The arguments of `__init__` that matter only when weights are made, or outside `call`.
 _WEIGHT_OPTIONS = ("_initializer", "_regularizer", "_constraint")
 _HARMLESS = (*_WEIGHT_OPTIONS, "self", "kwargs", "name", "dtype", "seed")
+_COMMUTATIVE = {"ops.Add", "operator.add", "ops.Multiply", "operator.mul"}
+_WITH_CONSTANTS = {"ops.Divide", "ops.TrueDivide", "operator.truediv", "ops.Power", "operator.pow"}
+_WITH_CONSTANTS |= {"ops.LayerNorm", "ops.RMSNorm"}
 
 
 def _name_of(op: Any) -> str:
@@ -51,24 +54,30 @@ def spell(c: Computation, op: Any, args: Any, kwargs: Any, training: Any, shape:
     function, settings, count = SPELLINGS[_name_of(op)]
     if isinstance(op, keras.Operation):
         _check_settings(op, settings)
-    constant = None
-    if count == len(args) == 2 and not (kwargs or isinstance(op, keras.Layer)):
-        first, second = args if "div" in _name_of(op).lower() else sorted(args, key=_is_constant)
-        if _is_constant(second) and second is not None:
-            args, constant, count = [first], second, 1
-    inputs = _operands(args, kwargs, count)
+    constants: list[Any] = []
+    if not isinstance(op, keras.Layer):
+        args, kwargs, constants = _without_constants(_name_of(op), args, kwargs)
+    inputs = _operands(args, kwargs, 1 if constants else count)
     if not isinstance(training, numbers.Integral | None):
         refuse("its `training` is a tensor")
     if isinstance(op, keras.Layer):
         inputs = [c.cast(x, op.compute_dtype) if op.autocast else x for x in inputs]
     dtype = op.compute_dtype if isinstance(op, keras.Layer) else inputs[0].dtype
-    if any(x.dtype != dtype for x in inputs):
+    casts_last = isinstance(op, layers.GroupNormalization | layers.LayerNormalization)
+    if any(x.dtype != dtype for x in inputs) and not casts_last:
         refuse("its operands differ in dtype")
-    return function(c, Use(op, inputs, bool(training), shape, constant))
+    return function(c, Use(op, inputs, bool(training), shape, constants))
 
 
-def _is_constant(operand: Any) -> bool:
-    return not symbols_in(operand)
+def _without_constants(name: str, args: Any, kwargs: Any) -> tuple[Any, Any, list[Any]]:
+    """Sets apart the operands of an op that stem from no input, if its spelling takes such."""
+    operands = [*args, *kwargs.values()]
+    if name in _COMMUTATIVE:
+        operands.sort(key=lambda each: not symbols_in(each))
+    first, *rest = operands
+    if name in _COMMUTATIVE | _WITH_CONSTANTS and rest and not symbols_in(rest):
+        return [first], {}, rest
+    return args, kwargs, []
 
 
 def _is_overridden(op: Any) -> bool:
@@ -84,8 +93,10 @@ def _defaults(kind: Any) -> dict[str, Any]:
 
 def _check_settings(op: Any, known: frozenset[str]) -> None:
     if isinstance(op, keras.Layer):
-        if op.quantization_mode or getattr(op, "lora_enabled", False):
-            refuse("it is quantized" if op.quantization_mode else "it uses LoRA")
+        if op.quantization_mode:
+            refuse("it is quantized")
+        if getattr(op, "lora_enabled", False) and "lora_rank" not in known:
+            refuse("it uses LoRA")
         if op.activity_regularizer is not None:
             refuse("it has an activity regularizer")
         if hooks.is_rematerialized(op):

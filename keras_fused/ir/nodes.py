@@ -112,6 +112,31 @@ class Norm(Node):
         return [self.gamma, self.beta, *self.statistics]
 
 
+class GroupNorm(Node):
+    axis: int
+    groups: int
+    gamma: Value
+    beta: Value
+    epsilon: float
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.gamma, self.beta]
+
+
+class LayerNorm(Node):
+    """Over the last axis. Unless it `centers`, it is an RMS norm."""
+
+    epsilon: float
+    centers: bool
+    gamma: Value
+    beta: Value | None = None
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.gamma, self.beta] if self.beta else [self.gamma]
+
+
 class Seed(NamedTuple):
     """A generator's two words, of `dtype`, in 16-bit pieces."""
 
@@ -166,6 +191,14 @@ class Shift(Node):
     """Adds a number."""
 
     amount: float
+
+
+class Square(Node):
+    """Multiplies a tensor by itself."""
+
+
+class Rsqrt(Node):
+    """One over the square root."""
 
 
 class Dropout(Node):

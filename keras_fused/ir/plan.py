@@ -46,10 +46,10 @@ class Region:
 
     Attributes:
         anchor: The node at whose turn the region runs.
-        output: That of its last node, and the only one that anything outside reads.
-        results: Where `forward` leaves the output, and the moments of each batch norm. Their
+        outputs: All that anything outside reads. The first is that of its last node.
+        results: Where `forward` leaves those, and the moments of each batch norm. Their
             `rows` are there only if they were counted over several replicas.
-        upstream: Where `backward` finds the gradient of the output.
+        upstream: Where `backward` finds the gradient of each output.
         gradients: Where it leaves that of each input and weight, unless that is zero.
         split: Whether it runs on each shard of the batch, with its statistics taken over all.
     """
@@ -58,13 +58,17 @@ class Region:
     nodes: tuple[Node, ...]
     anchor: Node
     inputs: list[Value]
-    output: Value
+    outputs: tuple[Value, ...]
     forward: list[Call]
     results: dict[Value, Value]
     backward: list[Call]
-    upstream: Value
+    upstream: tuple[Value, ...]
     gradients: dict[Value, Value]
     split: bool = False
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
 
     @functools.cached_property
     def weights(self) -> list[Value]:
@@ -73,7 +77,7 @@ class Region:
     @functools.cached_property
     def kept(self) -> list[Value]:
         """What the forward pass must leave for the backward pass."""
-        made = {self.upstream, *(x for call in self.backward for x in call.results.values())}
+        made = {*self.upstream, *(x for call in self.backward for x in call.results.values())}
         read = [*(x for c in self.backward for x in c.operands.values()), *self.gradients.values()]
         return [x for x in dict.fromkeys(read) if x not in made]
 

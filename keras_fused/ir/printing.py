@@ -77,7 +77,8 @@ def _megabytes(count: int) -> str:
 
 
 def _region(region: Region) -> Iterator[str]:
-    names = {region.upstream: "grad"} | {x: f"in{i}" for i, x in enumerate(region.inputs)}
+    names = {x: f"grad{i or ''}" for i, x in enumerate(region.upstream)}
+    names |= {x: f"in{i}" for i, x in enumerate(region.inputs)}
 
     def name(x: Value) -> str:
         return names.get(x) or x.name or names.setdefault(x, f"t{len(names)}")

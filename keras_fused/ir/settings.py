@@ -171,3 +171,5 @@ RELU = Function()
 LINEAR = Function(slope=1.0)
 SILU = Function("silu")
 PRELU = Function("prelu")
+# Those of a gate or an MLP, in the order of cc/kernels/mlp/gates.h.
+GATES = (SILU, Function("gelu"), Function("tanh_gelu"), RELU)

@@ -7,12 +7,13 @@ import keras
 from keras import ops
 
 from keras_fused.arguments import merged_shape
+from keras_fused.frontend import stock
 from keras_fused.ir.settings import Shape
 from keras_fused.native import Tensor
 
-_KINDS = ("initializer", "regularizer", "constraint")
-KERNEL_OPTIONS = tuple(f"{weight}_{kind}" for kind in _KINDS for weight in ("kernel", "bias"))
-NORM_OPTIONS = tuple(f"{weight}_{kind}" for kind in _KINDS for weight in ("beta", "gamma"))
+KINDS = ("initializer", "regularizer", "constraint")
+KERNEL_OPTIONS = tuple(f"{weight}_{kind}" for kind in KINDS for weight in ("kernel", "bias"))
+NORM_OPTIONS = tuple(f"{weight}_{kind}" for kind in KINDS for weight in ("beta", "gamma"))
 NORM_OPTIONS += ("moving_mean_initializer", "moving_variance_initializer")
 
 
@@ -53,6 +54,19 @@ class FusedLayer(keras.layers.Layer):
         own = {key: config for key, config in self._options if key in options}
         return own | {"name": name, "dtype": self.dtype_policy, "trainable": self.trainable}
 
+    def _build_activation(self, activation: Any, shape: Shape) -> Any:
+        """Returns a copy of any but a basic activation layer, so that each use has its own weights.
+
+        Saved files have a place for each copy.
+        """
+        known = stock.known_activation(activation)
+        if not isinstance(activation, keras.layers.Layer) or (known and known.is_basic):
+            return activation
+        name = f"{activation.name}_{len(self.weights)}"
+        copy = type(activation).from_config(activation.get_config() | self._for_sublayer(name))
+        copy(keras.KerasTensor(shape, self.compute_dtype))
+        return copy
+
     def compute_output_shape(self, input_shape: Any) -> Shape:
         return input_shape
 
@@ -65,6 +79,19 @@ class FusedLayer(keras.layers.Layer):
     def get_config(self) -> dict[str, Any]:
         saved = {name: getattr(self, name) for name in self.saved}
         return super().get_config() | saved | dict(self._options)
+
+
+class ActivationSetting:
+    """An activation argument, out of Keras's sight: a layer given as one is only a template."""
+
+    def __init__(self, activation: Any) -> None:
+        try:
+            self.value = keras.activations.get(activation)
+        except (TypeError, ValueError) as error:
+            raise ValueError(f"Unknown activation. Received: activation={activation!r}") from error
+
+    def config(self) -> Any:
+        return keras.activations.serialize(self.value)
 
 
 def is_pair(input_shape: Any) -> bool:

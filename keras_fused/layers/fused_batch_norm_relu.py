@@ -5,9 +5,10 @@ from typing import Any
 import keras
 
 from keras_fused import arguments
+from keras_fused.frontend import stock
 from keras_fused.ir.nodes import Add
-from keras_fused.layers.base import common_shape
-from keras_fused.layers.norm_layer import ActivationSetting, NormLayer
+from keras_fused.layers.base import ActivationSetting, common_shape
+from keras_fused.layers.norm_layer import NormLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
@@ -65,7 +66,7 @@ class FusedBatchNormReLU(NormLayer):
         y = self._normalize(c, self.norm, c.tensor(x), self.axis, training)
         if residual:
             y = c.pointwise(Add, y, c.tensor(arguments.like("inputs[1]", residual[0], x)))
-        return compute(c, self._activate(c, self.activation, y))[0]
+        return compute(c, stock.apply(c, self.activation, y))[0]
 
     def compute_output_shape(self, input_shape: Any) -> arguments.Shape:
         shape = common_shape(input_shape)

@@ -5,8 +5,10 @@ from typing import Any
 import keras
 
 from keras_fused.arguments import Shape, integer, move_size
+from keras_fused.frontend import stock
+from keras_fused.layers.base import ActivationSetting
 from keras_fused.layers.chain_settings import ChainSettings
-from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
+from keras_fused.layers.norm_layer import ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
@@ -64,7 +66,7 @@ class FusedBNReLUConv(ConvLayer):
         x, c = keras.ops.cast(inputs, self.compute_dtype), Computation()
         if mask is None:
             y = self._normalize(c, self.norm, c.tensor(x), self._axis, training)
-            y = self._activate(c, self.activation, y)
+            y = stock.apply(c, self.activation, y)
         else:  # the kernels' statistics take every row
             y = c.tensor(self.activation(self.norm(x, training=training, mask=mask)))
         y = self._convolve(c, self.conv, y, self._chain.convolutions[0].padding)

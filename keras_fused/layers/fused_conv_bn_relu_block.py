@@ -6,11 +6,13 @@ import keras
 
 from keras_fused import arguments
 from keras_fused.arguments import Shape, move_size
+from keras_fused.frontend import stock
 from keras_fused.ir.nodes import Add, Value
 from keras_fused.ir.settings import Padding
+from keras_fused.layers.base import ActivationSetting
 from keras_fused.layers.chain_settings import ChainSettings, column
 from keras_fused.layers.convolution_settings import ConvolutionSettings
-from keras_fused.layers.norm_layer import ActivationSetting, ConvLayer
+from keras_fused.layers.norm_layer import ConvLayer
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation, compute
 
@@ -130,7 +132,7 @@ class FusedConvBNReLUBlock(ConvLayer):
                 if self.projection_conv is not None and index < len(chain):
                     entering = branch(self.projection_conv, self.projection_norm, entering, "same")
                 x = c.pointwise(Add, x, entering)
-            x = self._activate(c, self.activations[index], x)
+            x = stock.apply(c, self.activations[index], x)
             entering = x if ends_block else entering
         if pool := self._chain.pool_window():
             x = c.pool(x, self._axis % len(x.shape), pool)

@@ -50,26 +50,9 @@ class NormLayer(FusedLayer):
         norm.build(tuple(size if i == axis % len(shape) else None for i, size in enumerate(shape)))
         return norm
 
-    def _build_activation(self, activation: Any, shape: Shape) -> Any:
-        """Returns a copy of any but a basic activation layer, so that each use has its own weights.
-
-        Saved files have a place for each copy.
-        """
-        known = stock.known_activation(activation)
-        if not isinstance(activation, keras.layers.Layer) or (known and known.is_basic):
-            return activation
-        name = f"{activation.name}_{len(self.weights)}"
-        copy = type(activation).from_config(activation.get_config() | self._for_sublayer(name))
-        copy(keras.KerasTensor(shape, self.compute_dtype))
-        return copy
-
     def _normalize(self, c: Computation, norm: Any, x: Value, axis: int, training: Any) -> Value:
         c.name = norm.name
         return stock.normalize(c, norm, x, axis % len(x.shape), training)
-
-    def _activate(self, c: Computation, activation: Any, x: Value) -> Value:
-        known = stock.known_activation(activation)
-        return stock.activate(c, known, x) if known else c.apply(activation, x)
 
 
 class ConvLayer(NormLayer):
@@ -115,16 +98,3 @@ class ConvLayer(NormLayer):
 
     def get_config(self) -> dict[str, Any]:
         return super().get_config() | ({} if self._chain.rank else {"any_rank": True})
-
-
-class ActivationSetting:
-    """An activation argument, out of Keras's sight: a layer given as one is only a template."""
-
-    def __init__(self, activation: Any) -> None:
-        try:
-            self.value = keras.activations.get(activation)
-        except (TypeError, ValueError) as error:
-            raise ValueError(f"Unknown activation. Received: activation={activation!r}") from error
-
-    def config(self) -> Any:
-        return keras.activations.serialize(self.value)

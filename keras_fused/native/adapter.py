@@ -19,7 +19,7 @@ GradientRule = Callable[[SimpleNamespace, SimpleNamespace, set[str]], dict[str, 
 GRADIENT_RULES: dict[str, GradientRule] = {}
 
 # Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
-Forward = Callable[..., tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]]
+Forward = Callable[..., tuple[list[Tensor], Callable[..., list[Tensor]], Any]]
 Reference = Callable[..., Any]  # the same in `keras.ops`, without the backward pass
 
 KERNEL_BACKENDS = ("tensorflow", "jax")
@@ -89,7 +89,7 @@ class Adapter(Protocol):
     def custom_gradient(
         self, forward: Forward, reference: Reference, inputs: Sequence[Tensor]
     ) -> Any:
-        """Returns a pass's output and side results. Higher derivatives are the reference's."""
+        """Returns a pass's outputs and side results. Higher derivatives are the reference's."""
 
     def replica(self) -> Tensor:
         """As `native.replica`."""

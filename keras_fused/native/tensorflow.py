@@ -191,18 +191,18 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
 
     @tf.custom_gradient
     def run(*tensors: Tensor) -> Any:
-        output, backward, extras = forward(*tensors)
+        outputs, backward, extras = forward(*tensors)
         side.append(extras)
+        count = len(outputs)
 
-        def differentiable_backward(upstream: Tensor) -> list[Tensor]:
-            upstream = tf.convert_to_tensor(upstream)
+        def differentiable_backward(*upstream: Tensor) -> list[Tensor]:
             return with_gradient_of(
-                lambda g, *primals: vjp(lambda *x: reference(*x)[0], primals, g),
-                [upstream, *tensors],
-                lambda g, *_: backward(g),
+                lambda *given: vjp(lambda *x: reference(*x)[0], given[count:], list(given[:count])),
+                [*map(tf.convert_to_tensor, upstream), *tensors],
+                lambda *given: backward(given[:count]),
             )
 
-        return output, differentiable_backward
+        return outputs, differentiable_backward
 
     return run(*inputs), side[0]
 

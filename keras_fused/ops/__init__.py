@@ -5,8 +5,9 @@ from keras_fused.ops.fused_dconv_drelu_dbn import fused_dconv_drelu_dbn
 from keras_fused.ops.fused_scale_bias_add_relu import fused_scale_bias_add_relu
 from keras_fused.ops.fused_scale_bias_relu_conv_bn import fused_scale_bias_relu_conv_bn
 from keras_fused.ops.rrelu import rrelu, rrelu_grad
+from keras_fused.ops.sample_norms import group_norm, layer_norm, rms_norm
 from keras_fused.ops.shuffle_channel import shuffle_channel, shuffle_channel_grad
-from keras_fused.ops.swiglu import swiglu, swiglu_grad
+from keras_fused.ops.swiglu import geglu, swiglu, swiglu_grad
 
 __all__ = [
     "clip",
@@ -14,6 +15,10 @@ __all__ = [
     "fused_dconv_drelu_dbn",
     "fused_scale_bias_add_relu",
     "fused_scale_bias_relu_conv_bn",
+    "geglu",
+    "group_norm",
+    "layer_norm",
+    "rms_norm",
     "rrelu",
     "rrelu_grad",
     "shuffle_channel",

@@ -1,13 +1,17 @@
-"""SwiGLU: `silu(x) * y`."""
+"""SwiGLU and GeGLU: `silu(x) * y` and `gelu(x) * y`."""
 
+import functools
 from collections.abc import Sequence
 from types import SimpleNamespace
+from typing import Any
 
 from keras import ops
 
 from keras_fused import arguments, native
+from keras_fused.ir.settings import GATES, SILU, Function
 from keras_fused.native import Tensor
 from keras_fused.ops.symbolic import symbolic
+from keras_fused.runtime import reference
 
 
 @symbolic
@@ -23,10 +27,30 @@ def swiglu(x: Tensor, y: Tensor = None, axis: int = -1) -> Tensor:
         >>> print(f"{kf.ops.swiglu([1.0, 2.0])[0]:.5f}")
         1.46212
     """
+    return gated(x, y, axis, SILU)
+
+
+@symbolic
+def geglu(x: Tensor, y: Tensor = None, axis: int = -1, approximate: bool = True) -> Tensor:
+    """Computes `gelu(x) * y`. It takes the arguments of `swiglu`.
+
+    Args:
+        approximate: Whether GELU is the one by `tanh`, as in Gemma.
+
+    Example:
+        >>> print(f"{kf.ops.geglu([1.0, 2.0], approximate=False)[0]:.5f}")
+        1.68269
+    """
+    kind = "tanh_gelu" if arguments.flag("approximate", approximate) else "gelu"
+    return gated(x, y, axis, Function(kind))
+
+
+def gated(x: Tensor, y: Tensor, axis: int, function: Function) -> Tensor:
+    """Computes `function(x) * y`, for one of `GATES`."""
     x, y, axis, _ = _operands(x, y, axis)
     if native.enabled():
-        return native.call("SwiGLU", x=x, y=y, axis=axis)
-    return _reference(x, y, axis=axis)
+        return native.call("SwiGLU", x=x, y=y, axis=axis, gate=GATES.index(function))
+    return _reference(x, y, axis=axis, function=function)
 
 
 def swiglu_grad(grad_output: Tensor, x: Tensor, y: Tensor = None, axis: int = -1) -> Tensor:
@@ -50,7 +74,7 @@ def halved_shape(shape: Sequence[int | None], axis: int) -> arguments.Shape:
     size = shape[index]
     if size is not None and size % 2:
         raise ValueError(
-            f"SwiGLU needs an even size along axis {axis}. Received: shape {tuple(shape)}"
+            f"A gate needs an even size along axis {axis}. Received: shape {tuple(shape)}"
         )
     return (*shape[:index], None if size is None else size // 2, *shape[index + 1 :])
 
@@ -62,13 +86,13 @@ def _operands(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor, int, arg
     return x, arguments.like("y", y, x), 0, tuple(x.shape)
 
 
-def _reference(x: Tensor, y: Tensor = None, *, axis: int) -> Tensor:
-    gate, value = ops.split(x, 2, axis) if y is None else (x, y)
-    return ops.cast(ops.silu(arguments.widen(gate)) * arguments.widen(value), x.dtype)
+def _reference(x: Tensor, y: Tensor = None, *, axis: int, function: Function = SILU) -> Tensor:
+    first, second = map(arguments.widen, ops.split(x, 2, axis) if y is None else (x, y))
+    return ops.cast(reference.activate(first, function) * second, x.dtype)
 
 
-def _reference_grad(grad: Tensor, *inputs: Tensor, axis: int) -> list[Tensor]:
-    return native.backend().vjp(lambda *x: _reference(*x, axis=axis), inputs, grad)
+def _reference_grad(grad: Tensor, *inputs: Tensor, **settings: Any) -> list[Tensor]:
+    return native.backend().vjp(lambda *x: _reference(*x, **settings), inputs, grad)
 
 
 @native.gradient_of("SwiGLU")
@@ -83,7 +107,6 @@ def _second(op: SimpleNamespace, grads: SimpleNamespace, _: set[str]) -> dict[st
     inputs = [op.x] if op.y is None else [op.x, op.y]
     given = [(grads.grad_x, op.want_x or op.y is None), (grads.grad_y, op.want_y)]
     upstream = [g if real and g is not None else ops.zeros_like(op.x) for g, real in given]
-    found = native.backend().vjp(
-        lambda *x: _reference_grad(*x, axis=op.axis), [op.grad, *inputs], upstream[: len(inputs)]
-    )
+    first = functools.partial(_reference_grad, axis=op.axis, function=GATES[op.gate])
+    found = native.backend().vjp(first, [op.grad, *inputs], upstream[: len(inputs)])
     return dict(zip(("grad", "x", "y"), found, strict=False))

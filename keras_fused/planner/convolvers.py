@@ -20,6 +20,8 @@ class Convolver:
     reads_activated = False
     # Whether `backward` can start from the gradient of the batch norm after it.
     goes_through_norm = False
+    # And whether from that of a squeeze-and-excite step after the norm.
+    goes_through_gate = False
 
     def __init__(self, program: Program, source: Source) -> None:
         self.program, self.source, self.x, self.y = program, source, source.x, source.x
@@ -154,9 +156,15 @@ class DepthwiseConvolver(_Windowed):
 
     goes_through_norm = True
 
+    def __init__(self, program: Program, source: Source, branch: Branch, kernel: Value) -> None:
+        super().__init__(program, source, branch, kernel)
+        self.goes_through_gate = self.window.size[0] < 7  # which leaves no registers for it
+        shape = (*self.window.size, self.y.shape[-1], 1)
+        self.weight = program.reshape(kernel, shape)
+
     def _call(self, name: str, results: Results, **arguments: Any) -> Results:
         arguments |= self.window.attributes() | self.source.function.attributes()
-        operands = {"x": self.x, "x_norm": self.source.table, "weight": self.kernel}
+        operands = {"x": self.x, "x_norm": self.source.table, "weight": self.weight}
         return self.program.call(name, results, **operands, **arguments)
 
     def forward(self) -> None:
@@ -166,12 +174,12 @@ class DepthwiseConvolver(_Windowed):
         return self._call("Depthwise", {"out": self.y, "norm": table_for(self.y)}, **norm)["norm"]
 
     def backward(self, grad: Value, **norm: Any) -> Backflow:
-        gated, grad_kernel = self.x.like(), self.kernel.like()
+        gated, grad_kernel = self.x.like(), self.weight.like()
         sums = (vector_for(self.x), vector_for(self.x)) if self.source.pending else None
         results = {"gated": gated, "grad_weight": grad_kernel}
         results |= {"x_grad_gamma": sums[0], "x_grad_beta": sums[1]} if sums else {}
         self._call("DepthwiseGrad", results, grad=grad, **norm)
         return Backflow(
             lambda _: Gradient(self.program, gated, {"grad": gated}, sums=sums),
-            lambda _: {self.conv.kernel: grad_kernel},
+            lambda _: {self.conv.kernel: self.program.reshape(grad_kernel, self.kernel.shape)},
         )

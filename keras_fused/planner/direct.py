@@ -6,7 +6,7 @@ from typing import Any, Literal
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import LINEAR, Function
 from keras_fused.planner.backflows import AnyGradient, Backflow, Unwound
-from keras_fused.planner.convolvers import Convolver, DepthwiseConvolver
+from keras_fused.planner.convolvers import Convolver
 from keras_fused.planner.gathered import Gathered
 from keras_fused.planner.gradient import Gradient
 from keras_fused.planner.norms import Normalizer
@@ -173,7 +173,7 @@ class Direct:
         """Without a convolution, the step before the unit can do more in the same pass."""
         if type(convolver) is Convolver:
             return Backflow.of(gradient)
-        if isinstance(convolver, DepthwiseConvolver) and (operands := gradient.behind_a_gate()):
+        if convolver.goes_through_gate and (operands := gradient.behind_a_gate()):
             return convolver.backward(**operands)
         return convolver.backward(gradient.gated())
 

@@ -123,7 +123,7 @@ class Folded:
         main, *other = self.folds
         assert main
         self.main, self.like = main, main.convolver.y
-        mixes = all(fold.convolver.mixes for fold in self.folds if fold)
+        mixes = function == LINEAR and all(fold.convolver.mixes for fold in self.folds if fold)
         self.operands: dict[str, Any] = {"norm": main.normalizer.table, "mixes": mixes}
         for fold, convolver in zip(other, convolvers[1:], strict=True):
             own = fold.operands | {"norm": fold.normalizer.table} if fold else {"x": convolver.x}

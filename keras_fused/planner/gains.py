@@ -50,11 +50,13 @@ class Gains:
         return kept
 
     def _starts(self, step: Step, reader: Unit | None = None) -> bool:
-        """A convolution is worth starting with only for a batch norm after it."""
+        """Most convolutions are worth starting with only for a batch norm after them."""
         if isinstance(step, Link):
             return False
         if step.main.norm or step.pool:
             return self._gains(step)
+        if self._is_a_wide_depthwise(step):
+            return True
         if reader and step.activation and reader.main.norm and not reader.main.conv:
             return self._gains(reader) or self._is_in_a_window_kernel(step)
         return bool(reader and _is_separable(step, reader) and self._starts(reader))
@@ -62,6 +64,8 @@ class Gains:
     def _ends(self, step: Step) -> bool:
         if isinstance(step, Unit):
             # A bias or an activation would cost any other convolution a pass of its own.
+            if self._is_a_wide_depthwise(step):
+                return True
             main = step.main
             may_end = main.norm or main.is_pointwise or step.pool or step.is_raw
             return bool(may_end) and self._gains(step)
@@ -88,6 +92,11 @@ class Gains:
             return False  # XLA too applies frozen statistics in one pass
         readers = (node for node in self.graph.readers[unit.output] if node not in self.linked)
         return not any(_absorbs(node, unit) for node in readers)
+
+    def _is_a_wide_depthwise(self, unit: Unit) -> bool:
+        """The backend's gradients of a 7x7 one are so slow that ours gain without a batch norm."""
+        main, trains = unit.main, self.target.gpu and self.target.training
+        return trains and main.slides and main.window.size[0] == 7 and not main.norm
 
     def _is_in_a_window_kernel(self, unit: Unit) -> bool:
         conv = unit.main.conv

@@ -64,7 +64,9 @@ class Gradient:
         if self.window:
             kernel = _AFTER_A_WINDOW[kernel]
             arguments = {"x": self.like, "window": self.window} | arguments
-        arguments |= self.source | self.settings
+        # A mask, a halved addend and a slice each have a layout that tells the rows apart.
+        keeps_rows = arguments.get("mask") or self.halved or kernel == "Accumulate"
+        arguments |= self.source | self.settings | ({"mixes": None} if keeps_rows else {})
         add(kernel, results | self.byproducts, **arguments, addend=self.addend)
 
     def gated(self, mask: Value | None = None, function: Function = LINEAR) -> Value:

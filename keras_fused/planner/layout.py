@@ -34,10 +34,10 @@ def lower(steps: Sequence[Step], program: Program) -> Passes:
         return program.resized(x, shape, fill=int(x in variances))
 
     def inward(x: Value) -> Value:
-        return widened(_moved(program, x, axis, -1))
+        return widened(moved(program, x, axis, -1))
 
     def outward(x: Value, like: Value) -> Value:
-        return _moved(program, program.resized(x, (*x.shape[:-1], like.shape[axis])), -1, axis)
+        return moved(program, program.resized(x, (*x.shape[:-1], like.shape[axis])), -1, axis)
 
     values = {x: inward(x) for x in inputs} | {w: widened(w, min(len(w.shape), 2)) for w in weights}
     schedule = Schedule(program, steps, values, trimmed=widens)
@@ -51,7 +51,8 @@ def lower(steps: Sequence[Step], program: Program) -> Passes:
     return Passes(results | {output: outward(schedule.output, output)}, backward)
 
 
-def _moved(program: Program, x: Value, source: int, destination: int) -> Value:
+def moved(program: Program, x: Value, source: int, destination: int) -> Value:
+    """Moves an axis, unless it is in its place."""
     order = list(range(len(x.shape)))
     order.insert(destination % len(x.shape), order.pop(source))
     if order == sorted(order):

@@ -51,6 +51,8 @@ class Program:
         return self.call(name, results, **arguments, **loops, search=self.target.search)
 
     def reshape(self, x: Value, shape: Sequence[int | None]) -> Value:
+        if tuple(shape) == x.shape:
+            return x
         newshape = tuple(-1 if size is None else size for size in shape)
         return self.call("reshape", x.like(tuple(shape)), x=x, newshape=newshape)
 
@@ -71,16 +73,18 @@ class Passes(NamedTuple):
     """`Region.results`, and a function that adds the backward pass and gives `Region.gradients`."""
 
     results: dict[Value, Value]
-    backward: Callable[[Value], dict[Value, Value]]
+    backward: Callable[..., dict[Value, Value]]
 
 
 class Match(NamedTuple):
     """Nodes that a rule found, in the graph's order. They become a `Region`.
 
     `lower` adds their forward pass to a program. The default `anchor` is the last node.
+    `passed` has the values that something outside reads, besides that node's output.
     """
 
     pattern: str
     nodes: tuple[Node, ...]
     lower: Callable[[Program], Passes]
     anchor: Node | None = None
+    passed: tuple[Value, ...] = ()

@@ -5,14 +5,20 @@ from collections.abc import Callable, Iterator, Set
 from keras_fused.ir.graph import Graph, inputs_of
 from keras_fused.ir.nodes import Activation, Bias, Conv, Node, Norm, Opaque
 from keras_fused.ir.plan import Left, Plan, Region, pruned
-from keras_fused.planner import chains, gated, shuffles
+from keras_fused.planner import chains, mlp, sample_norms, shuffles
 from keras_fused.planner.program import Match, Program
 from keras_fused.planner.target import Target
 
 # A rule is told the nodes that are taken already. It yields what it matches, and what it would have
 # matched but for a reason.
 Rule = Callable[[Graph, Target, Set[Node]], Iterator[Match | Left]]
-RULES: list[Rule] = [chains.find, chains.find_subsamples, gated.find, shuffles.find]
+RULES: list[Rule] = [
+    chains.find,
+    chains.find_subsamples,
+    mlp.find,
+    sample_norms.find,
+    shuffles.find,
+]
 
 
 def plan(graph: Graph, target: Target) -> Plan:
@@ -44,13 +50,14 @@ def _region(match: Match, target: Target) -> Region:
     mixes_rows = any(getattr(node, "axis", None) == 0 for node in match.nodes)
     program = Program(target, split=target.shards > 1 and divides and not mixes_rows)
     results, add_backward = match.lower(program)
-    count, upstream = len(program.calls), last.output.like()
-    gradients = add_backward(upstream)
+    count, outputs = len(program.calls), (last.output, *match.passed)
+    upstream = tuple(x.like() for x in outputs)
+    gradients = add_backward(*upstream)
     backward = pruned(program.calls[count:], gradients.values())
     read = [x for call in backward for x in call.operands.values()]
     forward = pruned(program.calls[:count], [*results.values(), *read, *gradients.values()])
     passes = forward, results, backward, upstream, gradients, program.split
-    return Region(match.pattern, match.nodes, match.anchor or last, inputs, last.output, *passes)
+    return Region(match.pattern, match.nodes, match.anchor or last, inputs, outputs, *passes)
 
 
 def _why_left(graph: Graph, node: Node) -> str | None:

@@ -181,8 +181,7 @@ class Schedule:
         if not (self.drops and isinstance(previous, Direct) and self._only_convolution(x)):
             return None
         fits = x.dtype != "float32" and max(unit.main.window.strides) == 1
-        is_narrow = (width or 0) <= 2 * _TILE
-        if not (fits and is_narrow and previous.is_rectified_view):
+        if not (fits and (width or 0) <= _TILE and previous.is_rectified_view):
             return None
         previous.is_replaced = True
         return previous.view

@@ -76,8 +76,11 @@ class Branch(NamedTuple):
 
     @property
     def slides(self) -> bool:
-        """Whether the depthwise kernels serve its convolution."""
-        if not self.conv or not self.conv.depthwise or self.widths[1] != 1:
+        """Whether the depthwise kernels serve its convolution, which may be spelled by groups."""
+        if not self.conv or self.conv.window.transposed:
+            return False
+        depth, filters = self.widths
+        if not (filters == 1 if self.conv.depthwise else depth == 1 < self.groups == filters):
             return False
         size, strides, _, dilation, _ = window = self.window
         usual = size in ((3, 3), (5, 5), (7, 7)) and strides in ((1, 1), (2, 2))
@@ -249,19 +252,24 @@ def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit:
     return activated if is_link and width % MULTIPLE == 0 else whole
 
 
-def _with_activation(graph: Graph, unit: Unit) -> Unit:
-    node = graph.after(unit.output)
-    if not isinstance(node, Activation):
-        return unit
+def takes_activation(graph: Graph, node: Activation) -> bool:
+    """Returns whether a kernel can stand in for an activation without any difference."""
     # Keras's losses take the logits from the sigmoid layer that gave them their input.
     may_leave = any(not n or isinstance(n, Opaque | Cast) for n in graph.readers[node.output])
-    kind = node.function.kind
-    if (kind == "sigmoid" and may_leave) or (unit.shortcut and not node.function.is_basic):
+    if node.function.kind == "sigmoid":
+        return not may_leave
+    # TensorFlow rounds GELU's constants to float32.
+    return not (node.function.kind.endswith("gelu") and node.input.dtype == "float64")
+
+
+def _with_activation(graph: Graph, unit: Unit) -> Unit:
+    node = graph.after(unit.output)
+    if not isinstance(node, Activation) or not takes_activation(graph, node):
+        return unit
+    if unit.shortcut and not node.function.is_basic:
         return unit
     if node.weights and unit.axis != len(node.input.shape) - 1:
         return unit
-    if kind.endswith("gelu") and node.input.dtype == "float64":
-        return unit  # whose constants TensorFlow rounds to float32
     return dataclasses.replace(unit, activation=node)
 
 

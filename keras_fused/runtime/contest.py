@@ -49,7 +49,7 @@ def _problem(plan: Plan) -> str:
 
 def _seconds(regions: Sequence[Region], lean: bool) -> float:
     """Times the regions compiled together, on random operands."""
-    given = [x for region in regions for x in (*region.inputs, *region.weights, region.upstream)]
+    given = [x for region in regions for x in (*region.inputs, *region.weights, *region.upstream)]
 
     def step(*tensors: Tensor) -> list[Tensor]:
         values, results = dict(zip(given, tensors, strict=True)), []

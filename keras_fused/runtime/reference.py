@@ -47,7 +47,7 @@ def compute(node: Node, values: Values, split: bool = False) -> None:
         values[node.output] = activations.sigmoid(values[node.input])
         return
     result = _result(node, values, split)
-    if isinstance(node, nodes.Bias | nodes.Norm | nodes.Add):
+    if isinstance(node, nodes.Bias | nodes.Norm | nodes.GroupNorm | nodes.Add):
         values.unrounded[node.output] = result
     values[node.output] = ops.cast(result, node.output.dtype)
 
@@ -90,6 +90,16 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Norm(axis=axis):
             y = _normalize(node, move_axis(values.wide(node.input), axis, -1), values, split)
             return move_axis(y, -1, axis)
+        case nodes.GroupNorm(axis=axis):
+            y = _normalize_groups(move_axis(widen(x), axis, -1), node.groups, node.epsilon)
+            return move_axis(y * values[node.gamma] + values[node.beta], -1, axis)
+        case nodes.LayerNorm():
+            y = _standardize(widen(x), [-1], node.epsilon, node.centers) * values[node.gamma]
+            return y + values[node.beta] if node.beta else y
+        case nodes.Square():
+            return x * x
+        case nodes.Rsqrt():
+            return ops.rsqrt(x)
         case nodes.Activation(alpha=Value() as alpha):
             z = values.wide(node.input)
             return ops.relu(z) - values[alpha] * ops.relu(-z)
@@ -134,6 +144,17 @@ def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tens
         variance = follow(found[1] ** -2, statistics.channel_mean(ops.square(x - mean)))
     scale = ops.rsqrt(variance + norm.epsilon) * values[norm.gamma]
     return (x - mean) * scale + values[norm.beta]
+
+
+def _standardize(x: Tensor, axes: list[int], epsilon: float, centers: bool = True) -> Tensor:
+    x = x - ops.mean(x, axes, keepdims=True) if centers else x
+    return x * ops.rsqrt(ops.mean(x * x, axes, keepdims=True) + epsilon)
+
+
+def _normalize_groups(x: Tensor, groups: int, epsilon: float) -> Tensor:
+    shape = ops.shape(x)
+    grouped = ops.reshape(x, (*shape[:-1], groups, x.shape[-1] // groups))
+    return ops.reshape(_standardize(grouped, [*range(1, len(shape) - 1), -1], epsilon), shape)
 
 
 def activate(z: Tensor, function: Function) -> Tensor:

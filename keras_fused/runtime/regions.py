@@ -40,38 +40,40 @@ def _launch(call: Call, arguments: dict[str, Any]) -> Any:
 
 
 def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
-    """Returns the region's output, and moments that are not to be differentiated."""
+    """Returns the region's outputs, and moments that are not to be differentiated."""
     given = [*region.inputs, *region.weights]
-    side = [x for x in region.results if x is not region.output]
+    side = [x for x in region.results if x not in region.outputs]
 
-    def forward(*tensors: Tensor) -> tuple[Tensor, Callable[[Tensor], list[Tensor]], Any]:
+    def forward(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]], Any]:
         values = run_calls(region.forward, dict(zip(given, tensors, strict=True)))
         kept = {x: values[x] for x in region.kept}
 
-        def backward(grad: Tensor) -> list[Tensor]:
-            found = run_calls(region.backward, kept | {region.upstream: grad})
+        def backward(grads: Sequence[Tensor]) -> list[Tensor]:
+            found = run_calls(
+                region.backward, kept | dict(zip(region.upstream, grads, strict=True))
+            )
             return [
                 found[region.gradients[x]] if x in region.gradients else ops.zeros_like(tensor)
                 for x, tensor in zip(given, tensors, strict=True)
             ]
 
-        output, *moments = (values[region.results[x]] for x in (region.output, *side))
-        return output, backward, moments
+        found = {x: values[place] for x, place in region.results.items()}
+        return [found[x] for x in region.outputs], backward, [found[x] for x in side]
 
-    def by_reference(*tensors: Tensor) -> tuple[Tensor, Any]:
+    def by_reference(*tensors: Tensor) -> tuple[list[Tensor], Any]:
         values = reference.Values(zip(given, tensors, strict=True))
         for node in region.nodes:
             reference.compute(node, values, region.split)
-        return values[region.output], [values[x] for x in side]
+        return [values[x] for x in region.outputs], [values[x] for x in side]
 
-    def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[Tensor, Any]:
+    def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         return native.backend().custom_gradient(forward, by_reference, [*rows, *rest])
 
     per_shard = native.backend().per_shard if region.split else operator.call
-    output, moments = per_shard(whole, _in_one_batch(inputs), list(weights))
+    outputs, moments = per_shard(whole, _in_one_batch(inputs), list(weights))
     counts = [node.moments.rows for node in region.nodes if isinstance(node, Norm) and node.moments]
-    found = dict.fromkeys(counts, statistics.smallest_size(output)) if counts else {}
-    return found | {region.output: output, **dict(zip(side, moments, strict=True))}
+    found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
+    return found | dict(zip([*region.outputs, *side], [*outputs, *moments], strict=True))
 
 
 def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:

@@ -140,7 +140,8 @@ def test_channels_first():
         (lambda x: x, padded(layers.MaxPooling2D, 3, 2), True),  # the zeros can win
         (lambda x: x, padded(layers.MaxPooling2D, 2), False),  # a window of zeros alone
         (ops.silu, layer(layers.MaxPooling2D), True),
-        (ops.silu, layer(layers.MaxPooling2D, 3, 2), False),
+        (ops.silu, layer(layers.MaxPooling2D, 3, 2), True),
+        (ops.silu, padded(layers.MaxPooling2D, 3, 2), False),
     ],
 )
 def test_pools(activation, pool, fused):

@@ -17,6 +17,8 @@ struct Gate {
   static void infer(Call& call) {
     const Shape shape = GradientSource::shape(call);
     expect_matrix(call, "grad");
+    require(!(call.integer("mixes") && (call.has("mask") || call.integer("halved"))),
+            "A mask or a halved addend cannot mix its rows");
     AddAndGate<float>::infer(call, shape);
   }
 

@@ -77,8 +77,8 @@ struct AddAndGate {
   KF_INLINE void apply(int64_t row, int channel, bool, const Operands<V>& operands,
                        Lanes<float, V> g, Lanes<float, V>*) const {
     const auto extra = unpack(operands.addend);
-    KF_LANES (i, V) g[i] = rectifier.gate(operands.bits & 1 << i, g[i] + extra[i]);
-    store(gated + row * channels + channel, g);
+    KF_LANES (i, V) g[i] += extra[i];
+    store(gated + row * channels + channel, rectifier.backward(operands.bits, g));
   }
 
   const T* addend;

@@ -29,16 +29,18 @@ struct AddAndRectify {
   }
 
   template <int V>
-  KF_INLINE void apply(int64_t row, int channel, bool, const Packed<T, V>& shortcut,
-                       Lanes<float, V> z, Lanes<float, V>*) const {
+  KF_INLINE Lanes<float, V> plus(const Packed<T, V>& shortcut, Lanes<float, V> z) const {
     const auto extra = unpack(shortcut);
     KF_LANES (i, V) z[i] += extra[i];
+    return z;
+  }
+
+  template <int V>
+  KF_INLINE void apply(int64_t row, int channel, bool, const Packed<T, V>& shortcut,
+                       Lanes<float, V> z, Lanes<float, V>*) const {
+    z = plus(shortcut, z);
     store(out + row * channels + channel, rectifier.forward(z));
-    if (!mask) return;
-    unsigned bits = 0;
-    KF_UNROLL
-    for (int i = 0; i < V; ++i) bits |= rectifier.passes(z[i]) << i;
-    mask[mask_index<T>(row, channel, channels)] = bits;
+    if (mask) mask[mask_index<T>(row, channel, channels)] = rectifier.passing(z);
   }
 
   const T* residual;
@@ -62,9 +64,8 @@ struct AddAndMeasure : AddAndRectify<T> {
   KF_INLINE void apply(int64_t row, int channel, const Lanes<float, V>& shift,
                        const Packed<T, V>& shortcut, Lanes<float, V> z,
                        Lanes<float, V>* sums) const {
-    const auto extra = unpack(shortcut);
-    KF_LANES (i, V) z[i] += extra[i];
-    Measure<T>::store_and_add(this->out + row * this->channels + channel, shift, z, sums);
+    T* to = this->out + row * this->channels + channel;
+    Measure<T>::store_and_add(to, shift, this->plus(shortcut, z), sums);
   }
 
   const T* sample;
@@ -98,6 +99,7 @@ struct Project {
     expect_norm(call, "norm", shape.back());
     expect_norm(call, "norm2", shape.back());
     call.produce("out", shape);
+    require(!(call.integer("want_mask") && call.integer("mixes")), "A mask cannot mix its rows");
     if (call.integer("want_mask")) call.produce("mask", mask_shape(call, shape));
     if (!call.integer("want_moments")) return;
     const bool is_linear = call.real("slope") == 1 && call.real("ceiling") == INFINITY;

@@ -100,6 +100,8 @@ struct Blocks<Stage, std::void_t<decltype(Stage::kResident)>> {
   static constexpr int kSize = kThreads / 2, kResident = Stage::kResident;
 };
 
+// A stage that hints has few rows in flight. Its blocks each take one run of rows, so that they
+// also find what belongs to a sample in L1.
 template <class Stage, class = void>
 constexpr bool kHints = false;
 template <class Stage>
@@ -115,15 +117,18 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
   Lanes<A, V> sums[Stage::kSums + 1] = {};
   if (channel < channels) {
     const auto constants = stage.template prepare<V>(channel);
-    for (int64_t first = blockIdx.y * block_rows + threadIdx.y; first < rows;
-         first += gridDim.y * block_rows) {
+    const int64_t run =
+        kHints<Stage> ? ceil_div(rows, gridDim.y * block_rows) * block_rows : block_rows;
+    const int64_t stride = kHints<Stage> ? block_rows : gridDim.y * block_rows;
+    if constexpr (kHints<Stage>) rows = min(rows, (blockIdx.y + 1) * run);
+    for (int64_t first = blockIdx.y * run + threadIdx.y; first < rows; first += stride) {
       decltype(stage.template read<V>(0, 0)) operands[Stage::kRows];
       KF_LANES (i, Stage::kRows) {
         operands[i] = stage.template read<V>(min(first + i * blockDim.y, rows - 1), channel);
       }
       if constexpr (kHints<Stage>) {
         KF_LANES (i, Stage::kRows) {
-          const int64_t later = first + gridDim.y * block_rows + i * blockDim.y;
+          const int64_t later = first + stride + i * blockDim.y;
           if (later < rows) stage.hint(later, channel);
         }
       }

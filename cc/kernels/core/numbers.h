@@ -111,17 +111,26 @@ KF_INLINE float reciprocal(float x) { return 1 / x; }
 
 #endif
 
-// Clamps x, and keeps NaN.
+// Both keep NaN.
 template <class A>
-KF_INLINE A clamp(A x, A low, A high) {
+KF_INLINE A at_least(A x, A low) {
 #if __CUDA_ARCH__ >= 800
   if constexpr (std::is_same_v<A, float>) {
     asm("max.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(low));
+    return x;
+  }
+#endif
+  return x < low ? low : x;
+}
+template <class A>
+KF_INLINE A clamp(A x, A low, A high) {
+  x = at_least(x, low);
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<A, float>) {
     asm("min.NaN.f32 %0, %0, %1;" : "+f"(x) : "f"(high));
     return x;
   }
 #endif
-  x = x < low ? low : x;
   return x > high ? high : x;
 }
 

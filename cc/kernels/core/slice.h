@@ -8,6 +8,9 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
+// The pixels of one sample.
+inline int64_t pixels_of(const Shape& shape) { return shape.count(1, shape.rank() - 1); }
+
 template <class T>
 struct Slice {
   // An output that updates the input NAME has its slice at the same place.

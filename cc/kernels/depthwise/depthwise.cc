@@ -12,7 +12,8 @@ struct ConvolveStrip : DepthwiseInput<T> {
   using Input = DepthwiseInput<T>;
   using Input::h, Input::w, Input::x, Input::channels;
   // Seven divides the usual image widths. Both numbers are the most that spill no register.
-  static constexpr int kCells = K == 3 && S == 2 ? 4 : 7, kResident = K == 3 ? 4 : 2;
+  static constexpr int kCells = (K == 3 && S == 2) || (K == 7 && S == 1) ? 4 : 7,
+                       kResident = K == 3 ? 4 : 2;
   static constexpr int kSums = 2, kRows = 1;
   // The input pixels across a strip, and how many output rows an input row can reach.
   static constexpr int kSpan = (kCells - 1) * S + K, kOpen = ceil_div(K, S);
@@ -157,8 +158,8 @@ struct Depthwise {
     const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
     device.for_each(channels,
                     SampleOutput<T, K>{DepthwiseInput<T>(call), sample, shape.rows() > 0});
-    const auto partials =
-        for_strips<T, K == 7 ? 1 : 2>(call, device, ConvolveStrip<T, K, S>(call, measure));
+    const auto partials = for_strips < T,
+               K == 7 && S == 2 ? 1 : 2 > (call, device, ConvolveStrip<T, K, S>(call, measure));
     if (!call.has("norm")) return;
     device.finish<2>(partials,
                      FinishStatistics<T>{measure, NormWriter<Wide<T>>(call), shape.rows()});

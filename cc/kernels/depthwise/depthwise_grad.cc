@@ -69,35 +69,38 @@ struct UnwindStrip : DepthwiseInput<T> {
     KF_UNROLL
     for (int p = 0; p < S; ++p) inputs[first * S + p - h.before].read(x, next[p]);
     Lanes<A, V> recent[kOpen][kSpan] = {}, gate = {}, of_mean = {};
-    if (factor) {
+    if (K < 7 && factor) {
       gate = load<V>(factor + strip.image * channels + channel);
       of_mean = load<V>(shift + strip.image * channels + channel);
       KF_LANES (i, V) of_mean[i] *= pixel_share;
     }
     KF_UNROLL_BY(1)
     for (int t = first; t < strip.bottom; ++t) {
-      Lanes<A, V> upstream[kSpan];
-      KF_UNROLL
-      for (int j = 0; j < kSpan; ++j) upstream[j] = unpack(grads[j]);
-      if (factor) {
-        auto z = normalize(ys, constants.terms.affine);
-        const auto slopes = later.evaluate(z);
+      // `upstream` gives the gradient of norm(y) for a pixel.
+      auto take_outputs = [&](const auto& upstream) {
         KF_UNROLL
         for (int j = 0; j < kSpan; ++j) {
-          KF_LANES (i, V) {
-            const A slope = slopes[j * V + i], g = std::fma(upstream[j][i], gate[i], of_mean[i]);
-            upstream[j][i] = slope != 0 ? g * slope : 0;
-          }
+          KF_UNROLL
+          for (int d = kOpen - 1; d > 0; --d) recent[d][j] = recent[d - 1][j];
+          const auto g =
+              gradient.template operator()<true>(constants.terms, unpack(ys[j]), upstream(j));
+          const bool exists = outputs[t].has(j);
+          KF_LANES (i, V) recent[0][j][i] = exists ? g[i] : 0;
         }
-      }
-      KF_UNROLL
-      for (int j = 0; j < kSpan; ++j) {
-        KF_UNROLL
-        for (int d = kOpen - 1; d > 0; --d) recent[d][j] = recent[d - 1][j];
-        const auto g =
-            gradient.template operator()<true>(constants.terms, unpack(ys[j]), upstream[j]);
-        const bool exists = outputs[t].has(j);
-        KF_LANES (i, V) recent[0][j][i] = exists ? g[i] : 0;
+      };
+      if (K < 7 && factor) {
+        auto z = normalize(ys, constants.terms.affine);
+        const auto slopes = later.evaluate(z);
+        take_outputs([&](int j) {
+          auto g = unpack(grads[j]);
+          KF_LANES (i, V) {
+            const A slope = slopes[j * V + i];
+            g[i] = slope != 0 ? std::fma(g[i], gate[i], of_mean[i]) * slope : 0;
+          }
+          return g;
+        });
+      } else {
+        take_outputs([&](int j) { return unpack(grads[j]); });
       }
       read_outputs(t + 1);
       KF_UNROLL
@@ -208,6 +211,7 @@ struct DepthwiseGrad {
                 call.has("y") <= call.has("norm"),
             "`y` comes with the sums or with `factor`, and needs `norm`");
     require(call.has("factor") == call.has("shift"), "`factor` and `shift` come together");
+    require(!call.has("factor") || call.integer("size_h") < 7, "A 7x7 window takes no `factor`");
     for (const char* name : {"factor", "shift"}) call.expect(name, {shape[0], shape[3]});
     call.expect("grad", shape);
     call.expect("y", shape);

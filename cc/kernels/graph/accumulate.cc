@@ -130,6 +130,7 @@ struct Accumulate {
     require(given.compatible(shape), "The gradient must have shape ", shape, ". Received: ", given);
     require(!call.has("weight") || !call.integer("activation"),
             "A product's epilogue takes only a rectifier");
+    require(!call.integer("mixes"), "A slice cannot mix its rows");
     expect_slice(call, "into", shape);
     expect_norm(call, "earlier", shape.back());
     call.produce("total", call.has("into") ? call.shape("into") : shape);

@@ -69,7 +69,8 @@ struct ActivateStage {
     z = weighting(row, channel, operands.kept, z);
     if (x2.data) {
       const auto other = unpack(operands.x2);
-      KF_LANES (i, V) z[i] = last(z[i] + other[i]);
+      KF_LANES (i, V) z[i] += other[i];
+      z = last.forward(z);
     }
     return z;
   }

@@ -36,6 +36,7 @@ class Cells {
     bool inside = true;
     KF_UNROLL
     for (int i = 0; i < 3; ++i) {
+      if (lengths_[i].divisor == 1 && sizes_[i].divisor == 1) continue;
       const int at = split(pixel, lengths_[i]), cell = sizes_[i].quotient(at);
       inside &= cell < counts_[i].divisor;
       place.cell += cell * cell_stride;

@@ -237,7 +237,7 @@ struct GatherStage : Terms<T> {
     g = this->template weighted<V>(row, channel, operands, g);
     g = gradient(terms, x, this->gated(row, channel, terms.affine, x, g));
     if (adds_last) g = this->template plus_grad2<V>(g, operands);
-    if (earlier.slope != 1 || earlier.ceiling != INFINITY) g = earlier.backward(x, g);
+    g = earlier.backward(x, g);
     KF_LANES (i, V) sums[0][i] += g[i];
     store(grad_x + row * gradient.channels + channel, g);
   }

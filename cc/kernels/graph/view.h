@@ -13,9 +13,6 @@ inline const Shape& expect_few_rows(const Shape& shape) {
   return shape;
 }
 
-// The pixels of one sample.
-inline int64_t pixels_of(const Shape& shape) { return shape.count(1, shape.rank() - 1); }
-
 template <class T>
 struct View {
   using A = Wide<T>;

@@ -33,9 +33,9 @@ class TileFinisher {
   static constexpr int V = kLanes<T>, kGroups = kWidth / (4 * V), kSums = Epilogue::kSums;
   using Operands = decltype(std::declval<Epilogue>().template read<V>(0, 0));
   static constexpr int kSpare = kRegisters - kWidth - Pipeline::kHeldRegisters - 40 - 16 * kSums -
-                                24 * kHasPrologue<Epilogue>;
+                                36 * kHasPrologue<Epilogue>;
   static constexpr int kTilesAhead =
-      std::clamp<int>(kSpare / int(kGroups * sizeof(Operands)), 0, 2);
+      std::clamp<int>(kSpare / int(kGroups * sizeof(Operands)), 0, Pipeline::kWarpgroups);
 
   struct Constants {
     Lanes<float, V> scale, bias;
@@ -44,47 +44,47 @@ class TileFinisher {
   struct alignas(16) Column : Constants {};
 
  public:
-  KF_INLINE TileFinisher(const Product<T>& product, const Epilogue& epilogue, const Share& share)
-      : product_(product), epilogue_(epilogue), share_(share) {
+  KF_INLINE TileFinisher(const Product<T>& product, const Epilogue& epilogue, int left)
+      : product_(product), epilogue_(epilogue), left_(left) {
+    epilogue_.channels = product.factors.columns;
     // L1 answers in order, so even a hit would wait for the operands that are on their way.
     if constexpr (Pipeline::kSharesConstants) {
       if (thread() < 4 * kGroups) columns()[thread()] = {constants(column(thread() / 4))};
       Pipeline::sync();
     }
-    if constexpr (kTilesAhead == 2) read(share.top, ahead_);
+    if constexpr (kTilesAhead == 2) read(blockIdx.y * kTileRows, ahead_);
   }
 
   KF_INLINE void start(int top) {
     if constexpr (kTilesAhead == 1) read(top, ahead_);
     KF_LANES (i, kTilesAhead ? 0 : (kGroups + 3) / 4) {
-      const int group = 4 * i + threadIdx.x % 4, first = share_.left + group * 4 * V;
+      const int group = 4 * i + threadIdx.x % 4, first = left_ + group * 4 * V;
       if (group >= kGroups || first >= product_.factors.columns) continue;
-      const auto [offset, channel] = product_.place(first);
-      KF_LANES (r, 4) epilogue_.hint(existing_row(top, r) + offset, channel);
+      KF_LANES (r, 4) epilogue_.hint(existing_row(top, r), first);
     }
   }
 
   KF_INLINE void finish(const float (&acc)[2][kWidth / 2], int top) {
     auto operands = ahead_;
     if constexpr (kTilesAhead == 2) {
-      if (top < product_.factors.rows - share_.stride) read(top + share_.stride, ahead_);
+      const int stride = gridDim.y * kTileRows;
+      if (top < product_.factors.rows - stride) read(top + stride, ahead_);
     }
     KF_LANES (group, kGroups) {
       Lanes<float, V> sums[kSums + 1] = {};
       if constexpr (kTilesAhead == 0) operands[group] = read(top, group);
       if (const int at = column(group); at < product_.factors.columns) {
-        const auto [offset, channel] = product_.place(at);
         const Constants c =
             Pipeline::kSharesConstants ? columns()[4 * group + threadIdx.x % 4] : constants(at);
+        Lanes<float, V> values[4];
+        KF_LANES (n, 4 * V) {
+          const int r = n / V, i = n % V;
+          const float product = acc[r / 2][group * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
+          values[r][i] = fmaf(product, c.scale[i], c.bias[i]);
+        }
         KF_LANES (r, 4) {
-          Lanes<float, V> values;
-          KF_LANES (i, V) {
-            const float product = acc[r / 2][group * 2 * V + i / 2 * 4 + r % 2 * 2 + i % 2];
-            values[i] = fmaf(product, c.scale[i], c.bias[i]);
-          }
           if (row(top, r) >= product_.factors.rows) continue;
-          epilogue_.template apply<V>(existing_row(top, r) + offset, channel, c.own,
-                                      operands[group][r], values, sums);
+          epilogue_.template apply<V>(row(top, r), at, c.own, operands[group][r], values[r], sums);
         }
       }
       KF_LANES (s, kSums) totals_[s][group] += sum_over_rows(sums[s]);
@@ -103,9 +103,9 @@ class TileFinisher {
       if (lane / 4 * V % 8 == 0) shared[i / 32][s][column] = totals_[s][group];
     }
     Pipeline::sync();
-    if (i >= kWidth || share_.left + i >= product_.factors.columns) return;
-    const auto [offset, channel] = product_.place(share_.left + i);
-    const int part = share_.top / kTileRows * product_.factors.together + offset;
+    if (i >= kWidth || left_ + i >= product_.factors.columns) return;
+    const auto [offset, channel] = product_.place(left_ + i);
+    const int part = blockIdx.y * product_.factors.together + offset;
     KF_LANES (s, kSums) {
       partials[(part * kSums + s) * product_.channels.divisor + channel] =
           shared[0][s][i] + shared[1][s][i] + shared[2][s][i] + shared[3][s][i];
@@ -117,11 +117,10 @@ class TileFinisher {
   KF_INLINE static int row(int top, int r) {
     return top + r / 2 * 64 + thread() / 32 * 16 + r % 2 * 8 + threadIdx.x % 32 / 4;
   }
-  // The first of the tensor's rows that make up that one, or the last one.
   KF_INLINE int existing_row(int top, int r) const {
-    return min(row(top, r), int(product_.factors.rows) - 1) * product_.factors.together;
+    return min(row(top, r), int(product_.factors.rows) - 1);
   }
-  KF_INLINE int column(int group) const { return share_.left + (4 * group + threadIdx.x % 4) * V; }
+  KF_INLINE int column(int group) const { return left_ + (4 * group + threadIdx.x % 4) * V; }
 
   KF_INLINE static Column* columns() {
     __shared__ Column shared[Pipeline::kWarpgroups][4 * kGroups];
@@ -130,14 +129,16 @@ class TileFinisher {
 
   KF_INLINE Constants constants(int at) const {
     at = min(at, product_.factors.columns - V);
+    Epilogue narrow = epilogue_;  // whose tables are as wide as one row
+    narrow.channels = product_.channels.divisor;
     return {load<V>(product_.scale + at), load<V>(product_.bias + at),
-            epilogue_.template prepare<V>(product_.place(at).channel)};
+            narrow.template prepare<V>(product_.place(at).channel)};
   }
 
   KF_INLINE Lanes<Operands, 4> read(int top, int group) const {
-    const auto [offset, channel] = product_.place(min(column(group), product_.factors.columns - V));
+    const int at = min(column(group), product_.factors.columns - V);
     Lanes<Operands, 4> found;
-    KF_LANES (r, 4) found[r] = epilogue_.template read<V>(existing_row(top, r) + offset, channel);
+    KF_LANES (r, 4) found[r] = epilogue_.template read<V>(existing_row(top, r), at);
     return found;
   }
   KF_INLINE void read(int top, Lanes<Lanes<Operands, 4>, kGroups>& to) const {
@@ -145,8 +146,8 @@ class TileFinisher {
   }
 
   const Product<T> product_;
-  const Epilogue epilogue_;
-  const Share share_;
+  Epilogue epilogue_;
+  const int left_;
   Lanes<Lanes<Operands, 4>, kGroups> ahead_ = {};
   float totals_[kSums + 1][kGroups] = {};
 };

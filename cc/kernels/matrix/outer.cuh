@@ -364,15 +364,10 @@ void launch_outer(Device& device, const Problem& outer, const OuterParts& parts,
 // Returns how many neighbouring rows fit in one tile, within a sample.
 template <class T>
 int rows_together(const Call& call, const Outer<T>& outer) {
-  const Shape& shape = call.shape("x");
-  const int64_t pixels = shape.rank() > 1 ? shape.count(1, shape.rank() - 1) : 1;
+  const int64_t pixels = pixels_of(call.shape("x"));
   const int widest = std::max(outer.left_width, outer.right_width);
-  int count = outer.right_pitch == outer.right_width ? kMostTogether : 1;
-  while (count > 1 && (count * widest > (call.integer("mixes") == 2   ? 0
-                                         : call.integer("mixes") == 4 ? 64
-                                                                      : 128) ||
-                       pixels % count))
-    count /= 2;
+  int count = outer.right_pitch == outer.right_width && widest <= 32 ? kMostTogether : 1;
+  while (count > 1 && (count * widest > 128 || pixels % count)) count /= 2;
   return count;
 }
 

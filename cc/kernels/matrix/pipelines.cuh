@@ -14,28 +14,23 @@ inline namespace on_cuda {
 
 constexpr int kTileRows = 128;
 
-// The tiles that a warpgroup takes: those of one column, from row `top` on.
-struct Share {
-  int left, top, stride;
-};
-
 // A slot of shared memory holds one step's inputs, and then its weights. The 16-byte pieces of a
 // row are permuted, so that ldmatrix meets no bank conflict.
 KF_INLINE char* piece_at(char* tile, int row, int piece) {
   return tile + row * 128 + (piece ^ (row & 7)) * 16;
 }
 
-// Applies the epilogue's prologue, if it has one, to this thread's pieces of kRows rows.
-template <class T, int kRows, class Epilogue>
+// Applies the epilogue's prologue, if it has one, to this thread's pieces of the inputs.
+template <class T, class Epilogue>
 KF_INLINE void rewrite_inputs(char* inputs, const Epilogue& epilogue, int top, int step) {
   if constexpr (kHasPrologue<Epilogue>) {
     const auto& prologue = epilogue.prologue;
-    const int piece = threadIdx.x % 8, row = threadIdx.x % kMatrixThreads / 8;
+    const int piece = threadIdx.x % 8, row = threadIdx.x / 8;
     const int own = step - prologue.first_step, lap = ceil_div(prologue.width, kStep<T>);
     if (own < 0) return;
     const int column = (own < lap ? own : own - lap) * kStep<T> + piece * kLanes<T>;
-    prologue.template rewrite<kRows / 16, 16>(piece_at(inputs, row, piece), 16 * 128,
-                                              prologue.prepare(column), top + row);
+    prologue.template rewrite<kTileRows / 16, 16>(piece_at(inputs, row, piece), 16 * 128,
+                                                  prologue.prepare(column), top + row);
   }
 }
 
@@ -44,16 +39,12 @@ struct Slot {
   static constexpr int kWidth = kTileWidth, kSlotBytes = (kTileRows + kWidth) * 128;
   static constexpr int kWarpgroups = 1;
   KF_INLINE static void sync() { __syncthreads(); }
-  KF_INLINE static Share share() {
-    return {int(blockIdx.x * kWidth), int(blockIdx.y * kTileRows), int(gridDim.y * kTileRows)};
-  }
+  KF_INLINE static int left() { return blockIdx.x * kWidth; }
 };
 
 // The next piece of the operands to copy.
 template <class T>
 struct Cursor {
-  KF_INLINE Cursor(const Product<T>& product, int rows) : product(product), rows(rows) {}
-
   KF_INLINE bool more() const { return row < product.factors.rows; }
   KF_INLINE bool in_first() const { return step < product.factors.first.steps(); }
   // A split second factor is walked twice.
@@ -64,12 +55,11 @@ struct Cursor {
   KF_INLINE void advance() {
     if (++step < product.steps) return;
     step = 0;
-    row += gridDim.y * rows;
+    row += gridDim.y * kTileRows;
   }
 
   const Product<T> product;
-  const int rows;  // of a slot
-  int64_t row = blockIdx.y * rows;
+  int64_t row = blockIdx.y * kTileRows;
   int step = 0;
 };
 
@@ -89,11 +79,11 @@ class MmaPipeline : public Slot<T, kWidth> {
   };
 
   KF_INLINE MmaPipeline(const Product<T>& product, const Maps&, int slots)
-      : ring_(Source{{product, kTileRows}}, slots) {}
+      : ring_(Source{{product}}, slots) {}
 
   template <class Epilogue>
   KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int top, int index) {
-    ring_.step([&](int slot) { rewrite_inputs<T, kTileRows>(memory(slot), epilogue, top, index); },
+    ring_.step([&](int slot) { rewrite_inputs<T>(memory(slot), epilogue, top, index); },
                [&](int slot) { multiply(acc, memory(slot), memory(slot) + kTileRows * 128); });
   }
 
@@ -183,7 +173,7 @@ class HopperPipeline : public Slot<T, kWidth> {
   };
 
   KF_INLINE HopperPipeline(const Product<T>& product, const Maps& maps, int)
-      : cursor_{product, kTileRows}, maps_(maps) {
+      : cursor_{product}, maps_(maps) {
     __shared__ uint64_t arrived[kSlots];
     init_barriers<kSlots>(arrived_ = arrived);
     KF_LANES (slot, kSlots) fill(slot);
@@ -193,7 +183,7 @@ class HopperPipeline : public Slot<T, kWidth> {
   KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int top, int index) {
     Barrier::wait(arrived_ + slot_, phase_);
     if constexpr (kHasPrologue<Epilogue>) {
-      rewrite_inputs<T, kTileRows>(inputs(slot_), epilogue, top, index);
+      rewrite_inputs<T>(inputs(slot_), epilogue, top, index);
       publish_to_wgmma();
     }
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(acc, inputs(slot_), weights(slot_));

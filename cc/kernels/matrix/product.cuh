@@ -3,6 +3,7 @@
 
 #include "kernels/matrix/finisher.cuh"
 #include "kernels/matrix/paired.cuh"
+#include "kernels/norm/measure.h"
 
 namespace kf {
 inline namespace on_cuda {
@@ -29,17 +30,17 @@ KF_INLINE void multiply_tiles(Pipeline& pipeline, const Product<T>& product,
                               const Epilogue& epilogue, float* partials) {
   constexpr int kWidth = Pipeline::kWidth;
   constexpr bool kRescales = Epilogue::kRescales && !kHasPrologue<Epilogue>;
-  const Share share = pipeline.share();
-  TileFinisher<T, Pipeline, Epilogue, kRegisters> finisher(product, epilogue, share);
-  // A tile that is stacked under the last rows must still take its turn.
-  const int64_t end = product.factors.rows + share.top % (share.stride / gridDim.y);
-  for (int64_t top = share.top; top < end; top += share.stride) {
+  const int left = pipeline.left(), stride = gridDim.y * kTileRows;
+  TileFinisher<T, Pipeline, Epilogue, kRegisters> finisher(product, epilogue, left);
+  for (int64_t top = blockIdx.y * kTileRows; top < product.factors.rows; top += stride) {
     float acc[2][kWidth / 2] = {};
+    // Without this the compiler moves the zeros among the products, which then run one by one.
+    if constexpr (kHasPrologue<Epilogue>) Pipeline::settle(acc);
     finisher.start(top);
     for (int step = 0; step < product.steps; ++step) {
       if (kRescales && product.ratio && step == product.factors.first.steps()) {
         Pipeline::settle(acc);
-        const float* ratio = product.ratio + share.left + threadIdx.x % 4 * 2;
+        const float* ratio = product.ratio + left + threadIdx.x % 4 * 2;
         KF_LANES (n, kWidth / 8) {
           const auto pair = load<2>(ratio + 8 * n);
           KF_LANES (i, 8) acc[i / 4][4 * n + i % 4] *= pair[i % 2];
@@ -67,39 +68,42 @@ __global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Pipeline, 
   }
 }
 
-// The warpgroup that only copies gives its registers to the other two.
-template <class T, class Pipeline, class Epilogue>
+template <class T, class Epilogue, class Pipeline = PairedPipeline<T>>
 __global__ void __launch_bounds__(Pipeline::kConsumers + kMatrixThreads, 1)
-    paired_kernel(const __grid_constant__ typename Pipeline::Layout layout, Product<T> product,
+    paired_kernel(const __grid_constant__ typename Pipeline::Maps maps, Product<T> product,
                   Epilogue epilogue, float* partials) {
   if constexpr (kCompiles<Pipeline>) {
-    Pipeline pipeline(product, layout);
+    Pipeline pipeline(product.steps);
     await_previous_kernel();
     if (threadIdx.x < Pipeline::kConsumers) {
       cutlass::arch::warpgroup_reg_alloc<240>();
       multiply_tiles<240>(pipeline, product, epilogue, partials);
     } else {
       cutlass::arch::warpgroup_reg_dealloc<24>();
-      if (threadIdx.x == Pipeline::kConsumers) pipeline.produce(product);
+      if (threadIdx.x == Pipeline::kConsumers) pipeline.produce(product, maps);
     }
   } else {
     __trap();
   }
 }
 
-template <class Pipeline, class T, class Epilogue>
+// Pairs gain where the epilogue reads a tensor of its own, and whole rows of it.
+template <class T, class Epilogue>
+constexpr bool kPairs = sizeof(T) == 2 && !std::is_base_of_v<Measure<T>, Epilogue> &&
+                        !kHasPrologue<Epilogue> && !kReadsMuch<Epilogue>;
+
+template <class T, class Epilogue>
 void launch_paired(Device& device, const Product<T>& product, const Epilogue& epilogue,
-                   Partials<float>& partials, bool stacked) {
-  const typename Pipeline::Layout layout(product, stacked);
-  const int across = ceil_div(product.factors.columns, layout.columns);
-  const int down = std::min<int64_t>({ceil_div(product.factors.rows, layout.rows),
-                                      std::max(1, current_limits().multiprocessors / across),
-                                      partials.parts >> stacked});
-  partials.parts = down << stacked;
-  device.launch(paired_kernel<T, Pipeline, Epilogue>, dim3(across, down),
+                   Partials<float>& partials) {
+  using Pipeline = PairedPipeline<T>;
+  const int across = ceil_div(product.factors.columns, 128);
+  const int filling = std::max(1, current_limits().multiprocessors / across);
+  partials.parts =
+      std::min<int64_t>({ceil_div(product.factors.rows, kTileRows), filling, partials.parts});
+  device.launch(paired_kernel<T, Epilogue>, dim3(across, partials.parts),
                 Pipeline::kConsumers + kMatrixThreads,
-                Pipeline::kSlots * layout.slot_bytes() + kSharedSlack, layout, product, epilogue,
-                partials.data);
+                Pipeline::kSlots * Pipeline::kSlotBytes + kSharedSlack,
+                typename Pipeline::Maps(product), product, epilogue, partials.data);
 }
 
 // Blocks that read the same rows are neighbours, so that L2 serves all but the first of them.
@@ -123,7 +127,7 @@ template <class T, class Epilogue>
 Partials<float> multiply_packed(const Call& call, Device& device, const Product<T>& product,
                                 const Epilogue& epilogue) {
   const Factors<T>& f = product.factors;
-  auto partials = device.take_partials<float>(f.rows + 8, f.columns, Epilogue::kSums);
+  auto partials = device.take_partials<float>(f.rows, f.columns, Epilogue::kSums);
   if (device.planning() || f.rows == 0) return {partials.data, 0, product.channels.divisor};
   // Narrow tiles keep more blocks resident, which wins until the products outweigh the epilogue.
   const bool deep = f.columns > 64 && product.steps >= (f.columns >= 1024 ? 12 : 16);
@@ -134,10 +138,13 @@ Partials<float> multiply_packed(const Call& call, Device& device, const Product<
   const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole || rewrites;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
   const Generation generation = generation_for(call);
-  if (const int t = call.integer("tile"); t % 64 && generation == Generation::kHopper) {
-    t > 128
-        ? launch_paired<PairedPipeline<T, kWidest>>(device, product, epilogue, partials, t % 64 > 1)
-        : launch_paired<PairedPipeline<T, 64>>(device, product, epilogue, partials, t % 64 > 1);
+  // A pair needs a shallow product, and a few turns to fill its ring.
+  const bool long_enough =
+      f.rows * f.columns >= int64_t{4} * 128 * 128 * current_limits().multiprocessors;
+  const bool pairs = f.columns % 128 == 0 && product.steps <= 4 && long_enough && !product.ratio &&
+                     !call.integer("tile");
+  if (kPairs<T, Epilogue> && pairs && generation == Generation::kHopper) {
+    if constexpr (kPairs<T, Epilogue>) launch_paired(device, product, epilogue, partials);
   } else if (generation == Generation::kHopper) {
     wide ? launch_product<HopperPipeline<T, kWidest>>(device, product, epilogue, partials)
          : launch_product<HopperPipeline<T, 64>>(device, product, epilogue, partials);

@@ -17,6 +17,12 @@ struct Prologue {
 
   // A thread's vector of channels. Past the last channel its table gives zeros.
   struct Constants {
+    KF_INLINE Lanes<float, V> normalized(const Packed<T, V>& stored) const {
+      auto z = unpack(stored);
+      KF_LANES (i, V) z[i] = affine(z[i], i);
+      return z;
+    }
+
     Affine<float, V> affine;
     int channel;
   };
@@ -27,7 +33,7 @@ struct Prologue {
         channels(width_of_x(call)),
         width(channels.divisor),
         last_row(std::max<int64_t>(call.shape("x").rows() - 1, 0)),
-        pixels(last_row / std::max<int64_t>(call.shape("x")[0], 1) + 1),
+        pixels(std::max<int64_t>(pixels_of(call.shape("x")), 1)),
         activation(call, "x_") {}
 
   static Kernel added_to(Kernel kernel) {
@@ -66,37 +72,56 @@ struct Prologue {
     return {Affine<float, V>::of(norm, channels.divisor, channel), channel};
   }
 
-  template <bool kOnlyClamps = false>
+  KF_INLINE Lanes<float, V> gate(const Constants& constants, int row) const {
+    const int64_t sample = pixels.quotient(row < last_row ? row : last_row);
+    return load<V>(factor + sample * channels.divisor + constants.channel);
+  }
+
   KF_INLINE Packed<T, V> operator()(const Constants& constants, const Packed<T, V>& stored,
                                     int row) const {
-    auto z = unpack(stored);
-    KF_LANES (i, V) z[i] = constants.affine(z[i], i);
-    if constexpr (kOnlyClamps) {
-      KF_LANES (i, V) z[i] = clamp(z[i], 0.f, activation.rectifier.ceiling);
-      return pack<T>(z);
-    }
-    z = activation.forward(z);
+    auto z = activation.forward(constants.normalized(stored));
     if (factor) {
-      const int64_t sample = pixels.quotient(row < last_row ? row : last_row);
-      const auto gate = load<V>(factor + sample * channels.divisor + constants.channel);
-      KF_LANES (i, V) z[i] *= gate[i];
+      const auto by = gate(constants, row);
+      KF_LANES (i, V) z[i] *= by[i];
     }
     return pack<T>(z);
   }
 
   // Rewrites kCount vectors in place. They lie `stride` bytes apart, in every kRowStep-th row.
+  // Few warps are resident, so the common cases have loops without a branch.
   template <int kCount, int kRowStep>
   KF_INLINE void rewrite(void* first, int stride, const Constants& constants, int row) const {
-    auto each = [&](auto only_clamps) {
+    auto vector = [&](int n) -> Packed<T, V>& {
+      return *reinterpret_cast<Packed<T, V>*>(static_cast<char*>(first) + n * stride);
+    };
+    auto each = [&](const auto& finish) {
       KF_UNROLL
       for (int n = 0; n < kCount; ++n) {
-        auto& vector = *reinterpret_cast<Packed<T, V>*>(static_cast<char*>(first) + n * stride);
-        const Packed<T, V> stored = vector;
-        vector = operator()<decltype(only_clamps)::value>(constants, stored, row + n * kRowStep);
+        const Packed<T, V> stored = vector(n);
+        vector(n) = finish(constants.normalized(stored), n);
       }
     };
-    const bool is_relu = activation.kind == activation.kRectifier && !activation.rectifier.slope;
-    is_relu && !factor ? each(std::true_type{}) : each(std::false_type{});
+    const bool is_silu = activation.kind == activation.kSilu;
+    if (activation.kind == activation.kRectifier && activation.rectifier.slope == 0 && !factor) {
+      each([&](const auto& z, int) { return rectify(pack<T>(z), activation.rectifier.ceiling); });
+    } else if (is_silu && (!factor || pixels.divisor >= kCount * kRowStep)) {
+      // Then the rows belong to two samples at most.
+      const int next = (pixels.quotient(row) + 1) * pixels.divisor;
+      Lanes<float, V> gates[2];
+      KF_LANES (i, V) gates[0][i] = gates[1][i] = 1;
+      if (factor) gates[0] = gate(constants, row), gates[1] = gate(constants, next);
+      each([&](auto z, int n) {
+        const bool is_later = row + n * kRowStep >= next;
+        KF_LANES (i, V) z[i] *= sigmoid(z[i]) * (is_later ? gates[1][i] : gates[0][i]);
+        return pack<T>(z);
+      });
+    } else {
+      KF_UNROLL_BY(2)
+      for (int n = 0; n < kCount; ++n) {
+        const Packed<T, V> stored = vector(n);
+        vector(n) = (*this)(constants, stored, row + n * kRowStep);
+      }
+    }
   }
 
 #ifndef __CUDACC__

@@ -175,14 +175,11 @@ int rows_together(const Call& call, const Factors<T>& f) {
     const Factors<T> wide = f.widened(count);
     return ceil_div(wide.columns, 64) * (wide.steps() + 3.0) / count;
   };
-  const Shape& shape = call.inputs[0].shape;
-  const int64_t pixels = shape.rank() > 1 ? shape.count(1, shape.rank() - 1) : 1;
+  const int64_t pixels = pixels_of(call.inputs[0].shape);
+  const bool may = call.integer("mixes") && f.first.pitch == f.first.width;
   int best = 1;
   for (int count : {2, 4}) {
-    const bool may = call.integer("mixes") && f.first.pitch == f.first.width && pixels % count == 0;
-    if (may && (call.integer("mixes") > 1 ? count == call.integer("mixes")
-                                          : cost(count) < 0.85 * cost(best)))
-      best = count;
+    if (may && pixels % count == 0 && cost(count) < 0.85 * cost(best)) best = count;
   }
   return best;
 }
@@ -197,8 +194,7 @@ Product<T> pack_weights(const Call& call, Device& device, const Factors<T>& fact
   product.weights = device.take<T>(int64_t{columns} * product.steps * kStep<T>);
   product.scale = device.take<float>(columns);
   product.bias = device.take<float>(columns);
-  if (!factors.backward && factors.second.width > 0)
-    product.ratio = device.take<float>(columns + 128);
+  if (!factors.backward && factors.second.width > 0) product.ratio = device.take<float>(columns);
   PackColumn<T> pack = {factors, product, std::nullopt};
   if constexpr (kHasPrologue<Epilogue>) pack.prologue = epilogue.prologue;
   device.for_columns(columns, pack);

@@ -75,7 +75,18 @@ struct NormWriter {
   A epsilon = 1;
 };
 
-// The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on.
+// 1 where z is positive, and otherwise 0.
+template <class A>
+KF_INLINE A step(A z) {
+#ifdef __CUDACC__
+  if constexpr (std::is_same_v<A, float>) return __saturatef(z * INFINITY);
+#endif
+  return z > 0;
+}
+
+// The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on. A GPU
+// compares and selects at half the rate that it multiplies, so the first two have ways of their
+// own.
 template <class A>
 struct Rectifier {
   using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
@@ -86,7 +97,9 @@ struct Rectifier {
         floor(slope == 0 ? 0 : -INFINITY),
         ceiling(call.real(prefix + "ceiling")),
         cutoff(std::isinf(ceiling) ? NAN : ceiling),
-        keeps(slope == 0 ? 0 : ~Bits{}) {}
+        keeps(slope == 0 ? 0 : ~Bits{}),
+        is_identity(slope == 1 && ceiling == INFINITY),
+        is_relu(slope == 0 && ceiling == INFINITY) {}
 
   KF_INLINE bool passes(A z) const { return (z > 0) & !(z >= cutoff); }
   KF_INLINE A operator()(A z) const {
@@ -101,19 +114,67 @@ struct Rectifier {
 
   template <int V>
   KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
-    KF_LANES (i, V) z[i] = (*this)(z[i]);
+    if (is_relu) {
+      KF_LANES (i, V) z[i] = at_least<A>(z[i], 0);
+    } else if (!is_identity) {
+      KF_LANES (i, V) z[i] = (*this)(z[i]);
+    }
     return z;
   }
   template <int V>
   KF_INLINE Lanes<A, V> backward(const Lanes<A, V>& z, Lanes<A, V> g) const {
-    KF_LANES (i, V) g[i] = gate(passes(z[i]), g[i]);
+    if (is_relu) {
+      KF_LANES (i, V) g[i] = z[i] > 0 ? g[i] : 0;
+    } else if (!is_identity) {
+      KF_LANES (i, V) g[i] = gate(passes(z[i]), g[i]);
+    }
+    return g;
+  }
+
+  // Bit i says whether lane i passes.
+  template <int V>
+  KF_INLINE unsigned passing(const Lanes<float, V>& z) const {
+    float bits = 0x1p23f;  // whose last bits count in ones
+    if (is_relu) {
+      KF_UNROLL
+      for (int i = 0; i < V; ++i) bits = std::fma(step(z[i]), float(1 << i), bits);
+    } else {
+      KF_UNROLL
+      for (int i = 0; i < V; ++i) bits += passes(z[i]) ? 1 << i : 0;
+    }
+    return bit_cast<uint32_t>(bits) & 0xff;
+  }
+  template <int V>
+  KF_INLINE Lanes<A, V> backward(unsigned passing, Lanes<A, V> g) const {
+    if (is_relu) {
+      KF_LANES (i, V) g[i] = passing & 1 << i ? g[i] : 0;
+    } else if (!is_identity) {
+      KF_LANES (i, V) g[i] = gate(passing & 1 << i, g[i]);
+    }
     return g;
   }
 
   A slope, floor, ceiling;
   A cutoff;  // the ceiling, or NaN for none, so that an infinite input passes
   Bits keeps;
+  bool is_identity, is_relu;
 };
+
+// Clamps to [0, ceiling], and keeps NaN. A GPU does two 16-bit elements at once.
+template <class T, int V>
+KF_INLINE Packed<T, V> rectify(const Packed<T, V>& z, float ceiling) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (sizeof(T) == 2) {
+    auto pairs = bit_cast<Lanes<Pair<T>, V / 2>>(z);
+    const Pair<T> high = {narrow<T>(ceiling), narrow<T>(ceiling)};
+    KF_LANES (i, V / 2) pairs[i] = __hmin2_nan(__hmax2_nan(pairs[i], bit_cast<Pair<T>>(0u)), high);
+    return bit_cast<Packed<T, V>>(pairs);
+  }
+#endif
+  auto wide = unpack(z);
+  KF_LANES (i, V) wide[i] = clamp(wide[i], 0.f, ceiling);
+  return pack<T>(wide);
+}
 
 // The activations that every family of kernels knows. The `activation` attribute holds the Kind.
 template <class A>
@@ -125,9 +186,7 @@ struct Activation {
     require(kind >= 0 && kind < kinds, "`", prefix, "activation` cannot be ", kind);
   }
 
-  KF_INLINE bool is_identity() const {
-    return kind == kRectifier && rectifier.slope == 1 && rectifier.ceiling == INFINITY;
-  }
+  KF_INLINE bool is_identity() const { return kind == kRectifier && rectifier.is_identity; }
 
   template <int V>
   KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {
@@ -165,10 +224,17 @@ struct Activation {
         slopes[i] = z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : z[i] * A(1. / 3) + A(0.5);
         z[i] *= clamp<A>((z[i] + 3) * A(1. / 6), 0, 1);
       }
+    } else if (rectifier.is_relu) {
+      KF_LANES (i, V) slopes[i] = step(z[i]), z[i] = at_least<A>(z[i], 0);
+    } else if (rectifier.is_identity) {
+      KF_LANES (i, V) slopes[i] = 1;
     } else {
       KF_LANES (i, V) slopes[i] = rectifier.passes(z[i]) ? 1 : rectifier.slope;
-      if (rectifier.slope != 0) return z = rectifier.forward(z), slopes;
-      KF_LANES (i, V) z[i] = clamp<A>(z[i], 0, rectifier.ceiling);
+      if (rectifier.slope != 0) {
+        KF_LANES (i, V) z[i] = rectifier(z[i]);
+      } else {
+        KF_LANES (i, V) z[i] = clamp<A>(z[i], 0, rectifier.ceiling);
+      }
     }
     return slopes;
   }

@@ -10,14 +10,6 @@ struct RowMoments {
   A mean, inv_std;
 };
 
-template <int V, class A>
-KF_INLINE Lanes<A, V> load_or(const A* vector, int64_t column, A missing) {
-  if (vector) return load<V>(vector + column);
-  Lanes<A, V> filled;
-  KF_LANES (i, V) filled[i] = missing;
-  return filled;
-}
-
 template <class T>
 struct NormalizeRow {
   using A = Wide<T>;
@@ -72,8 +64,8 @@ struct NormalizeRow {
     const A inv_std = 1 / std::sqrt(variance + epsilon);
     walk.each([&](auto lanes, const Place& at) {
       constexpr int V = decltype(lanes)::value;
-      const auto scale = load_or<V>(gamma, at.column, A{1}),
-                 offset = load_or<V>(beta, at.column, A{});
+      const auto scale = load<V>(gamma + at.column);
+      const auto offset = beta ? load<V>(beta + at.column) : Lanes<A, V>{};
       auto z = deviations(lanes, at)[0];
       KF_LANES (i, V) z[i] = std::fma(z[i] * inv_std, scale[i], offset[i]);
       if (total) put(total + first + at.column, sum(operands(lanes, at)));
@@ -103,7 +95,7 @@ Shape infer_rows(const Call& call) {
 struct LayerNorm {
   static Kernel declare() {
     return {"LayerNorm",
-            {{"x"}, optional("x2"), optional("gamma", Role::kWide), optional("beta", Role::kWide)},
+            {{"x"}, optional("x2"), {"gamma", Role::kWide}, optional("beta", Role::kWide)},
             {{"out"}, {"total"}, {"moments", Role::kWide}},
             {"epsilon", "centers"}};
   }
@@ -125,10 +117,10 @@ struct LayerNorm {
 
 // With n the normalised row and g = grad * gamma, the gradient is
 // inv_std * (g - mean(g) - n * mean(g * n)), where RMS norm has no mean(g).
-template <class T, bool kWeights>
+template <class T>
 struct UnwindRow {
   using A = Wide<T>;
-  static constexpr int kSums = 2 * kWeights;
+  static constexpr int kSums = 2;
 
   explicit UnwindRow(const Call& call)
       : x(call.data<T>("x")),
@@ -156,7 +148,7 @@ struct UnwindRow {
     auto scaled = [&](auto lanes, const Place& at) {
       constexpr int V = decltype(lanes)::value;
       auto g = unpack(operands(lanes, at)[1]);
-      const auto scale = load_or<V>(gamma, at.column, A{1});
+      const auto scale = load<V>(gamma + at.column);
       KF_LANES (i, V) g[i] *= scale[i];
       return g;
     };
@@ -173,11 +165,9 @@ struct UnwindRow {
       auto n = normalized(lanes, at);
       const auto g = scaled(lanes, at);
       KF_LANES (i, V) sum[i] = std::fma(g[i] - drift - n[i] * means[1], own.inv_std, sum[i]);
-      if constexpr (kWeights) {
-        const auto upstream = unpack(operands(lanes, at)[1]);
-        KF_LANES (i, V) n[i] *= upstream[i];
-        walk.add(at, Lanes<Lanes<A, V>, 2>{upstream, n});
-      }
+      const auto upstream = unpack(operands(lanes, at)[1]);
+      KF_LANES (i, V) n[i] *= upstream[i];
+      walk.add(at, Lanes<Lanes<A, V>, 2>{upstream, n});
       store(grad_x + first + at.column, sum);
     });
   }
@@ -194,13 +184,9 @@ struct UnwindRow {
 struct LayerNormGrad {
   static Kernel declare() {
     return {"LayerNormGrad",
-            {{"grad"},
-             optional("addend"),
-             {"x"},
-             optional("gamma", Role::kWide),
-             {"moments", Role::kWide}},
+            {{"grad"}, optional("addend"), {"x"}, {"gamma", Role::kWide}, {"moments", Role::kWide}},
             {{"grad_x"}, {"grad_gamma", Role::kWide}, {"grad_beta", Role::kWide}},
-            {"centers", "want_weights"}};
+            {"centers"}};
   }
 
   static void infer(Call& call) {
@@ -208,19 +194,17 @@ struct LayerNormGrad {
     for (const char* name : {"grad", "addend"}) call.expect(name, shape);
     call.expect("moments", shape.with_width(2));
     call.produce("grad_x", shape);
-    if (!call.integer("want_weights")) return;
     for (const char* name : {"grad_gamma", "grad_beta"}) call.produce(name, {shape.back()});
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if (!call.has("grad_beta")) return void(for_rows<T>(call, device, UnwindRow<T, false>(call)));
     using A = Wide<T>;
     A *grad_gamma = call.data<A>("grad_gamma"), *grad_beta = call.data<A>("grad_beta");
     auto write = KF_LAMBDA(int64_t column, const Lanes<double, 2>& totals) {
       grad_beta[column] = totals[0], grad_gamma[column] = totals[1];
     };
-    device.finish<2>(for_rows<T>(call, device, UnwindRow<T, true>(call)), write);
+    device.finish<2>(for_rows<T>(call, device, UnwindRow<T>(call)), write);
   }
 };
 

@@ -42,9 +42,9 @@ struct Staging {
 template <class Step, class Body, class = decltype(Step::activation)>
 KF_INLINE void with_known_activation(Step step, const Body& body) {
   auto& activation = step.activation;
-  if (activation.kind == activation.kRectifier && activation.rectifier.slope == 0) {
-    activation.kind = activation.kRectifier;
-    activation.rectifier.slope = activation.rectifier.floor = activation.rectifier.keeps = 0;
+  if (activation.kind == activation.kRectifier && activation.rectifier.is_relu) {
+    activation.kind = activation.kRectifier, activation.rectifier.is_relu = true;
+    activation.rectifier.slope = 0;
     body(step);
   } else if (activation.kind == activation.kSilu) {
     activation.kind = activation.kSilu;

@@ -15,22 +15,6 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// Clamps to [0, ceiling], and keeps NaN. A GPU does two 16-bit elements at once.
-template <class T, int V>
-KF_INLINE Packed<T, V> rectify(const Packed<T, V>& z, float ceiling) {
-#if __CUDA_ARCH__ >= 800
-  if constexpr (sizeof(T) == 2) {
-    auto pairs = bit_cast<Lanes<Pair<T>, V / 2>>(z);
-    const Pair<T> high = {narrow<T>(ceiling), narrow<T>(ceiling)};
-    KF_LANES (i, V / 2) pairs[i] = __hmin2_nan(__hmax2_nan(pairs[i], bit_cast<Pair<T>>(0u)), high);
-    return bit_cast<Packed<T, V>>(pairs);
-  }
-#endif
-  auto wide = unpack(z);
-  KF_LANES (i, V) wide[i] = clamp(wide[i], 0.f, ceiling);
-  return pack<T>(wide);
-}
-
 // activation(x_norm(x)), or without a table and with the identity, x itself.
 template <class T>
 struct Activating {

@@ -1,0 +1,181 @@
+"""Layer, RMS and group norm and MLPs, in stock layers and in `keras.ops`."""
+
+import keras
+import pytest
+from fusing import (
+    assert_as_accurate,
+    assert_same,
+    batch_for,
+    check_fused,
+    kernels_of,
+    model_of,
+    patterns,
+    reasons,
+    results,
+)
+from keras import layers, ops
+from linked_networks import LayerScale, conv
+
+import keras_fused as kf
+from keras_fused.planner.sample_norms import LEFT_TO_XLA
+
+TOKENS = (5, 16)
+
+
+class SpelledRMSNorm(layers.Layer):
+    """As KerasHub's Llama has it."""
+
+    def build(self, shape):
+        self.scale = self.add_weight(shape[-1:], "random_normal")
+
+    def call(self, x):
+        x = ops.cast(x, self.variable_dtype)
+        x = x * ops.rsqrt(ops.mean(ops.power(x, 2), axis=-1, keepdims=True) + 1e-3)
+        return ops.cast(x * ops.cast(self.scale, x.dtype), self.compute_dtype)
+
+
+class NormOps(layers.Layer):
+    def build(self, shape):
+        self.gamma, self.beta = (self.add_weight(shape[-1:], "random_normal") for _ in range(2))
+
+    def call(self, x):
+        x = ops.layer_normalization(x, self.gamma, self.beta, epsilon=0.01)
+        return ops.rms_normalization(x, self.beta, epsilon=0.1)
+
+
+def gated(x, activation="silu"):
+    gate, up = layers.Dense(24, activation)(x), layers.Dense(24, use_bias=False)(x)
+    return layers.Dense(16)(gate * up)
+
+
+def pre_norm(x, norm):
+    for _ in range(2):
+        x = x + gated(norm()(x))
+    return norm()(x)
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    ("norm", "name"),
+    [
+        (layers.LayerNormalization, "layer norm"),
+        (lambda: layers.LayerNormalization(2, center=False, scale=False), "layer norm"),
+        (layers.RMSNormalization, "RMS norm"),
+        (SpelledRMSNorm, "RMS norm"),
+    ],
+)
+def test_a_norm_takes_the_sum_before_it(norm, name):
+    report = check_fused(model_of(lambda x: pre_norm(x, norm), TOKENS))
+    assert patterns(report) == [name, *["gated MLP", f"sum, {name}"] * 2]
+
+
+def test_the_casts_around_a_spelled_norm_cost_nothing():
+    def build():
+        return model_of(lambda x: pre_norm(layers.Dense(16)(x), SpelledRMSNorm), TOKENS)
+
+    assert_as_accurate(build, "mixed_bfloat16", True)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    (model := kf.fuse(build())).compile(jit_compile=False)
+    assert patterns(kf.fusion_report(model)).count("sum, RMS norm") == 2
+
+
+@pytest.mark.usefixtures("float64")
+def test_the_ops():
+    assert patterns(check_fused(model_of(NormOps(), TOKENS))) == ["layer norm", "RMS norm"]
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_sum_that_is_read_without_its_norm_stays_apart():
+    def network(x):
+        total = x + layers.Dense(16)(x)
+        return [layers.LayerNormalization()(total), ops.sin(total)]
+
+    assert patterns(check_fused(model_of(network, TOKENS))) == ["layer norm"]
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize("shape", [(12,), (7, 12), (None, None, 12), (3, 4, 2, 12)])
+def test_group_norm(shape):
+    def network(x):
+        x = ops.silu(layers.GroupNormalization(3)(x))
+        return layers.GroupNormalization(-1, scale=False)(x + 0.5 * x * x)
+
+    report = check_fused(model_of(network, shape), tolerance=1e-7)
+    assert patterns(report) == ["group norm, activation", "group norm"]
+
+
+@pytest.mark.usefixtures("float64")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: layers.LayerNormalization(1),
+        lambda: layers.LayerNormalization([1, 2]),
+        lambda: layers.RMSNormalization(1),
+        lambda: lambda x: x * ops.rsqrt(ops.mean(x**2, 1, keepdims=True) + 0.1),
+        lambda: lambda x: x * ops.rsqrt(ops.mean(x**4, 2, keepdims=True) + 0.1),
+    ],
+)
+def test_other_norms_stay_stock(make):
+    model = model_of(lambda x: gated(make()(x)), (16, 16))
+    assert patterns(check_fused(model)) == ["gated MLP"]
+
+
+def test_a_float32_stream_is_normalised_before_it_is_cast():
+    x = keras.Input(TOKENS)
+    model = keras.Model(x, layers.LayerNormalization(dtype="mixed_float16")(x))
+    x = batch_for(model) + 1e5  # which float16 cannot hold
+    stock = results(model, x, True)
+    assert_same(results(kf.fuse(model), x, True), stock, 0.05)
+    assert kernels_of(model, x) == {"LayerNorm"}
+
+
+def test_under_xla_a_norm_is_left(pretend):
+    pretend(xla=True)
+    model = model_of(lambda x: layers.GroupNormalization(2)(layers.RMSNormalization()(x)), TOKENS)
+    assert not kernels_of(kf.fuse(model), batch_for(model))
+    assert reasons(kf.fusion_report(model)) == [LEFT_TO_XLA] * 2
+
+
+def einsum(width, activation=None):
+    return layers.EinsumDense("abc,cd->abd", (None, width), activation, "d")
+
+
+MLPS = {
+    "GELU": lambda x: x + LayerScale()(layers.Dense(16)(layers.Dense(32, "gelu")(x))),
+    "by tanh": lambda x: einsum(16)(ops.gelu(einsum(48)(x), True)),
+    "convolutions": lambda x: layers.Conv1D(16, 1)(layers.Conv1D(32, 1, activation="gelu")(x)),
+    "GeGLU": lambda x: gated(x, "gelu"),
+    "ReGLU": lambda x: gated(x, "relu"),
+}
+
+
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("name", MLPS)
+def test_an_mlp_keeps_no_activated_tensor(name, policy, pretend):
+    if not kf.native.load().gpus:
+        pretend(generations=frozenset({90}))
+    assert_as_accurate(lambda: model_of(MLPS[name], TOKENS), policy, True)
+    keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy(policy)
+    model = kf.fuse(model_of(MLPS[name], TOKENS))
+    assert "FeedForwardGateGrad" in kernels_of(model, batch_for(model), backward=True)
+
+
+def test_lora_follows_its_weights():
+    model = model_of(gated, TOKENS)
+    for layer in model.layers:
+        if isinstance(layer, layers.Dense):
+            layer.enable_lora(2, lora_alpha=3, b_initializer="random_normal")
+    assert patterns(check_fused(model, tolerance=1e-4)) == ["gated MLP"]
+    for weight in model.trainable_weights:
+        weight.assign(weight * 3)
+    fused = results(model, batch_for(model), True)
+    assert_same(fused, results(kf.unfuse(model), batch_for(model), True), 1e-4)
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_wide_depthwise_convolution_needs_no_batch_norm(pretend):
+    pretend(gpu=True, onednn=False)
+    model = model_of(lambda x: layers.LayerNormalization()(conv(x, 8, 7, groups=8)), (9, 9, 8))
+    assert patterns(check_fused(model)) == ["convolution", "layer norm"]
+    assert "DepthwiseGrad" in kernels_of(model, batch_for(model), backward=True)
