@@ -102,7 +102,7 @@ def test_every_batch_norm_is_fused(name):
 
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen"])
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_every_gated_mlp_is_fused(family, policy):
+def test_every_gated_mlp_and_norm_is_fused(family, policy):
     def build():
         sizes = {"num_query_heads": 2, "num_key_value_heads": 1, "hidden_dim": 16}
         backbone = getattr(models, f"{family}Backbone")(
@@ -114,4 +114,5 @@ def test_every_gated_mlp_is_fused(family, policy):
     model = assert_trains_alike(build, x)[0] if policy == "float32" else build()
     model.jit_compile = False
     report = kf.fusion_report(model)
-    assert [entry.note for entry in report.fused] == ["gated MLP"] * 2, report
+    notes = [entry.note.removeprefix("sum, ") for entry in report.fused]
+    assert notes == ["RMS norm", "RMS norm", "gated MLP"] * 2 + ["RMS norm"], report

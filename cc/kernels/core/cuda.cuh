@@ -11,6 +11,7 @@ namespace kf {
 inline namespace on_cuda {
 
 constexpr int kThreads = 256;
+constexpr int kStaticShared = 48 << 10;  // bytes that a kernel may declare on any GPU
 
 inline void check_cuda(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -139,17 +140,26 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
     }
   }
   if constexpr (Stage::kSums > 0) {
-    __shared__ A shared[Stage::kSums][Blocks<Stage>::kSize * V];
+    constexpr int kSlots = Blocks<Stage>::kSize * V, kRoom = kStaticShared / (kSlots * sizeof(A));
+    constexpr int kAtOnce = Stage::kSums < kRoom ? Stage::kSums : kRoom;
+    __shared__ A shared[kAtOnce][kSlots];
     const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
-    KF_LANES (s, Stage::kSums) {
-      KF_LANES (i, V) shared[s][thread * V + i] = sums[s][i];
-    }
-    __syncthreads();
-    for (int i = thread; i < Stage::kSums * width; i += blockDim.x * blockDim.y) {
-      const int s = i / width, column = i % width, at = blockIdx.x * width + column;
-      double total = 0;
-      for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
-      if (at < channels) partials[(blockIdx.y * Stage::kSums + s) * channels + at] = total;
+    KF_LANES (round, (Stage::kSums + kAtOnce - 1) / kAtOnce) {
+      const int first = round * kAtOnce, count = min(kAtOnce, Stage::kSums - first);
+      if (round > 0) __syncthreads();
+      KF_LANES (s, kAtOnce) {
+        if (s >= count) continue;
+        KF_LANES (i, V) shared[s][thread * V + i] = sums[first + s][i];
+      }
+      __syncthreads();
+      for (int i = thread; i < count * width; i += blockDim.x * blockDim.y) {
+        const int s = i / width, column = i % width, at = blockIdx.x * width + column;
+        double total = 0;
+        for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
+        if (at < channels) {
+          partials[(blockIdx.y * Stage::kSums + first + s) * channels + at] = total;
+        }
+      }
     }
   }
 }

@@ -77,7 +77,7 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
         found = with_gradient_of(
             lambda g, *primals: vjp(output_of, primals, g),
             [grads[0], *tensors],
-            lambda g, *_: backward(g),
+            lambda g, *_: backward(*jax.tree.leaves(g)),
         )
         return tuple(found)
 
