@@ -86,6 +86,7 @@ def test_nan_and_infinity(kind):
         lambda x: layers.Activation("gelu")(x),
         lambda x: ops.gelu(x, True),
         lambda x: ops.gelu(x, False),
+        ops.selu,
         ops.sigmoid,
     ],
 )

@@ -258,8 +258,9 @@ def takes_activation(graph: Graph, node: Activation) -> bool:
     may_leave = any(not n or isinstance(n, Opaque | Cast) for n in graph.readers[node.output])
     if node.function.kind == "sigmoid":
         return not may_leave
-    # TensorFlow rounds GELU's constants to float32.
-    return not (node.function.kind.endswith("gelu") and node.input.dtype == "float64")
+    # TensorFlow rounds GELU's constants to float32, and on a GPU SELU's.
+    is_rounded = node.function.kind.endswith(("gelu", "selu"))
+    return not (is_rounded and node.input.dtype == "float64")
 
 
 def _with_activation(graph: Graph, unit: Unit) -> Unit:

@@ -116,6 +116,13 @@ def test_data_parallel_across_links(name, distribution):
         assert_near(results(kf.fuse(model), x), stock)
 
 
+def test_data_parallel_on_an_empty_batch(distribution):
+    with distribution.scope():
+        stack = [kf.RReLU(), kf.SwiGLU(), kf.FusedLayerNorm(), kf.FusedConvBNReLUBlock(8, 1)]
+        model = keras.Sequential([keras.Input((6, 8, 8)), *stack])
+        assert results(model, normal((0, 6, 8, 8)))[0].shape == (0, 6, 8, 8)
+
+
 def test_data_parallel_on_each_route(distribution, route):
     x = normal((8, 6, 6, 16)) + np.linspace(-2, 2, 8, dtype="float32")[:, None, None, None]
     with distribution.scope():

@@ -47,7 +47,6 @@ ACTIVATIONS = {
     "activations.relu": lambda x: keras.activations.relu(x, max_value=1.5),
     "ELU": layer(layers.ELU, 0.5),
     "Activation(elu)": layer(layers.Activation, "elu"),
-    "ops.selu": ops.selu,
     "Activation(mish)": layer(layers.Activation, "mish"),
     "PReLU": layer(layers.PReLU, "random_normal", shared_axes=[1, 2]),
     "Clip": layer(kf.Clip, -0.5, 0.75),
@@ -63,7 +62,7 @@ def test_activations(name):
 
 
 @pytest.mark.parametrize(
-    "activation", [layer(layers.ReLU, threshold=0.5), ops.gelu, layer(layers.PReLU)]
+    "activation", [layer(layers.ReLU, threshold=0.5), ops.gelu, ops.selu, layer(layers.PReLU)]
 )
 def test_another_activation_stays(activation):
     report = check_fused(model_of(lambda x: activation(conv_norm(x))))

@@ -55,6 +55,22 @@ def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: An
     return _derived_as(lambda *x: list(reference(*x)), outputs, tuple(inputs))
 
 
+def _with_residuals(backward: Callable[..., Any], like: Any) -> Any:
+    """Makes the tensors that a backward pass closes over into residuals that JAX can see.
+
+    Empty ones are made anew, since JAX 0.11 crashes on a `shard_map` that is handed one.
+    """
+    traced = jax.make_jaxpr(backward)(like)
+    jaxpr, types = traced.jaxpr, [(x.shape, x.dtype) for x in traced.consts]
+
+    def evaluate(kept: list[Tensor], grads: Any) -> Any:
+        pairs = zip(kept, types, strict=True)
+        constants = [jax.numpy.zeros(*kind) if x is None else x for x, kind in pairs]
+        return jax.core.eval_jaxpr(jaxpr, constants, *jax.tree.leaves(grads))
+
+    return jax.tree_util.Partial(evaluate, [x if x.size else None for x in traced.consts])
+
+
 def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
     def output_of(*tensors: Tensor) -> Tensor:
         return reference(*tensors)[0]
@@ -66,10 +82,7 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
 
     def run_forward(*tensors: Tensor) -> tuple[Any, Any]:
         output, backward, side = forward(*jax.lax.stop_gradient(tensors))
-        # The tensors that the backward pass closes over must become residuals that JAX can see.
-        traced = jax.make_jaxpr(backward)(output)
-        evaluate = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
-        kept = jax.tree_util.Partial(evaluate, traced.consts)
+        kept = _with_residuals(backward, output)
         return (_derived_as(output_of, output, tensors), side), (kept, tensors)
 
     def run_backward(residuals: Any, grads: tuple[Tensor, Any]) -> tuple[Tensor, ...]:
@@ -77,7 +90,7 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
         found = with_gradient_of(
             lambda g, *primals: vjp(output_of, primals, g),
             [grads[0], *tensors],
-            lambda g, *_: backward(*jax.tree.leaves(g)),
+            lambda g, *_: backward(g),
         )
         return tuple(found)
 

@@ -103,7 +103,8 @@ def _on_shards(name: str, attributes: dict[str, int], inputs: dict[str, Tensor])
     whole = {operand: x for operand, x in inputs.items() if operand == "seed" or not x.ndim}
     rows = {operand: x for operand, x in inputs.items() if operand not in whole}
     shards = sharding.shards()
-    if shards == 1 or not rows or any(x.ndim < 2 or len(x) % shards for x in rows.values()):
+    divides = all(x.ndim > 1 and x.size and len(x) % shards == 0 for x in rows.values())
+    if shards == 1 or not rows or not divides:
         return _differentiable(name, attributes, inputs)
     return sharding.per_shard(run, rows, whole)[0]
 
