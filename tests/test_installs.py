@@ -120,9 +120,8 @@ def test_a_notebook_installs_the_wheel_on_colab(wheel, create):
 
 
 def test_kerashub(wheel, create):
-    environment = create(
-        "3.12", "keras==3.15.*", "keras-hub==0.32.*", "tensorflow", "jax", "scipy", wheel
-    )
+    hub = "keras-hub==0.32.*", "huggingface-hub", "safetensors"
+    environment = create("3.12", "keras==3.15.*", *hub, "tensorflow", "jax", "scipy", wheel)
     for backend in ("tensorflow", "jax"):
         environment.test(backend, "hub")
 

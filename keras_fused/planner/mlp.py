@@ -4,6 +4,7 @@ An MLP keeps only what goes into its activation. The backward pass activates tha
 """
 
 import functools
+import math
 from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from keras_fused.planner.sources import Source
 from keras_fused.planner.target import Target
 
 _NAMES = ("SwiGLU", "GeGLU", "GeGLU", "ReGLU")  # of `GATES`
+_CACHED_WIDTH = 256  # the kernels of a narrower MLP fit in a cache
 
 
 class _Dense(NamedTuple):
@@ -66,11 +68,19 @@ def _mlp(graph: Graph, target: Target, gate: Gate, taken: Set[Node]) -> Match | 
     multiplies = target.multiplies_dense(x.dtype, *widths)
     nodes = graph.ordered(*gate.nodes, *(node for dense in (*first, down) for node in dense))
     along_width = len(first) == 2 or gate.plain or gate.axis == len(x.shape) - 1
-    gains = multiplies or target.insist or not target.xla
+    gains = target.insist or ((multiplies or not target.xla) and _repays_joining(first))
     if not (along_width and gains and taken.isdisjoint(nodes)):
         return None
     lower = functools.partial(_lower_mlp, first, gate, down, multiplies)
     return Match("MLP" if gate.plain else "gated MLP", nodes, lower)
+
+
+def _repays_joining(first: Sequence[_Dense]) -> bool:
+    """Two kernels are copied side by side, which few rows do not repay, as in generating text."""
+    *rows, width = first[0].conv.input.shape
+    if len(first) == 1 or None in rows or not width or width < _CACHED_WIDTH:
+        return True
+    return math.prod(size or 0 for size in rows) >= 2 * width
 
 
 def _joined(program: Program, weights: Sequence[Value | None], dtype: str) -> Value | None:

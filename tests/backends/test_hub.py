@@ -1,5 +1,9 @@
 """KerasHub's models are fused by their patterns. An install test runs this, on Keras 3.15."""
 
+import json
+from pathlib import Path
+from pydoc_data.topics import topics
+
 import keras
 import numpy as np
 import pytest
@@ -115,4 +119,57 @@ def test_every_gated_mlp_and_norm_is_fused(family, policy):
     model.jit_compile = False
     report = kf.fusion_report(model)
     notes = [entry.note.removeprefix("sum, ") for entry in report.fused]
-    assert notes == ["RMS norm", "RMS norm", "gated MLP"] * 2 + ["RMS norm"], report
+    assert sorted(notes) == ["RMS norm"] * 5 + ["gated MLP"] * 2, report
+
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def published_llama():
+    """Returns the model, and a function that makes its inputs from the words that it knows."""
+    from huggingface_hub import hf_hub_download
+
+    vocabulary = json.loads(Path(hf_hub_download(SMOL, "vocab.json")).read_bytes())
+
+    def encode(text, length):
+        words = (f"Ġ{word}" for word in text.split())  # which stands for the space before it
+        ids = [vocabulary[word] for word in words if word in vocabulary][:length]
+        padded = np.pad(ids, (0, length - len(ids)))[None].astype("int32")
+        return {"token_ids": padded, "padding_mask": np.arange(length)[None] < len(ids)}
+
+    backbone = models.Llama3Backbone.from_preset(f"hf://{SMOL}", dtype="float32")
+    return models.Llama3CausalLM(backbone), encode
+
+
+def test_published_weights_give_the_same_tokens():
+    model, encode = published_llama()
+
+    def continuation():
+        x = encode("The capital of France is", 16)
+        model.compile(jit_compile=False)
+        for place in range(x["padding_mask"].sum(), 16):
+            x["token_ids"][0, place] = model.predict_on_batch(x)[0, place - 1].argmax()
+            x["padding_mask"][0, place] = True
+        return x["token_ids"][0].tolist()
+
+    stock = continuation()
+    assert encode("Paris", 1)["token_ids"].item() in stock
+    kf.fuse(model)
+    assert continuation() == stock
+    assert sum("RMS norm" in entry.note for entry in kf.fusion_report(model).fused) == 61
+
+
+def test_published_weights_follow_the_loss_curve_under_lora():
+    def losses(prepare):
+        keras.utils.set_random_seed(0)
+        model, encode = published_llama()
+        model.backbone.enable_lora(4)
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+        prepare(model).compile(keras.optimizers.Adam(3e-3), loss, weighted_metrics=[])
+        x = encode(topics["with"], 33)
+        x, y = {name: each[:, :-1] for name, each in x.items()}, x["token_ids"][:, 1:]
+        return model.fit(x, y, epochs=10, shuffle=False, verbose=0).history["loss"]
+
+    stock = losses(lambda model: model)
+    assert stock[-1] < 0.9 * stock[0]
+    np.testing.assert_allclose(losses(kf.fuse), stock, rtol=1e-3)

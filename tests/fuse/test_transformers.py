@@ -31,7 +31,7 @@ class SpelledRMSNorm(layers.Layer):
     def call(self, x):
         x = ops.cast(x, self.variable_dtype)
         x = x * ops.rsqrt(ops.mean(ops.power(x, 2), axis=-1, keepdims=True) + 1e-3)
-        return ops.cast(x * ops.cast(self.scale, x.dtype), self.compute_dtype)
+        return ops.cast(x * self.scale, self.compute_dtype)
 
 
 class NormOps(layers.Layer):
@@ -77,6 +77,12 @@ def test_the_casts_around_a_spelled_norm_cost_nothing():
     keras.config.set_dtype_policy("mixed_bfloat16")
     (model := kf.fuse(build())).compile(jit_compile=False)
     assert patterns(kf.fusion_report(model)).count("sum, RMS norm") == 2
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_spelled_norm_over_any_number_of_tokens():
+    model = model_of(lambda x: SpelledRMSNorm()(x), (None, 16))
+    assert patterns(check_fused(model)) == ["RMS norm"]
 
 
 @pytest.mark.usefixtures("float64")
@@ -159,6 +165,13 @@ def test_an_mlp_keeps_no_activated_tensor(name, policy, pretend):
     keras.config.set_dtype_policy(policy)
     model = kf.fuse(model_of(MLPS[name], TOKENS))
     assert "FeedForwardGateGrad" in kernels_of(model, batch_for(model), backward=True)
+
+
+@pytest.mark.parametrize(("tokens", "joins"), [(1, False), (127, False), (128, True)])
+def test_few_rows_do_not_repay_joining_two_kernels(tokens, joins):
+    model = kf.fuse(model_of(gated, (tokens, 256)))
+    kernels = kernels_of(model, batch_for(model, rows=4), backward=True)
+    assert ("FeedForwardGateGrad" in kernels, "SwiGLUGrad" in kernels) == (joins, not joins)
 
 
 def test_lora_follows_its_weights():

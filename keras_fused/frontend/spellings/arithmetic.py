@@ -30,13 +30,13 @@ def _product(c: Computation, use: Use) -> Value:
     if use.constants and _is_number(*use.constants):
         return _times_number(c, use.x, _number(use))
     if use.constants:
-        return _times_tensor(c, use.x, *use.constants)
+        return _times_tensor(c, use.x, use.constants[0], isinstance(use.op, keras.Operation))
     if use.x is use.inputs[1]:
         return c.pointwise(nodes.Square, use.x)
     if use.x.shape and c.same_shape(*use.inputs):
         return c.pointwise(nodes.Multiply, *use.inputs)
     for x, gate in (use.inputs, use.inputs[::-1]):
-        if (axis := _gated_axis(x, gate, isinstance(use.op, keras.Layer))) is not None:
+        if (axis := _gated_axis(c, x, gate, isinstance(use.op, keras.Layer))) is not None:
             return c.pointwise(nodes.Scale, x, gate, axis=axis)
     refuse("it may broadcast one operand")
 
@@ -73,20 +73,22 @@ def _times_number(c: Computation, x: Value, number: float) -> Value:
     return c.pointwise(nodes.Rescale, x, factor=c.weight("factor", number, x, [1]), is_number=True)
 
 
-def _times_tensor(c: Computation, x: Value, factor: Any) -> Value:
+def _times_tensor(c: Computation, x: Value, factor: Any, promotes: bool) -> Value:
+    """Keras's op widens a 16-bit factor, as under mixed precision. Python's operator may not."""
     if not is_plain_tensor(factor):
         refuse()
     shape = tuple(size if isinstance(size, int) else None for size in factor.shape)
     whole = (1,) * (len(x.shape) - len(shape)) + shape
     allowed = [{1, size} if i in (0, len(x.shape) - 1) else {1} for i, size in enumerate(x.shape)]
     fits = len(whole) == len(x.shape) and all(map(operator.contains, allowed, whole))
-    if not fits or arguments.dtype_of(factor) != x.dtype or len(x.shape) < 2:
+    narrower = ("float16", "bfloat16") if promotes and x.dtype == "float32" else ()
+    if not fits or arguments.dtype_of(factor) not in (x.dtype, *narrower) or len(x.shape) < 2:
         refuse("it may broadcast one operand")
     weight = c.weight("factor", keras.ops.reshape(factor, [n or -1 for n in whole]), x, whole)
     return c.pointwise(nodes.Rescale, x, factor=weight, is_number=False)
 
 
-def _gated_axis(x: Value, gate: Value, expands: bool) -> int | None:
+def _gated_axis(c: Computation, x: Value, gate: Value, expands: bool) -> int | None:
     """Returns the axis of the channels, if `gate` has one number for each in each sample."""
     if len(x.shape) < 3:
         return None
@@ -95,6 +97,6 @@ def _gated_axis(x: Value, gate: Value, expands: bool) -> int | None:
         return last if x.shape[-1] else None
     for axis in (last, 1):
         kept = tuple(size if i in (0, axis) else 1 for i, size in enumerate(x.shape))
-        if gate.shape == kept and x.shape[axis]:
+        if gate.shape == kept and c.sizes(gate)[axis] == c.sizes(x)[axis]:
             return axis
     return None
