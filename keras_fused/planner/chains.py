@@ -39,7 +39,7 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
 def _steps(graph: Graph, target: Target) -> list[Step]:
     """Returns the units and links in the order of their anchors."""
     units = find_units(graph, target.insist)
-    links = [] if target.insist else find_links(graph, target, units)
+    links = [] if target.insist or target.infers_with_onednn else find_links(graph, target, units)
     # The small convolutions of a squeeze-and-excite step are part of that.
     linked = {node for link in links for node in link.nodes}
     steps: list[Step] = [*links, *(unit for unit in units if linked.isdisjoint(unit.nodes))]

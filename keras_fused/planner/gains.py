@@ -11,8 +11,8 @@ from keras_fused.planner.units import Unit
 from keras_fused.planner.windowed import WindowConvolver
 
 ONEDNN_IS_AS_FAST = (
-    "In inference on a CPU, only chains with a depthwise convolution are fused. "
-    "The others are as fast in stock layers."
+    "In inference on a CPU, only chains of 3x3 depthwise convolutions and ReLUs or hard SiLUs "
+    "are fused. The others are as fast in stock layers."
 )
 
 
@@ -117,7 +117,12 @@ def _is_separable(first: Unit, second: Unit) -> bool:
 
 
 def beats_onednn(chain: Sequence[Step], target: Target) -> bool:
-    """On a CPU, inference is all arithmetic, but for the depthwise convolutions."""
-    if target.training or not target.onednn:
+    """On a CPU, inference is all arithmetic, but for the small depthwise convolutions.
+
+    An activation with an exponential is faster in oneDNN by more than the passes saved.
+    """
+    units = [step for step in chain if isinstance(step, Unit)]
+    if not target.infers_with_onednn or any(unit.main.measures for unit in units):
         return True
-    return any(step.main.measures or step.main.slides for step in chain if isinstance(step, Unit))
+    sizes = {unit.main.window.size for unit in units if unit.main.slides}
+    return sizes == {(3, 3)} and all(u.function.kind in ("rectifier", "hard_silu") for u in units)

@@ -68,7 +68,8 @@ def _mlp(graph: Graph, target: Target, gate: Gate, taken: Set[Node]) -> Match | 
     multiplies = target.multiplies_dense(x.dtype, *widths)
     nodes = graph.ordered(*gate.nodes, *(node for dense in (*first, down) for node in dense))
     along_width = len(first) == 2 or gate.plain or gate.axis == len(x.shape) - 1
-    gains = target.insist or ((multiplies or not target.xla) and _repays_joining(first))
+    saves_a_pass = not (target.xla or (gate.plain and target.infers_with_onednn))
+    gains = target.insist or ((multiplies or saves_a_pass) and _repays_joining(first))
     if not (along_width and gains and taken.isdisjoint(nodes)):
         return None
     lower = functools.partial(_lower_mlp, first, gate, down, multiplies)

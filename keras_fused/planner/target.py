@@ -40,6 +40,11 @@ class Target:
     search: bool = False
     windows: Literal["if faster", "always", "never"] = "if faster"
 
+    @property
+    def infers_with_onednn(self) -> bool:
+        """Whether the stock layers are at their best: little but arithmetic, in wider vectors."""
+        return self.onednn and not self.training
+
     def multiplies(self, dtype: str, *widths: int | None) -> bool:
         """Returns whether the matrix kernels serve a product of matrices with these widths."""
         if not self.generations or dtype not in LANES or (dtype == "float32" and not self.tf32):

@@ -2,11 +2,13 @@
 
 import dataclasses
 
+import keras
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, kernels_of, model_of, patterns, reasons, results
 from helpers import HAS_GPU
 from keras import layers, ops
+from linked_networks import excited
 from samples import conv_norm
 from tensorflow.python.eager import context
 
@@ -87,3 +89,25 @@ def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions():
     assert not kernels_of(dense, batch_for(dense), training=False)
     assert "Depthwise" in kernels_of(mobile, batch_for(mobile), training=False)
     assert "In inference on a CPU" in str(kf.fusion_report(dense))
+
+
+def depthwise(x, size=3):
+    return norm(layers.DepthwiseConv2D(size, padding="same")(x))
+
+
+SLOWER_IN_INFERENCE = {
+    "an exponential": (lambda x: ops.silu(depthwise(x)), "Depthwise"),
+    "a wide window": (lambda x: ops.relu(depthwise(x, 5)), "Depthwise"),
+    "a link": (lambda x: excited(ops.relu(depthwise(x))), "Squeeze"),
+    "a plain MLP": (lambda x: layers.Dense(8)(layers.Dense(16, "gelu")(x)), "Activate"),
+}
+
+
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+@pytest.mark.parametrize("name", SLOWER_IN_INFERENCE)
+def test_inference_on_a_cpu_leaves_what_onednn_runs_faster(name):
+    body, kernel = SLOWER_IN_INFERENCE[name]
+    keras.config.set_dtype_policy("float32")
+    model = kf.fuse(model_of(body))
+    assert kernel in kernels_of(model, batch_for(model), training=True)
+    assert kernel not in kernels_of(model, batch_for(model), training=False)
