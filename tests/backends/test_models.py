@@ -36,6 +36,7 @@ def test_layers_equal_stock_layers(training, mode):
     assert_near(*found)
 
 
+@pytest.mark.usefixtures("fused_inference")
 @pytest.mark.parametrize("training", [True, False])
 def test_fuse_and_unfuse(training, mode):
     model, x = mobile_network(), normal((8, 12, 12, 3))
