@@ -7,7 +7,7 @@ import numpy as np
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 _VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
-_VALUES |= {"matrix", "bias", "packed", "into", "grad2"}
+_VALUES |= {"matrix", "bias", "packed", "into", "grad2", "shortcut"}
 _OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8", "keep": "uint8"}
 _GUARD = 0xFF  # a NaN in every dtype
 
@@ -35,6 +35,7 @@ def dtype_of(operand, dtype):
 
 RELU = {"ceiling": real(math.inf)}
 EPSILON = {"epsilon": real(1e-3)}
+PLAIN_GELU = {"gate": 1, "plain": 1, "want_grad_bias": 1}
 SLOPES = {"lower": real(0.1), "upper": real(0.4)}
 
 
@@ -73,7 +74,7 @@ def plain_calls(size, width):
     yield "ConcatShuffle", {"x": x, "y": x}
     yield "ConcatShuffleGrad", {"grad": packed}
     yield "FeedForwardGateGrad", {"grad": x, "packed": packed, "want_activated": 1}
-    yield "FeedForwardGateGrad", {"grad": x, "packed": x, "plain": 1, "gate": 1}
+    yield "FeedForwardGateGrad", {"grad": x, "packed": x, **PLAIN_GELU}
     for gate in (1, 2, 3):
         yield "SwiGLU", {"x": x, "y": x, "gate": gate}
         yield "SwiGLUGrad", {"grad": x, "x": packed, "axis": 3, "gate": gate}
@@ -104,16 +105,31 @@ def plain_calls(size, width):
 def sample_calls(size, width):
     """Yields the calls of the norms that take their statistics within a sample."""
     x, vector, moments = (*size, width), (width,), (*size, 2)
-    weights = {"gamma": vector, "beta": vector, **EPSILON}
-    yield "LayerNorm", {"x": x, "x2": x, **weights, "centers": 1}
+    weights = {"gamma": vector, "beta": vector}
+    yield "LayerNorm", {"x": x, "x2": x, "shift": vector, **weights, **EPSILON, "centers": 1}
     yield "LayerNorm", {"x": x, "gamma": vector, **EPSILON}
     backward = {"grad": x, "x": x, "gamma": vector, "moments": moments}
-    yield "LayerNormGrad", {**backward, "addend": x, "centers": 1}
-    yield "LayerNormGrad", backward
+    wants = {"want_activated": 1, "want_grad_shift": 1}
+    yield "LayerNormGrad", {**backward, **weights, "shift": vector, "addend": x, **wants}
+    yield "LayerNormGrad", {**backward, "centers": 1}
     for groups, activation in [(1, 1), (width, 3)]:
-        settings = {"groups": groups, "activation": activation}
-        yield "GroupNorm", {"x": x, **weights, **settings}
-        yield "GroupNormGrad", {"grad": x, "x": x, "table": (6, size[0], width), **settings}
+        yield from group_calls(x, groups, activation)
+
+
+# For one block, for a cluster, with more pixels than that holds, and with a ragged warp.
+GROUPS = [((70, 9, 64), 8), ((1, 1000, 32), 4), ((1, 16000, 32), 2), ((2, 333, 160), 16)]
+
+
+def group_calls(x, groups, activation=1):
+    settings, vector, samples = {"groups": groups, "activation": activation}, x[-1:], (x[0], x[-1])
+    forward = {"x": x, "gamma": vector, "beta": vector, **EPSILON, **settings}
+    yield "GroupNorm", {**forward, "shift": vector}
+    yield "GroupNorm", {**forward, "x2": x, "shift": samples}
+    yield "GroupNorm", {**forward, "gamma": samples, "beta": samples, "shortcut": x}
+    backward = {"grad": x, "x": x, "table": (5, *samples), **settings}
+    yield "GroupNormGrad", backward
+    yield "GroupNormGrad", {**backward, "addend": x, "want_activated": 1}
+    yield "GroupNormGrad", {**backward, "shortcut": x}
 
 
 def link_calls(size, width):
@@ -244,9 +260,12 @@ def dense_calls(size, depth, width):
     forward = {"x": x, "matrix": (depth, 2 * width), "bias": (2 * width,)}
     backward = {"grad": x, "matrix": (width, depth), "packed": packed}
     for gate in range(4):
-        yield "FeedForwardGate", {**forward, "gate": gate, "plain": gate % 2}
+        yield (
+            "FeedForwardGate",
+            {**forward, "gate": gate, "plain": gate % 2, "want_packed": gate < 3},
+        )
         yield "FeedForwardGateGrad", {**backward, "gate": gate, "want_activated": 1}
-    yield "FeedForwardGateGrad", {**backward, "packed": (*size, width), "gate": 1, "plain": 1}
+    yield "FeedForwardGateGrad", {**backward, "packed": (*size, width), **PLAIN_GELU}
 
 
 SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]

@@ -8,7 +8,9 @@ import sys
 import numpy as np
 from kernel_calls import (
     DTYPES,
+    GROUPS,
     dense_calls,
+    group_calls,
     lanes,
     matrix_calls,
     plain_calls,
@@ -38,6 +40,8 @@ def sweep(dtype, tilings, many_rows):
         yield from ((*call, offset) for call in plain_calls(size, width))
     for width in (1, 200, 1100, 8200):  # each kind of team, and a row that none can hold
         yield from ((*call, 0) for call in sample_calls((3, 1, 23), width))
+    for x, groups in GROUPS:
+        yield from ((*call, 0) for call in group_calls(x, groups))
     if dtype == "float64":
         return
     shapes = [((0, 3, 3), 8, 8), ((1, 1, 3), lanes(dtype), lanes(dtype)), ((3, 9, 7), 72, 136)]

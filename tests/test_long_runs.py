@@ -83,6 +83,7 @@ SUMS = {
     "grad_gamma2",
     "grad_weight",
     "grad_bias",
+    "grad_shift",
     "grad_alpha",
     "x_grad_beta",
     "x_grad_gamma",
@@ -94,7 +95,9 @@ SUMS = {
 
 
 def has_rows(name, shape):
-    return name in ("mask", "keep", "factor", "shift") or (len(shape) > 2 and "weight" not in name)
+    if name in ("shift", "gamma", "beta"):
+        return len(shape) == 2
+    return name in ("mask", "keep", "factor") or (len(shape) > 2 and "weight" not in name)
 
 
 def calls_of_every_kernel():
@@ -137,7 +140,7 @@ def test_more_than_two_billion_elements():
         pairs = zip(names, tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
         for name, ours, own in pairs:
             # These have a row for each sample, whose sums split otherwise.
-            if name == "table" or (kernel in ("Squeeze", "ExciteSums") and name == "out"):
+            if name in ("table", "sums") or (kernel in ("Squeeze", "ExciteSums") and name == "out"):
                 np.testing.assert_allclose(f64(ours[..., -1:, :]), f64(own), 1e-4, 1e-3)
             elif has_rows(name, own.shape):
                 check_last_rows(

@@ -66,6 +66,14 @@ def gated_mlp(x):
     )
 
 
+def denoising(x):
+    y = x
+    for name in "ab":
+        y = ops.silu(layers.GroupNormalization(name=f"{name}_norm")(y))
+        y = layers.Conv2D(128, 3, padding="same", name=f"{name}_conv")(y)
+    return layers.GroupNormalization(name="next_norm")(layers.Add(name="sum")([x, y]))
+
+
 IMAGE = (56, 56, 64)
 CASES = {
     "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
@@ -79,6 +87,7 @@ CASES = {
     "inverted_h100": (inverted, IMAGE, "mixed_bfloat16", H100),
     "shuffle_branch_h100": (shuffle_branch, (28, 28, 58), "mixed_bfloat16", H100),
     "gated_mlp_h100": (gated_mlp, (128, 1024), "mixed_bfloat16", H100),
+    "denoising_h100": (denoising, (64, 64, 128), "mixed_bfloat16", H100),
 }
 
 

@@ -4,8 +4,9 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_accurate, assert_close, f64, normal, with_gradients
+from helpers import assert_accurate, assert_close, f64, needs_gpu, normal, with_gradients
 from keras import layers
+from kernel_calls import GROUPS, dtype_of, group_calls, operand, shapes_in
 from samples import randomize
 from twin import POLICIES
 
@@ -74,6 +75,20 @@ def test_rows(kind, count, dtype, mode, jit):
 )
 def test_groups(shape, options, dtype, mode):
     check_accuracy(kf.FusedGroupNorm, options, dtype, normal(shape, dtype))
+
+
+@needs_gpu
+@pytest.mark.parametrize(("shape", "groups"), GROUPS, ids=str)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-8), ("float32", 1e-5)])
+def test_every_cut_into_slabs_equals_the_cpu(shape, groups, dtype, tolerance):
+    for kernel, arguments in group_calls(shape, groups):
+        for name, own in shapes_in(arguments).items():
+            arguments[name] = tf.constant(operand(name, own, dtype).view(dtype_of(name, dtype)))
+        found = kf.native.call(kernel, **arguments)
+        with tf.device("CPU"):
+            expected = kf.native.call(kernel, **arguments)
+        for ours, own in zip(map(f64, found), map(f64, expected), strict=True):
+            assert np.linalg.norm(ours - own) <= tolerance * np.linalg.norm(own), kernel
 
 
 @pytest.mark.parametrize("width", [3, 40, 200, 1100, 8200, 100_000])

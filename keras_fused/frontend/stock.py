@@ -1,13 +1,12 @@
 """Turns stock layers into nodes, from their weights and settings."""
 
-import functools
 from typing import Any
 
 import keras
 from keras import layers
 
 from keras_fused import native
-from keras_fused.ir.nodes import Activation, Bias, Value
+from keras_fused.ir.nodes import Activation, Bias, Lora, Value
 from keras_fused.ir.settings import LINEAR, RELU, SILU, Function, Window
 from keras_fused.runtime import Computation
 
@@ -63,13 +62,12 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
     """Adds a convolution or a `Dense` layer of any kind and rank, but not its activation."""
 
     def add(name: str, x: Value, window: Window, depthwise: bool = False) -> Value:
-        return c.conv(x, axis, c.weight(name, getattr(layer, name), x), window, depthwise)
+        kernel = c.weight(name, getattr(layer, name), x)
+        return c.conv(x, axis, kernel, window, depthwise, frozen=not layer.trainable)
 
     if isinstance(layer, layers.Dense | layers.EinsumDense):
-        # With LoRA the kernel is a sum, which must be taken anew in each call.
-        source = functools.partial(getattr, layer, "kernel") if layer.lora_enabled else layer.kernel
-        kernel = c.weight("kernel", source, x, layer.kernel.shape)
-        y, has_bias = c.conv(x, axis, kernel, Window()), layer.bias is not None
+        y = _adapted(c, layer, x, axis) if layer.lora_enabled else add("kernel", x, Window())
+        has_bias = layer.bias is not None
     else:
         is_separable, has_bias = hasattr(layer, "pointwise_kernel"), layer.use_bias
         first = "depthwise_kernel" if is_separable else "kernel"
@@ -82,6 +80,14 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
         if is_separable:
             y = add("pointwise_kernel", y, Window.of([1] * len(size), 1, "valid"))
     return c.pointwise(Bias, y, axis=axis, bias=c.weight("bias", layer.bias, y)) if has_bias else y
+
+
+def _adapted(c: Computation, layer: Any, x: Value, axis: int) -> Value:
+    """With LoRA, `layer.kernel` is a sum and not the variable."""
+    kernel = c.weight("kernel", next(w for w in layer.weights if w.name == "kernel"), x)
+    a, b = (c.weight(name, getattr(layer, name), x) for name in ("lora_kernel_a", "lora_kernel_b"))
+    lora = Lora(a, b, float(layer.lora_alpha / layer.lora_rank))
+    return c.conv(x, axis, kernel, Window(), lora=lora)
 
 
 def normalize(c: Computation, layer: Any, x: Value, axis: int, training: Any) -> Value:

@@ -106,11 +106,11 @@ class Builder:
         return self._converted.get((x, dtype), x)
 
     def conv(
-        self, x: Value, axis: int, kernel: Value, window: Window, depthwise: bool = False
+        self, x: Value, axis: int, kernel: Value, window: Window, depthwise: bool = False, **s: Any
     ) -> Value:
         y = self._slid(x, axis, window, window.output_width(kernel.shape, depthwise))
         settings = {"kernel": kernel, "window": window, "depthwise": depthwise}
-        return self.node(Conv, [x], [y], axis=axis, **settings).output
+        return self.node(Conv, [x], [y], axis=axis, **settings, **s).output
 
     def pool(self, x: Value, axis: int, window: Window, average: bool = False) -> Value:
         y = self._slid(x, axis, window)

@@ -55,17 +55,30 @@ class Node:
         return []
 
 
+class Lora(NamedTuple):
+    """Adds `scale * a @ b` to a kernel."""
+
+    a: Value
+    b: Value
+    scale: float
+
+
 class Conv(Node):
-    """A convolution of any rank, with the channels along `axis`. Of rank zero, it is a `Dense`."""
+    """A convolution of any rank, with the channels along `axis`. Of rank zero, it is a `Dense`.
+
+    Only a `Dense` has `lora`. A `frozen` kernel's gradient is unlikely to be asked for, but may be.
+    """
 
     axis: int
     kernel: Value
     window: Window
     depthwise: bool = False
+    frozen: bool = False
+    lora: Lora | None = None
 
     @property
     def weights(self) -> list[Value]:
-        return [self.kernel]
+        return [self.kernel, self.lora.a, self.lora.b] if self.lora else [self.kernel]
 
 
 class Bias(Node):
@@ -169,6 +182,12 @@ class Multiply(Node):
 
 class Scale(Node):
     """A tensor times a gate, which has one number for each channel of each sample."""
+
+    axis: int
+
+
+class Offset(Node):
+    """A tensor plus one number for each channel of each sample, such as a time embedding."""
 
     axis: int
 

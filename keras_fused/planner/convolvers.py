@@ -3,14 +3,25 @@
 from typing import Any
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.settings import LINEAR, Function
+from keras_fused.ir.settings import LINEAR, Function, Window
 from keras_fused.planner.backflows import Backflow
 from keras_fused.planner.gradient import Gradient, skipping, subsample
 from keras_fused.planner.program import Program, Results
 from keras_fused.planner.sources import Source, batch_table, table_for, vector_for, with_width
+from keras_fused.planner.target import Target
 from keras_fused.planner.units import Branch
 
 _MOST_GROUPS = 64  # that are worth a convolution each
+
+
+def convolves_again(target: Target, window: Window, x: Value) -> bool:
+    """Returns whether the backend's gradients would, given any tensor but the one that it read.
+
+    A slice or a reshape after the convolution has a gradient that asks for the result's shape.
+    Without XLA, TensorFlow learns an unknown size only by computing that result.
+    """
+    has_tail = target.onednn or len(window.size) == 1 or max(window.strides) > 1
+    return has_tail and None in x.shape and not target.xla
 
 
 class Convolver:
@@ -60,14 +71,7 @@ class BackendConvolver(_Windowed):
 
     @property
     def needs_its_input(self) -> bool:
-        """Whether its gradients would convolve again, given any tensor but the one that it read.
-
-        A slice or a reshape after the convolution has a gradient that asks for the result's shape.
-        Without XLA, TensorFlow learns an unknown size only by computing that result.
-        """
-        target, window = self.program.target, self.window
-        has_tail = target.onednn or len(window.size) == 1 or max(window.strides) > 1
-        return has_tail and None in self.x.shape and not target.xla
+        return convolves_again(self.program.target, self.window, self.x)
 
     def _form(self) -> str:
         """Names the fastest of the equal forms in `runtime.windows`."""

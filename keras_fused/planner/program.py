@@ -1,6 +1,7 @@
 """What a rule gives the planner: a match, and the calls that compute it."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from keras_fused.ir.nodes import Node, Value
@@ -9,6 +10,8 @@ from keras_fused.ir.settings import Shape
 from keras_fused.planner.target import Target
 
 Results = TypeVar("Results", Value, dict[str, Value])
+# Inputs and weights, each with a term of its gradient.
+Flows = list[tuple[Value, Value]]
 
 XLA_IS_AS_FAST = "XLA runs it at least as fast; it is fused when XLA is off"
 
@@ -67,6 +70,25 @@ class Program:
 
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.call("cast", x.like(dtype=dtype), x=x, dtype=dtype)
+
+    def product(self, x: Value, y: Value | None) -> Value:
+        """Multiplies by a value that may be missing. One of the two may lack the first axes."""
+        return self._broadcast("multiply", x, y) if y else x
+
+    def sum(self, terms: Iterable[Value | None]) -> Value | None:
+        """Adds those that exist, in the same way."""
+        given = list(filter(None, terms))
+        return functools.reduce(functools.partial(self._broadcast, "add"), given) if given else None
+
+    def _broadcast(self, name: str, x: Value, y: Value) -> Value:
+        return self.call(name, (y if len(y.shape) > len(x.shape) else x).like(), x=x, y=y)
+
+    def gathered(self, flows: Flows) -> dict[Value, Value]:
+        """Returns each value's whole gradient."""
+        found: dict[Value, Value] = {}
+        for x, grad in flows:
+            found[x] = self._broadcast("add", found[x], grad) if x in found else grad
+        return found
 
 
 class Passes(NamedTuple):

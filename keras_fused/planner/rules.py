@@ -15,8 +15,8 @@ Rule = Callable[[Graph, Target, Set[Node]], Iterator[Match | Left]]
 RULES: list[Rule] = [
     chains.find,
     chains.find_subsamples,
-    mlp.find,
     sample_norms.find,
+    mlp.find,
     shuffles.find,
 ]
 
@@ -38,7 +38,7 @@ def plan(graph: Graph, target: Target) -> Plan:
     left = [each for each in left if not taken.issuperset(each.nodes)]
     explained = taken.union(*(each.nodes for each in left))
     for node in graph.nodes:
-        if node not in explained and (reason := _why_left(graph, node)):
+        if node not in explained and (reason := _why_left(graph, node, taken)):
             left.append(Left((node,), reason))
     regions.sort(key=lambda region: graph.positions[region.anchor])
     return Plan(graph, regions, sorted(left, key=lambda each: graph.positions[each.nodes[0]]))
@@ -60,7 +60,7 @@ def _region(match: Match, target: Target) -> Region:
     return Region(match.pattern, match.nodes, match.anchor or last, inputs, outputs, *passes)
 
 
-def _why_left(graph: Graph, node: Node) -> str | None:
+def _why_left(graph: Graph, node: Node, taken: Set[Node]) -> str | None:
     """Says why a convolution, a batch norm or a notable layer is in no region."""
     if isinstance(node, Opaque) and node.kind in ("norm", "notable"):
         return node.reason
@@ -70,6 +70,8 @@ def _why_left(graph: Graph, node: Node) -> str | None:
     if isinstance(after, Conv) and after.name == node.name:
         return None  # the second half of a separable convolution speaks for both
     if isinstance(after, Bias):
+        if after in taken:
+            return "the backend computes it as fast, and a norm adds its bias"
         output = after.output
         after = graph.after(output)
     if isinstance(after, Activation):

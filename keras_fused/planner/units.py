@@ -11,6 +11,8 @@ from keras_fused.ir.nodes import (
     Bias,
     Cast,
     Conv,
+    GroupNorm,
+    LayerNorm,
     Node,
     Norm,
     Opaque,
@@ -178,7 +180,7 @@ def _padded(window: Window, pad: Pad | None) -> Window:
     return window._replace(padding=pad.zeros) if pad else window
 
 
-def _pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
+def pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
     """Returns the padding that a convolution or a pool can take as its own."""
     pad = graph.before(node.input)
     is_valid = not (
@@ -192,9 +194,9 @@ def find_units(graph: Graph, insist: bool) -> list[Unit]:
     units: dict[Value, Unit] = {}  # by output, so far without activation and pool
     for node in graph.nodes:
         if isinstance(node, Conv) and node.window.size:
-            pad = _pad_before(graph, node)
+            pad = pad_before(graph, node)
             units[node.output] = Unit(Branch((pad or node).input, pad, node))
-        elif isinstance(node, Bias) and node.input in units:
+        elif isinstance(node, Bias) and node.input in units and not _is_for_a_norm(graph, node):
             units[node.output] = Unit(units.pop(node.input).main._replace(bias=node))
         elif isinstance(node, Norm):
             units[node.output] = Unit(_branch_before(graph, node, units)._replace(norm=node))
@@ -202,6 +204,12 @@ def find_units(graph: Graph, insist: bool) -> list[Unit]:
             _join(graph, node, units)
     found = (_finished(graph, unit, insist) for unit in units.values())
     return sorted(found, key=lambda unit: graph.positions[unit.anchor])
+
+
+def _is_for_a_norm(graph: Graph, bias: Bias) -> bool:
+    """A layer, RMS or group norm adds the bias before it as it loads."""
+    is_last = bias.axis == len(bias.input.shape) - 1
+    return is_last and isinstance(graph.after(bias.output), GroupNorm | LayerNorm)
 
 
 def _branch_before(graph: Graph, norm: Norm, units: dict[Value, Unit]) -> Branch:
@@ -279,7 +287,7 @@ def _with_pool(graph: Graph, unit: Unit) -> Unit:
     node = graph.after(unit.output)
     pad = node if isinstance(node, Pad) else None
     pool = graph.after(pad.output) if pad else node
-    if not isinstance(pool, Pool) or pool.average or _pad_before(graph, pool) is not pad:
+    if not isinstance(pool, Pool) or pool.average or pad_before(graph, pool) is not pad:
         return unit
     window = _padded(pool.window, pad)
     if can_pick(window) and not unit.shortcut and unit.function.rises and pool.axis == unit.axis:

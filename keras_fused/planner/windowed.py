@@ -48,10 +48,8 @@ def gains(target: Target, branch: Branch, channels: int, kernel: Value, pending:
     if target.windows == "never" or not serves(target, branch, channels, kernel):
         return False
     window, (depth, filters) = branch.window, widths_of(kernel)
-    if _is_all_ours(target, window):
-        return True
-    if _is_narrow(window, depth, filters):
-        return not _is_small_stem(branch, channels)
+    if _is_all_ours(target, window) or _is_narrow(window, depth, filters):
+        return outruns(target, branch, channels, kernel)
     area = math.prod(window.strides)
     # The passes over the input and the output that are saved, forward and backward on average.
     before, after = (2, 2) if target.lean else (3, 2 if area == 1 else 0.5)
@@ -61,6 +59,16 @@ def gains(target: Target, branch: Branch, channels: int, kernel: Value, pending:
     # Under seven taps, or with strides, staging the pixels takes longer than multiplying them.
     taps = math.prod(window.size)
     return max(taps, 35 - 4 * taps) * area * depth * filters < 2 * most * saved
+
+
+def outruns(target: Target, branch: Branch, channels: int, kernel: Value) -> bool:
+    """Returns whether they serve it, and beat the backend's convolution by itself."""
+    if target.windows == "never" or not serves(target, branch, channels, kernel):
+        return False
+    is_narrow = _is_narrow(branch.window, *widths_of(kernel))
+    return _is_all_ours(target, branch.window) or (
+        is_narrow and not _is_small_stem(branch, channels)
+    )
 
 
 def _is_all_ours(target: Target, window: Window) -> bool:

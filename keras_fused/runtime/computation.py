@@ -27,8 +27,7 @@ class Computation(Builder):
     """Everything that it takes to run a plan of its graph, but for the inputs.
 
     Attributes:
-        sources: For each weight, a variable, a tensor, a function that gives one, the number that
-            fills it, or a generator.
+        sources: For each weight, a variable, a tensor, the number that fills it, or a generator.
         constants: The tensors that stem from no input.
         moving: The layer whose moving statistics a batch norm updates.
     """

@@ -105,7 +105,7 @@ class Execution:
                 return ops.full(weight.shape, source, weight.dtype)
             if isinstance(source, keras.random.SeedGenerator):
                 return draws.next_seed(source, weight.dtype)
-            return arguments.cast(source() if callable(source) else source, weight.dtype)
+            return arguments.cast(source, weight.dtype)
 
         return self.uncast(lambda: {weight: read(weight) for weight in weights}) if weights else {}
 

@@ -16,11 +16,23 @@ from keras_fused.runtime import draws, reference, statistics
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
-seed_operand = draws.seed_operand
+seed_operand, adapted = draws.seed_operand, reference.adapted
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
     return x + y
+
+
+def multiply(x: Tensor, y: Tensor) -> Tensor:
+    return x * y
+
+
+def unstack(x: Tensor) -> tuple[Tensor, ...]:
+    return tuple(ops.unstack(x))
+
+
+def batch_totals(x: Tensor) -> tuple[Tensor, ...]:
+    return unstack(ops.sum(x, 1))
 
 
 def pad(x: Tensor, zeros: Sequence[tuple[int, int]], fill: int = 0) -> Tensor:
@@ -244,6 +256,25 @@ def _rows(x: Tensor) -> Tensor:
 
 def outer(x: Tensor, grad: Tensor) -> Tensor:
     return ops.matmul(ops.transpose(_rows(x)), _rows(grad))
+
+
+def adapted_grad(
+    x: Tensor, grad: Tensor, places: Sequence[tuple[int, float]], **factors: Tensor
+) -> tuple[Tensor, ...]:
+    """Returns the gradients of some pairs of LoRA's factors, without that of a whole kernel.
+
+    `places` has each pair's scale, after the number of its layer's part of `grad`.
+    """
+
+    def forward(*varied: Tensor) -> Tensor:
+        ups = []
+        for b, (index, scale) in zip(varied[1::2], places, strict=True):
+            before = index * b.shape[1]
+            ups.append(pad(scale * b, [(0, 0), (before, grad.shape[-1] - before - b.shape[1])]))
+        down, up = ops.concatenate(varied[::2], 1), ops.concatenate(ups, 0)
+        return ops.matmul(ops.matmul(_rows(x), ops.cast(down, x.dtype)), ops.cast(up, x.dtype))
+
+    return tuple(native.backend().vjp(forward, list(factors.values()), _rows(grad)))
 
 
 def total(x: Tensor) -> Tensor:

@@ -56,7 +56,10 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
     x = values[node.input]
     match node:
         case nodes.Conv() if not node.window.size:
-            return ops.matmul(x, ops.cast(values[node.kernel], x.dtype))
+            kernel = values[node.kernel]
+            if lora := node.lora:
+                kernel = adapted(kernel, values[lora.a], values[lora.b], lora.scale)
+            return ops.matmul(x, ops.cast(kernel, x.dtype))
         case nodes.Conv(axis=axis):
             kernel = values[node.kernel]
             y = windows.convolve(move_axis(x, axis, -1), kernel, node.window, node.depthwise)
@@ -76,9 +79,10 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Dropout():
             keep = draws.kept(node, values[node.seed.pieces], ops.shape(x))
             return ops.where(keep, widen(x) / (1 - node.rate), ops.zeros_like(widen(x)))
-        case nodes.Scale():
-            gate = values[node.inputs[1]]
-            return x * gate[:, *[None] * (len(x.shape) - len(gate.shape))]
+        case nodes.Scale() | nodes.Offset():
+            other = values[node.inputs[1]]
+            other = other[:, *[None] * (len(x.shape) - len(other.shape))]
+            return x * other if isinstance(node, nodes.Scale) else x + other
         case nodes.Rescale():
             return widen(x) * values[node.factor]
         case nodes.Shift():
@@ -122,6 +126,11 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Cast():
             return x
     raise TypeError(f"A {type(node).__name__} node has no reference. Received: `{node.name}`")
+
+
+def adapted(kernel: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Returns a kernel with LoRA's term."""
+    return kernel + scale * ops.matmul(a, b)
 
 
 def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tensor:

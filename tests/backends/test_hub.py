@@ -118,8 +118,8 @@ def test_every_gated_mlp_and_norm_is_fused(family, policy):
     model = assert_trains_alike(build, x)[0] if policy == "float32" else build()
     model.jit_compile = False
     report = kf.fusion_report(model)
-    notes = [entry.note.removeprefix("sum, ") for entry in report.fused]
-    assert sorted(notes) == ["RMS norm"] * 5 + ["gated MLP"] * 2, report
+    words = [word for entry in report.fused for word in entry.note.split(", ")]
+    assert (words.count("RMS norm"), words.count("gated MLP")) == (5, 2), report
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

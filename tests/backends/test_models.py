@@ -3,6 +3,7 @@
 import re
 
 import keras
+import normed_networks
 import numpy as np
 import pytest
 from keras import layers, ops
@@ -55,6 +56,17 @@ def test_links(name):
     assert_near(results(kf.fuse(model), x), stock)
     model.compile(jit_compile=True)
     assert all(f"{kernel}(" in kf.fusion_report(model).plan for kernel in NETWORKS[name][1])
+
+
+@pytest.mark.skipif(keras.backend.backend() != "jax", reason="tests/fuse has them for TensorFlow")
+@pytest.mark.parametrize("network", normed_networks.NETWORKS)
+def test_normed_blocks(network):
+    model = keras.Model(x := keras.Input((6, 8, 8)), network(x))
+    randomize(model)
+    stock = results(model, x := normal((8, 6, 8, 8)))
+    assert_near(results(kf.fuse(model), x), stock)
+    model.compile(jit_compile=True)
+    assert "NormGrad(" in kf.fusion_report(model).plan
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])

@@ -17,7 +17,7 @@ from keras import layers, ops
 from linked_networks import LayerScale, conv
 
 import keras_fused as kf
-from keras_fused.planner.sample_norms import LEFT_TO_XLA
+from keras_fused.planner.program import XLA_IS_AS_FAST
 
 TOKENS = (5, 16)
 
@@ -66,7 +66,7 @@ def pre_norm(x, norm):
 )
 def test_a_norm_takes_the_sum_before_it(norm, name):
     report = check_fused(model_of(lambda x: pre_norm(x, norm), TOKENS))
-    assert patterns(report) == [name, *["gated MLP", f"sum, {name}"] * 2]
+    assert patterns(report) == [f"{name}, gated MLP", f"sum, {name}, gated MLP", f"sum, {name}"]
 
 
 def test_the_casts_around_a_spelled_norm_cost_nothing():
@@ -76,7 +76,7 @@ def test_the_casts_around_a_spelled_norm_cost_nothing():
     assert_as_accurate(build, "mixed_bfloat16", True)
     keras.config.set_dtype_policy("mixed_bfloat16")
     (model := kf.fuse(build())).compile(jit_compile=False)
-    assert patterns(kf.fusion_report(model)).count("sum, RMS norm") == 2
+    assert sum("sum, RMS norm" in note for note in patterns(kf.fusion_report(model))) == 2
 
 
 @pytest.mark.usefixtures("float64")
@@ -135,11 +135,11 @@ def test_a_float32_stream_is_normalised_before_it_is_cast():
     assert kernels_of(model, x) == {"LayerNorm"}
 
 
-def test_under_xla_a_norm_is_left(pretend):
+def test_under_xla_a_norm_of_one_row_for_each_sample_is_left(pretend):
     pretend(xla=True)
-    model = model_of(lambda x: layers.GroupNormalization(2)(layers.RMSNormalization()(x)), TOKENS)
+    model = model_of(lambda x: layers.GroupNormalization(2)(layers.RMSNormalization()(x)), (16,))
     assert not kernels_of(kf.fuse(model), batch_for(model))
-    assert reasons(kf.fusion_report(model)) == [LEFT_TO_XLA] * 2
+    assert reasons(kf.fusion_report(model)) == [XLA_IS_AS_FAST] * 2
 
 
 def einsum(width, activation=None):

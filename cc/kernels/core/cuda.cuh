@@ -195,6 +195,13 @@ class Device : public Workspace {
   template <class... Parameters, class... Arguments>
   void launch(void (*kernel)(Parameters...), dim3 grid, dim3 block, size_t shared_bytes,
               const Arguments&... arguments) {
+    launch_in_clusters(1, kernel, grid, block, shared_bytes, arguments...);
+  }
+
+  // From Hopper on, so many neighbouring blocks can run together and share their memory.
+  template <class... Parameters, class... Arguments>
+  void launch_in_clusters(unsigned blocks, void (*kernel)(Parameters...), dim3 grid, dim3 block,
+                          size_t shared_bytes, const Arguments&... arguments) {
     if (planning() || grid.x == 0 || grid.y == 0) return;
     if (shared_bytes > 0) {
       const int threads = block.x * block.y;
@@ -203,11 +210,12 @@ class Device : public Workspace {
                                  std::to_string(shared_bytes) + " bytes of shared memory");
       }
     }
-    cudaLaunchAttribute overlap = {cudaLaunchAttributeProgrammaticStreamSerialization};
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-    cudaLaunchConfig_t config = {grid, block, shared_bytes, cudaStream_t(context_.stream),
-                                 &overlap};
-    config.numAttrs = current_gpu().code_architecture >= 90;
+    cudaLaunchAttribute wishes[] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                    {cudaLaunchAttributeClusterDimension}};
+    wishes[0].val.programmaticStreamSerializationAllowed = 1;
+    wishes[1].val.clusterDim = {blocks, 1, 1};
+    cudaLaunchConfig_t config = {grid, block, shared_bytes, cudaStream_t(context_.stream), wishes};
+    config.numAttrs = current_gpu().code_architecture >= 90 ? 1 + (blocks > 1) : 0;
     check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
   }
 

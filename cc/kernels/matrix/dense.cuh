@@ -9,12 +9,6 @@
 
 #include "kernels/matrix/sm90.cuh"
 
-#if __CUDA_ARCH__ == 900 || !defined(__CUDA_ARCH__)
-#define KF_IN_PAIRS __cluster_dims__(2, 1, 1)
-#else
-#define KF_IN_PAIRS
-#endif
-
 namespace kf {
 inline namespace on_cuda {
 
@@ -27,12 +21,13 @@ struct DenseKernel {
   static constexpr int kPanelBytes = 6 << 20;
   static constexpr int kSharedBytes = kSlots * kSlotBytes + 8 * kStagingBytes + kSharedSlack;
 
-  DenseKernel(const Dense<T>& dense, const Epilogue& epilogue)
+  DenseKernel(const Dense<T>& dense, const Epilogue& epilogue, float* partials)
       : inputs(tensor_map(dense.x, dense.rows, dense.depth, 128)),
         matrix(kForward ? tensor_map(dense.matrix, dense.depth, 2 * dense.width, 64)
                         : tensor_map(dense.matrix, dense.width, dense.depth, 64)),
         dense(dense),
         epilogue(epilogue),
+        partials(partials),
         steps(ceil_div(dense.depth, 64)),
         down(ceil_div(dense.rows, 256)),
         across(ceil_div(dense.width, kColumns)),
@@ -89,6 +84,7 @@ struct DenseKernel {
     ring.advance(group * steps);
     for (int64_t index = blockIdx.x / 2 + group * clusters; index < tiles; index += 2 * clusters) {
       const Tile at = tile(index);
+      if (hints) hint(at);
       float acc[2][64] = {};
       if (index >= clusters) NamedBarrier::sync(2 * kMatrixThreads, group);
       int previous = 0;
@@ -110,15 +106,47 @@ struct DenseKernel {
         KF_LANES (j, 8) values[j] = acc[i / 8][i % 8 * 8 + j];
         rounded[i / 8][i % 8] = pack<T>(values);
       }
-      KF_LANES (m, 2) finish(rounded[m], at.top + 64 * m + threadIdx.x / 32 % 4 * 16, at.left);
+      Lanes<float, V> sums = {};
+      KF_LANES (m, 2) {
+        finish(rounded[m], at.top + 64 * m + threadIdx.x / 32 % 4 * 16, at.left, sums);
+      }
+      if constexpr (Epilogue::kSums > 0) add_up(sums, at, group);
     }
   }
 
+  // The epilogue's operands then arrive while the tile is multiplied.
+  KF_INLINE void hint(const Tile& at) const {
+    KF_LANES (i, 4) {
+      const int row = at.top + 32 * i + threadIdx.x % kMatrixThreads / 4;
+      const int column = at.left + threadIdx.x % 4 * 32;
+      if (row < dense.rows && column < dense.width) epilogue.hint(row, column);
+    }
+  }
+
+  KF_INLINE static char* staging_of(int warp) {
+    return shared_memory() + kSlots * kSlotBytes + warp * kStagingBytes;
+  }
+
+  // No warp stages again before all four have met for their next turn.
+  KF_INLINE void add_up(const Lanes<float, V>& sums, const Tile& at, int group) const {
+    __syncwarp();
+    store(reinterpret_cast<float*>(staging_of(threadIdx.x / 32)) + threadIdx.x % 32 * V, sums);
+    cutlass::arch::NamedBarrier::sync(kMatrixThreads, 2 + group);
+    const int column = threadIdx.x % kMatrixThreads;
+    float total = 0;
+    KF_LANES (i, 8) {
+      total += reinterpret_cast<float*>(staging_of(4 * group + i / 2))[i % 2 * kColumns + column];
+    }
+    if (at.left + column >= dense.width) return;
+    partials[int64_t{at.top / 128} * dense.width + at.left + column] = total;
+  }
+
   // A warp passes its 16 rows through shared memory, so that each thread gets whole vectors.
-  KF_INLINE void finish(const Packed<T, 8> (&rounded)[8], int top, int left) const {
+  KF_INLINE void finish(const Packed<T, 8> (&rounded)[8], int top, int left,
+                        Lanes<float, V>& sums) const {
     constexpr int kPieces = kColumns / V, kRowsAtOnce = 32 / kPieces, kRounds = 16 / kRowsAtOnce;
     const int lane = threadIdx.x % 32, column = left + lane % kPieces * V;
-    char* staging = shared_memory() + kSlots * kSlotBytes + threadIdx.x / 32 * kStagingBytes;
+    char* staging = staging_of(threadIdx.x / 32);
     auto staged = [&](int row, int piece) {
       return staging + row * 256 + (piece ^ (row & 7)) * 16;
     };
@@ -141,20 +169,22 @@ struct DenseKernel {
       KF_LANES (half, 1 + kForward) {
         products[half] = {*reinterpret_cast<uint4*>(staged(row, 8 * half + lane % kPieces))};
       }
-      if (top + row < dense.rows)
-        epilogue.template apply<V>(top + row, column, operands[i], products);
+      if (top + row >= dense.rows) continue;
+      epilogue.template apply<V>(top + row, column, operands[i], products, &sums);
     }
   }
 
   CUtensorMap inputs, matrix;
   Dense<T> dense;
   Epilogue epilogue;
+  float* partials;                           // one part for every 128 rows
+  int hints = getenv("KF_NO_HINT") ? 0 : 1;  // TUNING
   int steps, down, across, panel;
   int64_t tiles;
 };
 
 template <class Method>
-__global__ void KF_IN_PAIRS __launch_bounds__(Method::kThreads, 1)
+__global__ void __launch_bounds__(Method::kThreads, 1)
     dense_kernel(const __grid_constant__ Method method) {
 #if __CUDA_ARCH__ == 900
   __shared__ uint64_t filled[Method::kSlots], emptied[Method::kSlots];
@@ -179,15 +209,21 @@ __global__ void KF_IN_PAIRS __launch_bounds__(Method::kThreads, 1)
 }
 
 template <class T, class Epilogue>
-void multiply(const Call& call, Device& device, const Dense<T>& dense, const Epilogue& epilogue) {
-  if (device.planning() || dense.rows == 0) return;
+Partials<float> multiply(const Call& call, Device& device, const Dense<T>& dense,
+                         const Epilogue& epilogue) {
+  const int parts = Epilogue::kSums * 2 * ceil_div(dense.rows, 256);
+  const Partials<float> partials = {device.take<float>(int64_t{parts} * dense.width), parts,
+                                    dense.width};
+  if (device.planning() || dense.rows == 0) return partials;
   require(current_gpu().code_architecture == 90, "This product needs a Hopper GPU");
   expect_aligned(call);
   using Method = DenseKernel<T, Epilogue>;
-  const Method method(dense, epilogue);
+  const Method method(dense, epilogue, partials.data);
   const int clusters =
       std::min<int64_t>(method.tiles, ceil_div(current_limits().multiprocessors, 2));
-  device.launch(dense_kernel<Method>, 2 * clusters, Method::kThreads, Method::kSharedBytes, method);
+  device.launch_in_clusters(2, dense_kernel<Method>, 2 * clusters, Method::kThreads,
+                            Method::kSharedBytes, method);
+  return partials;
 }
 
 }  // namespace on_cuda

@@ -4,8 +4,10 @@
 //
 //   kForward                  the product is x @ matrix, and the epilogue gets the same columns of
 //                             both its halves. Otherwise it is x @ matrix.T
-//   read<V>(row, column)      returns its own operands
-//   apply<V>(row, column, operands, products)
+//   kSums                     1 if it takes a sum down each column, whose parts multiply() returns
+//   hint(row, column)         asks L2 for its own operands
+//   read<V>(row, column)      returns them
+//   apply<V>(row, column, operands, products, sums)
 #pragma once
 
 #include "kernels/matrix/operand.h"
@@ -34,8 +36,10 @@ inline namespace on_cpu {
 
 // Like FromProduct, this is the GPU's arithmetic with no claim to speed.
 template <class T, class Epilogue>
-void multiply(const Call&, Device& device, const Dense<T>& dense, const Epilogue& epilogue) {
+Partials<double> multiply(const Call&, Device& device, const Dense<T>& dense,
+                          const Epilogue& epilogue) {
   constexpr int V = kLanes<T>;
+  double* totals = device.take<double>(dense.width);
   auto element = [=](int64_t row, int64_t column) {
     float total = 0;
     for (int64_t k = 0; k < dense.depth; ++k) {
@@ -45,14 +49,21 @@ void multiply(const Call&, Device& device, const Dense<T>& dense, const Epilogue
     }
     return narrow<T>(total);
   };
-  device.for_each(int64_t{dense.rows} * dense.width / V, [=](int64_t index) {
-    const int64_t row = index * V / dense.width, column = index * V % dense.width;
-    DenseVectors<T, Epilogue> products;
-    for (int i = 0; i < (1 + Epilogue::kForward) * V; ++i) {
-      products[i / V][i % V] = element(row, i / V * dense.width + column + i % V);
+  device.for_tasks(dense.width / V, [=](int64_t vector) {
+    const int64_t column = vector * V;
+    std::fill_n(totals + column, V, 0.0);
+    for (int64_t row = 0; row < dense.rows; ++row) {
+      DenseVectors<T, Epilogue> products;
+      for (int i = 0; i < (1 + Epilogue::kForward) * V; ++i) {
+        products[i / V][i % V] = element(row, i / V * dense.width + column + i % V);
+      }
+      Lanes<float, V> sums = {};
+      epilogue.template apply<V>(row, column, epilogue.template read<V>(row, column), products,
+                                 &sums);
+      for (int i = 0; i < V; ++i) totals[column + i] += sums[i];
     }
-    epilogue.template apply<V>(row, column, epilogue.template read<V>(row, column), products);
   });
+  return {totals, 1, dense.width};
 }
 
 }  // namespace on_cpu

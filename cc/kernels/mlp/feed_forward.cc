@@ -1,26 +1,15 @@
-// An MLP's activation as the epilogue of its products. `packed` is what goes into that: the gates
-// and then the values, or with `plain` only gates.
-#include "kernels/matrix/dense.h"
-#include "kernels/mlp/gates.h"
+// An MLP's first product, with its activation as the epilogue.
+#include "kernels/mlp/feed_forward.h"
 
 namespace kf {
 namespace {
 
-// Checks a matrix that multiplies `input`, and returns the product's width.
-int64_t expect_dense(const Call& call, const char* input, bool transposed) {
-  const Shape& shape = call.shape("matrix");
-  require(call.dtype() <= DType::kBFloat16 && shape.rank() == 2,
-          "`matrix` must be of 16 bits and rank 2. Received: ", name_of(call.dtype()), " ", shape);
-  const int64_t depth = expect_matrix(call, input), width = shape[!transposed];
-  require(width == kUnknown || (width > 0 && width % (transposed ? 8 : 16) == 0 && width < 1 << 24),
-          "Each half must be a multiple of 8 wide. Received: `matrix` of shape ", shape);
-  call.expect("matrix", transposed ? Shape{width, depth} : Shape{depth, width});
-  return width;
-}
-
 template <class T, class Function>
 struct ActivateHalves {
   static constexpr bool kForward = true;
+  static constexpr int kSums = 0;
+
+  KF_INLINE void hint(int64_t, int) const {}
 
   template <int V>
   KF_INLINE Lanes<Packed<T, V>, 2> read(int64_t, int column) const {
@@ -30,7 +19,7 @@ struct ActivateHalves {
 
   template <int V>
   KF_INLINE void apply(int64_t row, int column, const Lanes<Packed<T, V>, 2>& offsets,
-                       Lanes<Packed<T, V>, 2> halves) const {
+                       Lanes<Packed<T, V>, 2> halves, Lanes<float, V>*) const {
     KF_UNROLL
     for (int half = 0; half < 2; ++half) {
       if (bias) {
@@ -39,7 +28,7 @@ struct ActivateHalves {
         KF_LANES (i, V) sum[i] += offset[i];
         halves[half] = pack<T>(sum);
       }
-      put(packed + (2 * row + half) * width + column, halves[half]);
+      if (packed) put(packed + (2 * row + half) * width + column, halves[half]);
     }
     auto first = unpack(halves[0]), second = unpack(halves[1]);
     KF_LANES (i, V) Function::apply(first[i], 0.f, 0.f);
@@ -65,7 +54,7 @@ struct FeedForwardGate {
     return {"FeedForwardGate",
             {{"x"}, {"matrix"}, optional("bias")},
             {{"out"}, {"packed"}},
-            {"gate", "plain"}};
+            {"gate", "plain", "want_packed"}};
   }
 
   static void infer(Call& call) {
@@ -73,7 +62,7 @@ struct FeedForwardGate {
     call.expect("bias", {width});
     call.produce("out", call.shape("x").with_width(
                             width == kUnknown || call.integer("plain") ? width : width / 2));
-    call.produce("packed", call.shape("x").with_width(width));
+    if (call.integer("want_packed")) call.produce("packed", call.shape("x").with_width(width));
   }
 
   template <class T>
@@ -81,9 +70,9 @@ struct FeedForwardGate {
     if constexpr (sizeof(T) == 2) {
       const Shape& x = call.shape("x");
       const Dense<T> dense = {call.data<T>("x"), call.data<T>("matrix"), int(x.rows()),
-                              int(x.back()), int(call.shape("packed").back() / 2)};
+                              int(x.back()), int(call.shape("matrix").back() / 2)};
       with_gate(call, [&](auto function) {
-        const ActivateHalves<T, decltype(function)> epilogue = {
+        const ActivateHalves<T, QuickestFor<T, decltype(function)>> epilogue = {
             call.data<T>("bias"), call.data<T>("packed"), call.data<T>("out"), dense.width,
             call.integer("plain") != 0};
         multiply(call, device, dense, epilogue);
@@ -92,91 +81,7 @@ struct FeedForwardGate {
   }
 };
 
-template <class T, class Function>
-struct UnwindHalves {
-  using A = Wide<T>;
-  static constexpr bool kForward = false;
-
-  KF_INLINE int64_t gate_at(int64_t row, int column) const {
-    return (row << !plain) * width + column;
-  }
-
-  template <int V>
-  KF_INLINE Lanes<Packed<T, V>, 2> read(int64_t row, int column) const {
-    const T* gate = packed + gate_at(row, column);
-    return {fetch<V>(gate), plain ? Packed<T, V>{} : fetch<V>(gate + width)};
-  }
-
-  template <int V>
-  KF_INLINE void apply(int64_t row, int column, const Lanes<Packed<T, V>, 2>& halves,
-                       const Lanes<Packed<T, V>, 1>& grad) const {
-    auto out = unpack(halves[0]), g = unpack(grad[0]);
-    Lanes<A, V> to_gate;
-    KF_LANES (i, V) to_gate[i] = g[i] * Function::apply(out[i], A{}, A{});
-    if (!plain) {
-      const auto value = unpack(halves[1]);
-      KF_LANES (i, V) to_gate[i] *= value[i], g[i] *= out[i], out[i] *= value[i];
-      store(grad_packed + gate_at(row, column) + width, g);
-    }
-    store(grad_packed + gate_at(row, column), to_gate);
-    if (activated) store(activated + row * width + column, out);
-  }
-
-  const T* packed;
-  T *grad_packed, *activated;
-  int width;
-  bool plain;
-};
-
-// The gradient of the activated `packed` is `grad`, or grad @ matrix.T. `activated` is that tensor
-// again, for the gradient of the last weight.
-struct FeedForwardGateGrad {
-  static Kernel declare() {
-    return {"FeedForwardGateGrad",
-            {{"grad"}, optional("matrix"), {"packed"}},
-            {{"grad_packed"}, {"activated"}},
-            {"gate", "plain", "want_activated"}};
-  }
-
-  static void infer(Call& call) {
-    const Shape& grad = call.shape_with_channels("grad");
-    const int64_t width = call.has("matrix") ? expect_dense(call, "grad", true) : grad.back();
-    call.expect("packed",
-                grad.with_width(width == kUnknown || call.integer("plain") ? width : 2 * width));
-    call.produce("grad_packed", call.shape("packed"));
-    if (call.integer("want_activated")) call.produce("activated", grad.with_width(width));
-  }
-
-  template <class T>
-  static void run(const Call& call, Device& device) {
-    with_gate(call, [&](auto function) { run_with<T, decltype(function)>(call, device); });
-  }
-
-  template <class T, class Function>
-  static void run_with(const Call& call, Device& device) {
-    const Shape& shape = call.shape("packed");
-    const bool plain = call.integer("plain");
-    const int width = shape.back() >> !plain;
-    const T* grad = call.data<T>("grad");
-    const UnwindHalves<T, Function> epilogue = {call.data<T>("packed"), call.data<T>("grad_packed"),
-                                                call.data<T>("activated"), width, plain};
-    if (!call.has("matrix")) {
-      auto body = KF_LAMBDA(auto lanes, int64_t row, int64_t column) {
-        constexpr int V = decltype(lanes)::value;
-        epilogue.template apply<V>(row, column, epilogue.template read<V>(row, column),
-                                   {fetch<V>(grad + row * width + column)});
-      };
-      device.for_vectors<T>(shape.rows(), width, call.aligned() && width % kLanes<T> == 0, body);
-    } else if constexpr (sizeof(T) == 2) {
-      const Dense<T> dense = {grad, call.data<T>("matrix"), int(shape.rows()),
-                              int(call.shape("grad").back()), width};
-      multiply(call, device, dense, epilogue);
-    }
-  }
-};
-
 const Register<FeedForwardGate> feed_forward_gate;
-const Register<FeedForwardGateGrad> feed_forward_gate_grad;
 
 }  // namespace
 }  // namespace kf

@@ -1,264 +1,165 @@
-// Group norm and its activation, as a batch norm whose table has a column for each channel of each
-// sample. The sums are taken for each of those, and only then added up over a group.
-#include "kernels/graph/samples.h"
+// activation(group_norm(x + x2 + shift) + shortcut). `shift`, `gamma` and `beta` have a number for
+// each channel, of all samples or of each.
+//
+// The output `total` is the sum that was normalised, which `x2` implies. The table is for that, or
+// else for x, so that a shift alone costs no pass.
 #include "kernels/norm/measure.h"
+#include "kernels/sample/groups.h"
 
 namespace kf {
 namespace {
 
-// What all four passes share.
-template <class T, int kSumCount, bool kBackward>
-struct GroupStage {
+template <class A>
+struct PerChannel {
+  PerChannel(const Call& call, const char* name)
+      : data(call.data<A>(name)), varies(call.shape(name).rank() == 2) {}
+
+  template <int V>
+  KF_INLINE Lanes<A, V> at(const Samples& samples, int index) const {
+    if (!data) return {};
+    return load<V>(data + (varies ? index : samples.locate(0, index).channel));
+  }
+
+  const A* data;
+  bool varies;
+};
+
+// The sums are those of Measure, about each sample's middle pixel.
+template <class T>
+struct NormalizeGroups : GroupStage<T, 2> {
   using A = Wide<T>;
-  static constexpr int kSums = kSumCount, kRows = kBackward ? 2 : 4;
+  using Moments = Lanes<double, 2>;  // a mean and a variance
+  static constexpr int kSums = 2, kTerms = 3;
 
-  explicit GroupStage(const Call& call)
-      : samples(call.shape("x")),
-        x(call.data<T>("x")),
-        grad(kBackward ? call.data<T>("grad") : nullptr),
-        table(call.data<A>("table")),
-        activation(call, /*has_alphas=*/false) {}
+  explicit NormalizeGroups(const Call& call)
+      : GroupStage<T, 2>(call,
+                         {call.data<T>("x"), call.data<T>(call.has("x2") ? "x2" : "shortcut")}),
+        shift(call, "shift"),
+        gamma(call, "gamma"),
+        beta(call, "beta"),
+        out(call.data<T>("out")),
+        total(call.data<T>("total")),
+        epsilon(call.real("epsilon")),
+        has_shortcut(call.has("shortcut")) {}
 
-  KF_INLINE int64_t offset(int64_t pixel, int index) const {
-    const auto [row, channel] = samples.locate(pixel, index);
-    return row * samples.channels.divisor + channel;
+  template <int V>
+  struct Constants {
+    Lanes<A, V> shift, middle;
+  };
+
+  template <int V>
+  KF_INLINE Constants<V> prepare(int index) const {
+    Constants<V> constants = {shift.template at<V>(this->samples, index), {}};
+    const auto middle = this->template read<V>(this->offset(this->samples.pixels / 2, index));
+    constants.middle = unpack(input(constants, middle));
+    return constants;
   }
 
   template <int V>
-  KF_INLINE Affine<A, V> prepare(int index) const {
-    return Affine<A, V>::of(table, samples.count, index);
+  KF_INLINE Packed<T, V> input(const Constants<V>& constants,
+                               const Lanes<Packed<T, V>, 2>& operands) const {
+    if (!total) return operands[0];
+    auto sum = unpack(operands[0]);
+    const auto other = unpack(operands[1]);
+    KF_LANES (i, V) sum[i] = sum[i] + constants.shift[i] + other[i];
+    return pack<T>(sum);
   }
 
   template <int V>
-  KF_INLINE Lanes<Packed<T, V>, 1 + kBackward> read(int64_t pixel, int index) const {
-    Lanes<Packed<T, V>, 1 + kBackward> operands = {fetch<V>(x + offset(pixel, index))};
-    if constexpr (kBackward) operands[1] = fetch<V>(grad + offset(pixel, index));
-    return operands;
+  KF_INLINE void add(const Constants<V>& constants, const Lanes<Packed<T, V>, 2>& operands,
+                     Lanes<A, V>* sums) const {
+    Measure<T>::add(constants.middle, unpack(input(constants, operands)), sums);
   }
 
-  // The gradient before the activation.
-  template <int V, class Operands>
-  KF_INLINE Lanes<A, V> gated(const Affine<A, V>& affine, const Operands& operands) const {
-    const auto z = View<T>::normalized(affine, unpack(operands[0]));
-    return activation.backward(z, unpack(operands[1]), 0);
+  // What the tensor that the table is for still lacks.
+  KF_INLINE A pending(int index) const {
+    return total ? 0 : shift.template at<1>(this->samples, index)[0];
   }
 
-  Samples samples;
-  const T *x, *grad;
-  A* table;
-  AnyActivation<A> activation;
-};
-
-// The sums of Measure, about each sample's middle pixel.
-template <class T>
-struct MeasureSamples : GroupStage<T, 2, false> {
-  using GroupStage<T, 2, false>::GroupStage;
-
-  template <int V>
-  KF_INLINE Lanes<Wide<T>, V> prepare(int index) const {
-    return load<V>(this->x + this->offset(this->samples.pixels / 2, index));
+  KF_INLINE Moments settle(int index, const Moments& sums) const {
+    if (this->samples.pixels == 0) return {};
+    const double share = 1.0 / this->samples.pixels, drift = sums[0] * share;
+    return {drift + prepare<1>(index).middle[0] + pending(index), sums[1] * share - drift * drift};
   }
 
-  template <int V, class Operands>
-  KF_INLINE void apply(int64_t, int, const Lanes<Wide<T>, V>& shift, const Operands& operands,
-                       Lanes<Wide<T>, V>* sums) const {
-    Measure<T>::add(shift, unpack(operands[0]), sums);
-  }
-};
-
-template <class T>
-struct NormalizeSamples : GroupStage<T, 0, false> {
-  template <int V, class Operands>
-  KF_INLINE void apply(int64_t pixel, int index, const Affine<Wide<T>, V>& affine,
-                       const Operands& operands, Lanes<Wide<T>, V>*) const {
-    const auto z = View<T>::normalized(affine, unpack(operands[0]));
-    store(out + this->offset(pixel, index), this->activation.forward(z, 0));
-  }
-
-  T* out;
-};
-
-// Checks x and its groups, and returns the table's shape.
-Shape infer_groups(const Call& call) {
-  const Shape shape = Samples::infer(call.shape("x"));
-  const int64_t groups = call.integer("groups"), width = shape.back();
-  require(groups > 0 && width != 0 && (width == kUnknown || width % groups == 0),
-          "`groups` must divide the channels. Received: ", groups, " groups of ", width,
-          " channels");
-  return {kNormRows, shape[0], width};
-}
-
-// Leaves the two sums of each channel of each sample in the workspace.
-template <class T, class Stage>
-Lanes<double, 2>* sum_each(const Call& call, Device& device, const Stage& stage) {
-  auto* found = device.take<Lanes<double, 2>>(stage.samples.count);
-  auto keep = KF_LAMBDA(int index, const Lanes<double, 2>& totals) { found[index] = totals; };
-  device.finish<2>(stage.samples.template run<T>(device, call.aligned(), stage), keep);
-  return found;
-}
-
-// Writes one group's columns of the table.
-template <class T>
-struct FinishGroup {
-  using A = Wide<T>;
-
-  KF_INLINE void operator()(int64_t group) const {
-    const int first = group * size, count = stage.samples.count;
-    const double pixels = stage.samples.pixels;
-    auto shift = [&](int index) -> double { return stage.template prepare<1>(index)[0]; };
-    // All the channels' sums are moved to the first one's shift.
+  // Taken about the first channel's, the mean of a constant group is exact.
+  KF_INLINE Moments merge(const Moments* channels) const {
     double drift = 0, squares = 0;
-    for (int i = first; i < first + size && pixels > 0; ++i) {
-      const double moved = shift(i) - shift(first), own = sums[i][0] / pixels;
-      drift += (own + moved) / size;
-      squares += (sums[i][1] / pixels + moved * (2 * own + moved)) / size;
+    for (int i = 0; i < this->size; ++i) {
+      const double moved = channels[i][0] - channels[0][0];
+      drift += moved, squares += channels[i][1] + moved * moved;
     }
-    const A mean = pixels > 0 ? shift(first) + drift : 0;
-    const A variance = clamp<double>(squares - drift * drift, 0, INFINITY);
-    const A inv_std = 1 / std::sqrt(variance + epsilon);
-    for (int i = first; i < first + size; ++i) {
-      const int channel = stage.samples.locate(0, i).channel;
-      const A rows[kNormRows] = {mean,    gamma[channel] * inv_std, beta[channel], mean, inv_std,
-                                 variance};
-      KF_UNROLL
-      for (int row = 0; row < kNormRows; ++row) stage.table[row * count + i] = rows[row];
-    }
+    const double share = 1.0 / this->size;
+    return {channels[0][0] + drift * share, (squares - drift * drift * share) * share};
   }
 
-  MeasureSamples<T> stage;
-  const Lanes<double, 2>* sums;
-  const A *gamma, *beta;
-  int size;
+  KF_INLINE Lanes<A, 3> terms(int index, const Moments& own, const Moments& group,
+                              bool records) const {
+    const A inv_std = 1 / std::sqrt(at_least<A>(group[1], 0) + epsilon);
+    const A scale = gamma.template at<1>(this->samples, index)[0] * inv_std;
+    const A offset = beta.template at<1>(this->samples, index)[0];
+    const A center = group[0] - pending(index), drift = own[0] - group[0];
+    const A rows[kGroupRows] = {center, scale, offset, drift, inv_std};
+    KF_UNROLL
+    for (int row = 0; row < kGroupRows; ++row) {
+      if (records) this->table[row * this->samples.count + index] = rows[row];
+    }
+    return {center, scale, offset};
+  }
+
+  template <int V>
+  KF_INLINE void write(int64_t at, const Constants<V>& constants,
+                       const Lanes<Lanes<A, V>, 3>& terms,
+                       const Lanes<Packed<T, V>, 2>& operands) const {
+    const auto sum = input(constants, operands);
+    if (total) put(total + at, sum);
+    auto z = View<T>::normalized(Affine<A, V>{terms[0], terms[1], terms[2]}, unpack(sum));
+    if (has_shortcut) {
+      const auto other = unpack(operands[1]);
+      KF_LANES (i, V) z[i] += other[i];
+    }
+    store(out + at, this->activation.forward(z, 0));
+  }
+
+  PerChannel<A> shift, gamma, beta;
+  T *out, *total;
   A epsilon;
+  bool has_shortcut;
 };
 
 struct GroupNorm {
   static Kernel declare() {
     return {"GroupNorm",
-            {{"x"}, {"gamma", Role::kWide}, {"beta", Role::kWide}},
-            {{"out"}, {"table", Role::kWide}},
-            {"groups", "epsilon", "activation", "slope", "ceiling"}};
+            {{"x"},
+             optional("x2"),
+             optional("shift", Role::kWide),
+             {"gamma", Role::kWide},
+             {"beta", Role::kWide},
+             optional("shortcut")},
+            {{"out"}, {"total"}, {"table", Role::kWide}},
+            {"groups", "epsilon", "activation", "slope", "ceiling", "want_total"}};
   }
 
   static void infer(Call& call) {
-    call.produce("table", infer_groups(call));
-    for (const char* name : {"gamma", "beta"}) call.expect(name, {call.shape("x").back()});
-    call.produce("out", call.shape("x"));
+    call.produce("table", infer_groups(call, kGroupRows));
+    const Shape& x = call.shape("x");
+    for (const char* name : {"shift", "gamma", "beta"}) {
+      call.expect(name, call.shape(name).rank() == 2 ? Shape{x[0], x.back()} : Shape{x.back()});
+    }
+    for (const char* name : {"x2", "shortcut"}) call.expect(name, x);
+    call.produce("out", x);
+    if (!call.has("x2") && !call.integer("want_total")) return;
+    require(!call.has("shortcut"), "`shortcut` comes with neither `x2` nor `total`");
+    call.produce("total", x);
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    using A = Wide<T>;
-    const MeasureSamples<T> measure(call);
-    const int size = call.shape("x").back() / call.integer("groups");
-    device.for_each(
-        measure.samples.count / size,
-        FinishGroup<T>{measure, sum_each<T>(call, device, measure), call.data<A>("gamma"),
-                       call.data<A>("beta"), size, A(call.real("epsilon"))});
-    const NormalizeSamples<T> stage = {GroupStage<T, 0, false>(call), call.data<T>("out")};
-    stage.samples.template run<T>(device, call.aligned(), stage);
-  }
-};
-
-// The sums of g and of g * (x - mean).
-template <class T>
-struct SumSamples : GroupStage<T, 2, true> {
-  using GroupStage<T, 2, true>::GroupStage;
-
-  template <int V, class Operands>
-  KF_INLINE void apply(int64_t, int, const Affine<Wide<T>, V>& affine, const Operands& operands,
-                       Lanes<Wide<T>, V>* sums) const {
-    const auto x = unpack(operands[0]), g = this->gated(affine, operands);
-    KF_LANES (i, V) {
-      sums[0][i] += g[i];
-      sums[1][i] = std::fma(g[i], x[i] - affine.center[i], sums[1][i]);
-    }
-  }
-};
-
-// The input's gradient is scale * g + slope * (x - mean) + constant, with the last two for each
-// group of each sample.
-template <class T>
-struct UnwindSamples : GroupStage<T, 0, true> {
-  using A = Wide<T>;
-
-  template <int V>
-  KF_INLINE auto prepare(int index) const {
-    const int count = this->samples.count;
-    return typename NormGradient<A>::template Terms<V>{Affine<A, V>::of(this->table, count, index),
-                                                       load<V>(terms + index),
-                                                       load<V>(terms + count + index)};
-  }
-
-  template <int V, class Terms, class Operands>
-  KF_INLINE void apply(int64_t pixel, int index, const Terms& t, const Operands& operands,
-                       Lanes<A, V>*) const {
-    const auto x = unpack(operands[0]);
-    auto g = this->gated(t.affine, operands);
-    KF_LANES (i, V) {
-      const A correction = std::fma(x[i] - t.affine.center[i], t.slope[i], t.constant[i]);
-      g[i] = std::fma(g[i], t.affine.scale[i], correction);
-    }
-    store(grad_x + this->offset(pixel, index), g);
-  }
-
-  const A* terms;
-  T* grad_x;
-};
-
-struct GroupNormGrad {
-  static Kernel declare() {
-    return {"GroupNormGrad",
-            {{"grad"}, {"x"}, {"table", Role::kWide}},
-            {{"grad_x"}, {"grad_gamma", Role::kWide}, {"grad_beta", Role::kWide}},
-            {"groups", "activation", "slope", "ceiling"}};
-  }
-
-  static void infer(Call& call) {
-    call.expect("table", infer_groups(call));
-    call.expect("grad", call.shape("x"));
-    call.produce("grad_x", call.shape("x"));
-    for (const char* name : {"grad_gamma", "grad_beta"})
-      call.produce(name, {call.shape("x").back()});
-  }
-
-  template <class T>
-  static void run(const Call& call, Device& device) {
-    using A = Wide<T>;
-    const SumSamples<T> summing(call);
-    const int count = summing.samples.count, channels = summing.samples.channels.divisor;
-    const int size = channels / call.integer("groups"), groups = count / size;
-    const double share = 1.0 / size / std::max<int64_t>(summing.samples.pixels, 1);
-    const Lanes<double, 2>* sums = sum_each<T>(call, device, summing);
-    const A *scale = summing.table + kScale * count, *inv_std = summing.table + kInvStd * count;
-    A *terms = device.take<A>(2 * count), *grad_gamma = call.data<A>("grad_gamma"),
-      *grad_beta = call.data<A>("grad_beta");
-    // One launch adds them up over each group, and for the weights over the samples.
-    auto combine = KF_LAMBDA(int64_t item) {
-      double total = 0, moment = 0;
-      if (const int channel = item - groups; channel >= 0) {
-        for (int i = channel; i < count; i += channels) {
-          total += sums[i][0], moment += sums[i][1] * inv_std[i];
-        }
-        grad_beta[channel] = total, grad_gamma[channel] = moment;
-        return;
-      }
-      const int first = item * size;
-      for (int i = first; i < first + size; ++i) {
-        total += sums[i][0] * scale[i], moment += sums[i][1] * scale[i];
-      }
-      for (int i = first; i < first + size; ++i) {
-        terms[i] = -moment * share * inv_std[i] * inv_std[i], terms[count + i] = -total * share;
-      }
-    };
-    device.for_each(groups + channels, combine);
-    const UnwindSamples<T> stage = {GroupStage<T, 0, true>(call), terms, call.data<T>("grad_x")};
-    stage.samples.template run<T>(device, call.aligned(), stage);
+    for_groups(call, device, NormalizeGroups<T>(call));
   }
 };
 
 const Register<GroupNorm> group_norm;
-const Register<GroupNormGrad> group_norm_grad;
 
 }  // namespace
 }  // namespace kf

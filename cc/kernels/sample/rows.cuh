@@ -4,8 +4,6 @@
 namespace kf {
 inline namespace on_cuda {
 
-constexpr int kHeldVectors = 4;
-
 struct RowTeam {
   // Every thread of the block must call it.
   template <class A, int S>
@@ -52,8 +50,12 @@ struct TeamWalk {
 };
 
 // A row that fits in its team's registers, as do the sums down its columns.
-template <class A, int V, int kSums>
-struct HeldWalk : TeamWalk<A, V, HeldWalk<A, V, kSums>> {
+template <class A, int V, int kSums, int kHeldVectors>
+struct HeldWalk : TeamWalk<A, V, HeldWalk<A, V, kSums, kHeldVectors>> {
+  static constexpr int kResident = kSums == 0                 ? (kHeldVectors > 2 ? 3 : 4)
+                                   : kSums * kHeldVectors > 4 ? 2
+                                                              : 3;
+
   KF_INLINE HeldWalk(const RowTeam& team, A*, int64_t) { this->team = team; }
 
   KF_INLINE int column(int index) const { return (index * this->team.size + this->team.rank) * V; }
@@ -65,11 +67,16 @@ struct HeldWalk : TeamWalk<A, V, HeldWalk<A, V, kSums>> {
     }
   }
 
+  template <class Body>
+  KF_INLINE auto keep(const Body& body) const {
+    Lanes<decltype(body(Width<V>{}, Place{})), kHeldVectors> held = {};
+    each([&](auto lanes, const Place& at) { held[at.index] = body(lanes, at); });
+    return [=](auto, const Place& at) { return held[at.index]; };
+  }
+
   template <class Read>
   KF_INLINE auto hold(const Read& read) const {
-    Lanes<decltype(read(Width<V>{}, 0)), kHeldVectors> held = {};
-    each([&](auto lanes, const Place& at) { held[at.index] = read(lanes, at.column); });
-    return [=](auto, const Place& at) { return held[at.index]; };
+    return keep([&](auto lanes, const Place& at) { return read(lanes, at.column); });
   }
 
   KF_INLINE void add(const Place& at, const Lanes<Lanes<A, V>, kSums + !kSums>& terms) {
@@ -100,6 +107,8 @@ struct HeldWalk : TeamWalk<A, V, HeldWalk<A, V, kSums>> {
 // A longer row, which has the whole block for its team.
 template <class A, int V, int kSums>
 struct LongWalk : TeamWalk<A, V, LongWalk<A, V, kSums>>, Unheld<A> {
+  static constexpr int kResident = 2;
+
   KF_INLINE LongWalk(const RowTeam& team, A* totals, int64_t width) : Unheld<A>{totals, width} {
     this->team = team;
     for (int64_t i = threadIdx.x; i < kSums * width; i += kThreads) totals[i] = 0;
@@ -118,7 +127,7 @@ struct LongWalk : TeamWalk<A, V, LongWalk<A, V, kSums>>, Unheld<A> {
 };
 
 template <class Walk, class Stage, class A>
-__global__ void __launch_bounds__(kThreads, Stage::kSums ? 2 : 3)
+__global__ void __launch_bounds__(kThreads, Walk::kResident)
     rows_kernel(int64_t rows, int64_t width, int team_size, Stage stage, A* partials) {
   await_previous_kernel();
   const int teams = kThreads / team_size;
@@ -142,9 +151,14 @@ Partials<Wide<T>> for_rows(const Call& call, Device& device, const Stage& stage)
   auto launch = [&](auto lanes) {
     constexpr int V = decltype(lanes)::value, S = Stage::kSums;
     int size = 1;
-    while (size < kThreads && size * kHeldVectors * V < width) size *= 2;
-    const auto kernel = size * kHeldVectors * V < width ? rows_kernel<LongWalk<A, V, S>, Stage, A>
-                                                        : rows_kernel<HeldWalk<A, V, S>, Stage, A>;
+    const int held = getenv("KF_HELD") ? atoi(getenv("KF_HELD"))
+                     : width % 3       ? (S ? 2 : 4)
+                                       : 3;  // TUNING
+    while (size < kThreads && size * held * V < width) size *= 2;
+    const auto kernel = size * held * V < width ? rows_kernel<LongWalk<A, V, S>, Stage, A>
+                        : held == 2             ? rows_kernel<HeldWalk<A, V, S, 2>, Stage, A>
+                        : held == 3             ? rows_kernel<HeldWalk<A, V, S, 3>, Stage, A>
+                                                : rows_kernel<HeldWalk<A, V, S, 4>, Stage, A>;
     const int filling = resident_blocks(kernel, kThreads, 0) * current_limits().multiprocessors;
     partials.parts =
         std::min<int64_t>(ceil_div(rows, kThreads / size), S ? std::min(filling, most) : 1 << 20);

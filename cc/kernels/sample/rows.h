@@ -5,6 +5,7 @@
 //
 //   hold(read)          returns a function that gives read(lanes, column) again, from registers
 //                       where the row fits in them
+//   keep(body)          the same for body(lanes, place), which computes from what is held
 //   each(body)          body(lanes, place) for each of this thread's vectors
 //   mean(body)          the means over the whole row of the vectors that body(lanes, place) returns
 //   add(place, sums)    adds vectors to the sums down the columns
@@ -27,6 +28,11 @@ struct Unheld {
   template <class Read>
   KF_INLINE static auto hold(const Read& read) {
     return [=](auto lanes, const Place& at) { return read(lanes, at.column); };
+  }
+
+  template <class Body>
+  KF_INLINE static Body keep(const Body& body) {
+    return body;
   }
 
   template <class Vector, int S>

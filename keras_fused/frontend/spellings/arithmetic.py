@@ -18,6 +18,10 @@ def _sum(c: Computation, use: Use) -> Value:
     total, *others = use.inputs
     if use.constants:
         return c.pointwise(nodes.Shift, total, amount=_number(use))
+    for x, shift in (use.inputs, use.inputs[::-1]) if len(others) == 1 else ():
+        axis = _gated_axis(c, x, shift, isinstance(use.op, keras.Layer))
+        if axis is not None and not c.same_shape(x, shift):
+            return c.pointwise(nodes.Offset, x, shift, axis=axis)
     if not total.shape or not all(c.same_shape(total, x) for x in others):
         refuse("it may broadcast one operand")
     for x in others:

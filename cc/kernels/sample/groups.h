@@ -1,0 +1,155 @@
+// A loop that goes over each group of each sample twice: it takes sums, and then uses them.
+//
+// for_groups(call, device, stage) takes a stage that extends GroupStage. An `index` is into a
+// [samples, channels] array. The stage has:
+//
+//   kSums, kTerms                          how many of either each channel has
+//   prepare<V>(index)                      returns the constants of both passes
+//   add(constants, operands, sums)         the first pass, for one vector of each source
+//   settle(index, sums)                    returns what a channel gives to its group
+//   merge(settled)                         returns the group's totals, from all its channels
+//   terms(index, own, totals, records)     returns a channel's terms, and may record its outputs
+//   write(at, constants, terms, operands)  the second pass
+#pragma once
+
+#include "kernels/graph/samples.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// The rows of group norm's table are batch norm's first five, for each channel of each sample. In
+// place of the mean, it has how far the channel's own lies from the centre.
+constexpr int kDrift = kMean, kGroupRows = kInvStd + 1;
+
+// Checks x and its groups, and returns the shape of a table with so many rows.
+inline Shape infer_groups(const Call& call, int rows) {
+  const Shape shape = Samples::infer(call.shape("x"));
+  const int64_t groups = call.integer("groups"), width = shape.back();
+  require(groups > 0 && width != 0 && (width == kUnknown || width % groups == 0),
+          "`groups` must divide the channels. Received: ", groups, " groups of ", width,
+          " channels");
+  return {rows, shape[0], width};
+}
+
+// It reads kCount tensors of the shape of x. Only the last may be null.
+template <class T, int kCount>
+struct GroupStage {
+  using Element = T;
+  static constexpr int kSources = kCount;
+  template <int V>
+  using Operands = Lanes<Packed<T, V>, kCount>;
+
+  GroupStage(const Call& call, const Lanes<const T*, kCount>& sources)
+      : samples(call.shape("x")),
+        size(call.shape("x").back() / call.integer("groups")),
+        sources(sources),
+        table(call.data<Wide<T>>("table")),
+        activation(call, /*has_alphas=*/false) {}
+
+  KF_INLINE int64_t offset(int64_t pixel, int index) const {
+    const auto [row, channel] = samples.locate(pixel, index);
+    return row * samples.channels.divisor + channel;
+  }
+
+  KF_INLINE bool has(int source) const { return source < kCount - 1 || sources[source]; }
+
+  template <int V>
+  KF_INLINE Operands<V> read(int64_t at) const {
+    Operands<V> operands = {};
+    KF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      if (has(i)) operands[i] = fetch<V>(sources[i] + at);
+    }
+    return operands;
+  }
+
+  Samples samples;
+  int size;  // of a group
+  Lanes<const T*, kCount> sources;
+  Wide<T>* table;
+  AnyActivation<Wide<T>> activation;
+};
+
+// Either pass as a stage of Samples::run.
+template <class Stage, bool kWrites>
+struct GroupPass {
+  using A = Wide<typename Stage::Element>;
+  static constexpr int kSums = kWrites ? 0 : Stage::kSums, kRows = Stage::kSources > 2 ? 2 : 4;
+
+  template <int V>
+  KF_INLINE auto prepare(int index) const {
+    struct {
+      typename Stage::template Constants<V> own;
+      Lanes<Lanes<A, V>, Stage::kTerms> terms;
+    } found = {stage.template prepare<V>(index), {}};
+    KF_UNROLL
+    for (int i = 0; i < kWrites * Stage::kTerms; ++i) {
+      found.terms[i] = load<V>(terms + i * stage.samples.count + index);
+    }
+    return found;
+  }
+
+  template <int V>
+  KF_INLINE auto read(int64_t pixel, int index) const {
+    return stage.template read<V>(stage.offset(pixel, index));
+  }
+
+  template <int V, class Constants, class Operands>
+  KF_INLINE void apply(int64_t pixel, int index, const Constants& constants,
+                       const Operands& operands, Lanes<A, V>* sums) const {
+    if constexpr (kWrites) {
+      stage.template write<V>(stage.offset(pixel, index), constants.own, constants.terms, operands);
+    } else {
+      stage.template add<V>(constants.own, operands, sums);
+    }
+  }
+
+  Stage stage;
+  const A* terms;
+};
+
+// Each pass reads memory. That serves any shape, and fills a GPU with a single sample.
+template <class Stage>
+void in_two_passes(const Call& call, Device& device, const Stage& stage) {
+  using T = typename Stage::Element;
+  using Sums = Lanes<double, Stage::kSums>;
+  const int count = stage.samples.count;
+  Sums* settled = device.take<Sums>(count);
+  Wide<T>* terms = device.take<Wide<T>>(Stage::kTerms * count);
+  auto settle = KF_LAMBDA(int index, const Sums& sums) {
+    settled[index] = stage.settle(index, sums);
+  };
+  auto merge = KF_LAMBDA(int64_t group) {
+    const int first = group * stage.size;
+    const auto totals = stage.merge(settled + first);
+    for (int index = first; index < first + stage.size; ++index) {
+      const auto found = stage.terms(index, settled[index], totals, true);
+      for (int i = 0; i < Stage::kTerms; ++i) terms[i * count + index] = found[i];
+    }
+  };
+  const GroupPass<Stage, false> adding = {stage, nullptr};
+  device.finish<Stage::kSums>(stage.samples.template run<T>(device, call.aligned(), adding),
+                              settle);
+  device.for_each(count / stage.size, merge);
+  stage.samples.template run<T>(device, call.aligned(), GroupPass<Stage, true>{stage, terms});
+}
+
+}  // namespace KF_PLATFORM
+}  // namespace kf
+
+#ifdef __CUDACC__
+#include "kernels/sample/groups.cuh"
+#else
+
+namespace kf {
+inline namespace on_cpu {
+
+template <class Stage>
+void for_groups(const Call& call, Device& device, const Stage& stage) {
+  in_two_passes(call, device, stage);
+}
+
+}  // namespace on_cpu
+}  // namespace kf
+
+#endif

@@ -1,0 +1,61 @@
+// What layer norm's two passes share.
+#pragma once
+
+#include "kernels/sample/rows.h"
+
+namespace kf {
+inline namespace KF_PLATFORM {
+
+// What the backward pass is told about each row.
+template <class A>
+struct RowMoments {
+  A mean, inv_std;
+};
+
+inline Shape infer_rows(const Call& call) {
+  const Shape& shape = call.shape("x");
+  require(shape.rank() > 0 && shape.back() != 0 && shape.back() < 1 << 28,
+          "`x` must have from 1 to 2^28 channels. Received: shape ", shape);
+  for (const char* name : {"shift", "gamma", "beta"}) call.expect(name, {shape.back()});
+  return shape;
+}
+
+template <class T>
+struct RowStage {
+  using A = Wide<T>;
+
+  explicit RowStage(const Call& call)
+      : x(call.data<T>("x")),
+        shift(call.data<A>("shift")),
+        gamma(call.data<A>("gamma")),
+        beta(call.data<A>("beta")),
+        moments(call.data<RowMoments<A>>("moments")),
+        width(call.shape("x").back()),
+        centers(call.integer("centers")) {}
+
+  template <int V>
+  KF_INLINE Lanes<A, V> shifted(const Packed<T, V>& stored, int64_t column) const {
+    auto z = unpack(stored);
+    if (!shift) return z;
+    const auto amount = load<V>(shift + column);
+    KF_LANES (i, V) z[i] += amount[i];
+    return z;
+  }
+
+  template <int V>
+  KF_INLINE Lanes<A, V> rescaled(Lanes<A, V> n, int64_t column) const {
+    const auto scale = load<V>(gamma + column);
+    const auto offset = beta ? load<V>(beta + column) : Lanes<A, V>{};
+    KF_LANES (i, V) n[i] = std::fma(n[i], scale[i], offset[i]);
+    return n;
+  }
+
+  const T* x;
+  const A *shift, *gamma, *beta;
+  RowMoments<A>* moments;
+  int64_t width;
+  bool centers;
+};
+
+}  // namespace KF_PLATFORM
+}  // namespace kf

@@ -1,0 +1,109 @@
+"""What a layer, RMS or group norm adds up as it loads: a residual sum, biases and embeddings."""
+
+import dataclasses
+from collections.abc import Sequence, Set
+from typing import Any
+
+from keras_fused.ir.graph import Graph
+from keras_fused.ir.nodes import Add, Bias, Node, Offset, Opaque, Value
+from keras_fused.planner.program import Program
+
+
+@dataclasses.dataclass
+class Addends:
+    """The terms of `total`, which is a norm's input.
+
+    Attributes:
+        tensors: One or two of its shape.
+        shifts: Those with a number for each channel, of all samples or of each.
+        later: Its other readers, if it is handed on to them. The norm then adds their gradient.
+    """
+
+    total: Value
+    nodes: list[Node]
+    tensors: list[Value]
+    shifts: list[Value] = dataclasses.field(default_factory=list)
+    later: list[Node | None] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def alone(cls, x: Value) -> "Addends":
+        return cls(x, [], [x])
+
+    @property
+    def words(self) -> list[str]:
+        kinds = {Bias: "bias", Offset: "shift", Add: "sum"}
+        return [word for kind, word in kinds.items() if kind in map(type, self.nodes)]
+
+    @property
+    def is_written(self) -> bool:
+        """Otherwise the backward pass reads the one tensor again."""
+        return len(self.tensors) == 2 or bool(self.later and self.nodes)
+
+    @property
+    def kept(self) -> Value:
+        return self.total if self.is_written else self.tensors[0]
+
+    def operands(self, program: Program) -> dict[str, Any]:
+        """Returns them as the norms' kernels take them."""
+        shift = program.sum([per_channel(program, x) for x in self.shifts])
+        tensors = dict(zip(("x", "x2"), self.tensors, strict=False))
+        return tensors | {"shift": shift, "want_total": self.is_written}
+
+
+def per_channel(program: Program, x: Value) -> Value:
+    """Returns a bias as it is, and a sample's numbers without the axes of its pixels."""
+    if len(x.shape) == 1:
+        return x
+    return program.cast(program.reshape(x, (x.shape[0], x.shape[-1])), x.wide)
+
+
+def find(
+    graph: Graph,
+    x: Value,
+    norm: Sequence[Node],
+    taken: Set[Node],
+    kinds: tuple[type[Node], ...],
+    hands_on: bool,
+) -> Addends:
+    """Takes the nodes of some `kinds` before a norm. `hands_on` allows other readers of `x`."""
+    found = Addends(x, [], [], later=[node for node in graph.readers[x] if node not in norm])
+    if found.later and not hands_on:
+        return Addends.alone(x)
+
+    def unfold(x: Value, node: Node | None) -> None:
+        is_second_sum = isinstance(node, Add) and Add in map(type, found.nodes)
+        is_last = getattr(node, "axis", -1) in (-1, len(x.shape) - 1)
+        if not (node and isinstance(node, kinds) and is_last) or is_second_sum or node in taken:
+            found.tensors.append(x)
+            return
+        found.nodes.append(node)
+        tensors = node.inputs[: 1 + isinstance(node, Add)]
+        found.shifts += [*node.weights, *node.inputs[len(tensors) :]]
+        for each in tensors:
+            unfold(each, graph.before(each))
+
+    unfold(x, graph.producers.get(x))
+    return found
+
+
+def paths_meet(graph: Graph, x: Value, norm: Sequence[Node]) -> bool:
+    """Returns whether the other readers of `x` come after its norm, and all lead to what that does.
+
+    A residual stream's do. Then the norm's weights have a gradient whenever `x` has, as in stock.
+    """
+    start, others = graph.positions[norm[-1]], {n for n in graph.readers[x] if n not in norm}
+    if not all(node and graph.positions[node] > start for node in others):
+        return False
+    reached = {norm[-1]}
+    for node in graph.nodes[start + 1 :]:
+        if not others:
+            break
+        if any(graph.producers.get(each) in reached for each in node.inputs):
+            reached.add(node)
+        elif node in others:
+            readers = [reader for each in node.outputs for reader in graph.readers[each]]
+            if isinstance(node, Opaque) or not readers or None in readers:
+                return False
+            others.update(readers)
+        others.discard(node)
+    return True
