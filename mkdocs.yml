@@ -19,6 +19,7 @@ nav:
   - api.md
   - convolution.md
   - links.md
+  - sample_norms.md
   - architecture.md
   - testing.md
 

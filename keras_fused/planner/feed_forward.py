@@ -59,7 +59,7 @@ def lower(mlp: Mlp, program: Program) -> Read:
         if not mlp.multiplies:
             source = {"grad": call("matmul", hidden.like(), x=grad, matrix=last, transposed=True)}
         found = {"grad_packed": (to_packed := packed.like()), "activated": hidden.like()}
-        found |= {"grad_bias": vector_for(packed)} if gate.plain else {}
+        found |= {"grad_bias": packed.like(packed.shape[-1:])} if gate.plain else {}
         wants = {"want_activated": True, "want_grad_bias": gate.plain}
         call("FeedForwardGateGrad", found, **source, packed=kept, **settings, **wants)
         # A call of its own is pruned along with a frozen weight's gradient.

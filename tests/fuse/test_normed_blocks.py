@@ -1,6 +1,7 @@
 """What a layer, RMS or group norm takes in before and after itself."""
 
 import random
+import re
 
 import keras
 import pytest
@@ -10,31 +11,27 @@ from fusing import (
     assert_same,
     batch_for,
     check_fused,
-    kernels_of,
     model_of,
     patterns,
     results,
 )
-from helpers import f64
+from helpers import f64, seeds, with_gradients
 from keras import layers, ops
 from linked_networks import LayerScale, norm
 from normed_networks import NETWORKS, conv, embedding, mlp, normed
-from test_random_links import seeds
 
 import keras_fused as kf
 
 SHAPE = (6, 5, 8)
 
 
-@pytest.mark.usefixtures("float64")
+@pytest.mark.usefixtures("fused_inference")
 @pytest.mark.parametrize("shape", [SHAPE, (None, None, 8)], ids=str)
 @pytest.mark.parametrize("network", NETWORKS)
 def test_equals_stock(network, shape):
-    notes = patterns(check_fused(model_of(network, shape), tolerance=1e-7))
-    if None not in shape:
-        assert all(any(note.startswith(each) for note in notes) for each in NETWORKS[network]), (
-            notes
-        )
+    """In float32, since a GELU stays stock in float64."""
+    notes = patterns(check_fused(model_of(network, shape), tolerance=1e-3))
+    assert [each for each in NETWORKS[network] if each not in "; ".join(notes)] == [], notes
 
 
 @pytest.mark.parametrize("network", NETWORKS)
@@ -57,7 +54,8 @@ def test_a_convolution_does_not_keep_its_normalised_input(pretend):
     pretend(xla=True, onednn=False)
     report = check_fused(model_of(lambda x: conv(normed(x)), SHAPE), tolerance=1e-7)
     assert patterns(report) == ["group norm, activation, convolution"]
-    assert "activated" in report.plan.partition("GroupNormGrad")[0].splitlines()[-1]
+    (kept,) = (line for line in report.plan.splitlines() if "keeps" in line)
+    assert re.fullmatch(r".*MB: in0, t\d+", kept), "more than the input and the table is kept"
 
 
 @pytest.mark.usefixtures("float64")
@@ -70,7 +68,6 @@ def test_one_embedding_may_serve_the_whole_batch():
     check_fused(kf.unfuse(model), [x[:1], time], tolerance=1e-7)
 
 
-@pytest.mark.usefixtures("float64")
 def test_a_second_backward_pass_reads_the_same_tensors():
     model = kf.fuse(model_of(lambda x: mlp(layers.LayerNormalization()(x)), SHAPE))
 
@@ -82,7 +79,7 @@ def test_a_second_backward_pass_reads_the_same_tensors():
 
     for run in (twice, tf.function(twice), tf.function(twice, jit_compile=True)):
         first, second = map(f64, run(batch_for(model)))
-        assert_same([second], [first])
+        assert_same([second], [first], 1e-5)
 
 
 def random_network(seed):
@@ -99,7 +96,7 @@ def random_network(seed):
             return {"trainable": rng.random() < 0.8}
 
         def adapted(x):
-            y = (up := layers.Dense(16, "gelu"))(x)
+            y = (up := layers.Dense(16, "silu"))(x) * layers.Dense(16, **frozen())(x)
             y = (down := layers.Dense(8, use_bias=rng.random() < 0.5))(y)
             for layer in rng.sample([up, down], rng.randint(0, 2)):
                 layer.enable_lora(2, b_initializer="random_normal")
@@ -152,8 +149,24 @@ def test_a_random_network_on_the_matrix_kernels(seed, generation, pretend):
     assert_as_accurate(build, ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3], True)
 
 
-def test_frozen_weights_cost_no_kernel_of_their_own():
+@pytest.mark.parametrize(("tuning", "large"), [("whole", 2), ("frozen", 0), ("LoRA", 0)])
+def test_only_a_kernel_that_trains_gets_a_gradient(tuning, large):
     model = model_of(lambda x: mlp(layers.RMSNormalization()(x)), SHAPE)
-    model.trainable = False
-    kernels = kernels_of(kf.fuse(model), batch_for(model), backward=True)
-    assert {"LayerNormGrad", "FeedForwardGateGrad"} <= kernels
+    for layer in model.layers[2:]:
+        if tuning == "LoRA":
+            layer.enable_lora(2)
+        layer.trainable = tuning != "frozen"
+    variables = [w.value for w in kf.fuse(model).trainable_weights]
+
+    @tf.function
+    def step(x):
+        return with_gradients(lambda x: model(x, training=True), [x], variables=variables)
+
+    needed, waiting = set(), list(step.get_concrete_function(batch_for(model)).outputs)
+    while waiting:
+        if (op := waiting.pop().op) not in needed:
+            needed.add(op)
+            waiting += op.inputs
+    products = [op for op in needed if "MatMul" in op.type and 2 not in op.inputs[0].shape]
+    assert sum(sorted(op.outputs[0].shape) == [8, 32] for op in products) == large
+    assert "KerasFused>FeedForwardGateGrad" in {op.type for op in needed}

@@ -5,6 +5,7 @@ import random
 
 import pytest
 from fusing import assert_as_accurate, assert_same, batch_for, kernels_of, model_of, results
+from helpers import seeds
 from keras import layers, ops
 from linked_networks import LayerScale, conv, excited, norm
 
@@ -102,13 +103,6 @@ class Drawing:
         sized = itertools.chain.from_iterable(self.upsampling(y) or [y] for y in ends)
         y = self.activated(layers.Concatenate()(list(sized)))
         return layers.GlobalAveragePooling2D()(y) if self.rng.random() < 0.2 else y
-
-
-def seeds(quick, released):
-    return [
-        *range(quick),
-        *(pytest.param(n, marks=pytest.mark.release) for n in range(quick, released)),
-    ]
 
 
 @pytest.mark.usefixtures("float64")

@@ -66,7 +66,8 @@ def pre_norm(x, norm):
 )
 def test_a_norm_takes_the_sum_before_it(norm, name):
     report = check_fused(model_of(lambda x: pre_norm(x, norm), TOKENS))
-    assert patterns(report) == [f"{name}, gated MLP", f"sum, {name}, gated MLP", f"sum, {name}"]
+    expected = [f"{name}, gated MLP", f"bias, sum, {name}, gated MLP", f"bias, sum, {name}"]
+    assert patterns(report) == expected
 
 
 def test_the_casts_around_a_spelled_norm_cost_nothing():
@@ -107,7 +108,7 @@ def test_group_norm(shape):
         return layers.GroupNormalization(-1, scale=False)(x + 0.5 * x * x)
 
     report = check_fused(model_of(network, shape), tolerance=1e-7)
-    assert patterns(report) == ["group norm, activation", "group norm"]
+    assert patterns(report) == ["group norm, activation", "sum, group norm"]
 
 
 @pytest.mark.usefixtures("float64")
@@ -190,5 +191,5 @@ def test_lora_follows_its_weights():
 def test_a_wide_depthwise_convolution_needs_no_batch_norm(pretend):
     pretend(gpu=True, onednn=False)
     model = model_of(lambda x: layers.LayerNormalization()(conv(x, 8, 7, groups=8)), (9, 9, 8))
-    assert patterns(check_fused(model)) == ["convolution", "layer norm"]
+    assert patterns(check_fused(model)) == ["convolution", "bias, layer norm"]
     assert "DepthwiseGrad" in kernels_of(model, batch_for(model), backward=True)

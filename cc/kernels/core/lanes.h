@@ -55,7 +55,10 @@ KF_INLINE Packed<T, V> fetch(const T* from) {
 template <class T, int V>
 KF_INLINE void put(T* to, const Packed<T, V>& packed) {
   using P = Packed<T, V>;
-  KF_LANES (i, P::kUnits) reinterpret_cast<typename P::Unit*>(to)[i] = packed.unit[i];
+  // nvcc splits some stores of a struct into one for each member.
+  using Whole = std::conditional_t<sizeof(P) >= 16, __uint128_t,
+                                   std::conditional_t<sizeof(P) == 8, uint64_t, typename P::Unit>>;
+  KF_LANES (i, P::kUnits) reinterpret_cast<Whole*>(to)[i] = bit_cast<Whole>(packed.unit[i]);
 }
 
 template <class T, int V>

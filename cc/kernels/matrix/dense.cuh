@@ -84,7 +84,6 @@ struct DenseKernel {
     ring.advance(group * steps);
     for (int64_t index = blockIdx.x / 2 + group * clusters; index < tiles; index += 2 * clusters) {
       const Tile at = tile(index);
-      if (hints) hint(at);
       float acc[2][64] = {};
       if (index >= clusters) NamedBarrier::sync(2 * kMatrixThreads, group);
       int previous = 0;
@@ -111,15 +110,6 @@ struct DenseKernel {
         finish(rounded[m], at.top + 64 * m + threadIdx.x / 32 % 4 * 16, at.left, sums);
       }
       if constexpr (Epilogue::kSums > 0) add_up(sums, at, group);
-    }
-  }
-
-  // The epilogue's operands then arrive while the tile is multiplied.
-  KF_INLINE void hint(const Tile& at) const {
-    KF_LANES (i, 4) {
-      const int row = at.top + 32 * i + threadIdx.x % kMatrixThreads / 4;
-      const int column = at.left + threadIdx.x % 4 * 32;
-      if (row < dense.rows && column < dense.width) epilogue.hint(row, column);
     }
   }
 
@@ -177,8 +167,7 @@ struct DenseKernel {
   CUtensorMap inputs, matrix;
   Dense<T> dense;
   Epilogue epilogue;
-  float* partials;                           // one part for every 128 rows
-  int hints = getenv("KF_NO_HINT") ? 0 : 1;  // TUNING
+  float* partials;  // one part for every 128 rows
   int steps, down, across, panel;
   int64_t tiles;
 };

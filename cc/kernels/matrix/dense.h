@@ -5,8 +5,7 @@
 //   kForward                  the product is x @ matrix, and the epilogue gets the same columns of
 //                             both its halves. Otherwise it is x @ matrix.T
 //   kSums                     1 if it takes a sum down each column, whose parts multiply() returns
-//   hint(row, column)         asks L2 for its own operands
-//   read<V>(row, column)      returns them
+//   read<V>(row, column)      returns its own operands
 //   apply<V>(row, column, operands, products, sums)
 #pragma once
 

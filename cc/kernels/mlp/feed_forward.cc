@@ -9,8 +9,6 @@ struct ActivateHalves {
   static constexpr bool kForward = true;
   static constexpr int kSums = 0;
 
-  KF_INLINE void hint(int64_t, int) const {}
-
   template <int V>
   KF_INLINE Lanes<Packed<T, V>, 2> read(int64_t, int column) const {
     if (!bias) return {};

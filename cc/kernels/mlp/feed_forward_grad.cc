@@ -14,11 +14,6 @@ struct UnwindHalves {
     return row * kHalves * width + column;
   }
 
-  KF_INLINE void hint(int64_t row, int column) const {
-    for (int half = 0; half < kHalves; ++half)
-      prefetch(packed + gate_at(row, column) + half * width);
-  }
-
   template <int V>
   KF_INLINE Lanes<Packed<T, V>, kHalves> read(int64_t row, int column) const {
     const T* gate = packed + gate_at(row, column);
@@ -86,7 +81,7 @@ struct FeedForwardGateGrad {
   static Kernel declare() {
     return {"FeedForwardGateGrad",
             {{"grad"}, optional("matrix"), {"packed"}},
-            {update_of("grad_packed", "packed"), {"activated"}, {"grad_bias", Role::kWide}},
+            {update_of("grad_packed", "packed"), {"activated"}, {"grad_bias"}},
             {"gate", "plain", "want_activated", "want_grad_bias"}};
   }
 
@@ -120,20 +115,19 @@ struct FeedForwardGateGrad {
                                call.data<T>("activated"), width};
     if (!call.has("matrix")) {
       const FromGradient<T, Epilogue> stage = {epilogue, grad};
-      finish<Wide<T>>(call, device,
-                      device.for_channels<T>(shape.rows(), width, call.aligned(), stage));
+      finish<T>(call, device, device.for_channels<T>(shape.rows(), width, call.aligned(), stage));
     } else if constexpr (sizeof(T) == 2) {
       const Dense<T> dense = {grad, call.data<T>("matrix"), int(shape.rows()),
                               int(call.shape("grad").back()), width};
-      finish<float>(call, device, multiply(call, device, dense, epilogue));
+      finish<T>(call, device, multiply(call, device, dense, epilogue));
     }
   }
 
-  template <class A, class Sum>
+  template <class T, class Sum>
   static void finish(const Call& call, Device& device, const Partials<Sum>& partials) {
-    A* grad_bias = call.data<A>("grad_bias");
+    T* grad_bias = call.data<T>("grad_bias");
     auto write = KF_LAMBDA(int64_t column, const Lanes<double, 1>& total) {
-      grad_bias[column] = total[0];
+      grad_bias[column] = narrow<T>(Wide<T>(total[0]));
     };
     if (call.has("grad_bias")) device.finish<1>(partials, write);
   }

@@ -33,14 +33,14 @@ struct NormalizeGroups : GroupStage<T, 2> {
 
   explicit NormalizeGroups(const Call& call)
       : GroupStage<T, 2>(call,
-                         {call.data<T>("x"), call.data<T>(call.has("x2") ? "x2" : "shortcut")}),
+                         {call.data<T>("x"), call.data<T>(call.has("x2") ? "x2" : "shortcut")},
+                         call.has("shortcut")),
         shift(call, "shift"),
         gamma(call, "gamma"),
         beta(call, "beta"),
         out(call.data<T>("out")),
         total(call.data<T>("total")),
-        epsilon(call.real("epsilon")),
-        has_shortcut(call.has("shortcut")) {}
+        epsilon(call.real("epsilon")) {}
 
   template <int V>
   struct Constants {
@@ -66,20 +66,28 @@ struct NormalizeGroups : GroupStage<T, 2> {
   }
 
   template <int V>
-  KF_INLINE void add(const Constants<V>& constants, const Lanes<Packed<T, V>, 2>& operands,
-                     Lanes<A, V>* sums) const {
-    Measure<T>::add(constants.middle, unpack(input(constants, operands)), sums);
+  KF_INLINE void digest(int64_t at, const Constants<V>& constants, Lanes<Packed<T, V>, 2>& operands,
+                        Lanes<A, V>* sums, bool writes) const {
+    operands[0] = input(constants, operands);
+    if (total && writes) put(total + at, operands[0]);
+    Measure<T>::add(constants.middle, unpack(operands[0]), sums);
   }
 
-  // What the tensor that the table is for still lacks.
-  KF_INLINE A pending(int index) const {
-    return total ? 0 : shift.template at<1>(this->samples, index)[0];
+  // `pending` is what the tensor that the table is for still lacks.
+  struct Channel {
+    int index;
+    A middle, pending, gamma, beta;
+  };
+
+  KF_INLINE Channel channel(int index) const {
+    auto of = [&](const PerChannel<A>& x) { return x.template at<1>(this->samples, index)[0]; };
+    const A middle = this->samples.pixels ? prepare<1>(index).middle[0] : 0;
+    return {index, middle, total ? 0 : of(shift), of(gamma), of(beta)};
   }
 
-  KF_INLINE Moments settle(int index, const Moments& sums) const {
-    if (this->samples.pixels == 0) return {};
-    const double share = 1.0 / this->samples.pixels, drift = sums[0] * share;
-    return {drift + prepare<1>(index).middle[0] + pending(index), sums[1] * share - drift * drift};
+  KF_INLINE Moments settle(const Channel& channel, const Moments& sums) const {
+    const double drift = sums[0] * this->pixel_share;
+    return {drift + channel.middle + channel.pending, sums[1] * this->pixel_share - drift * drift};
   }
 
   // Taken about the first channel's, the mean of a constant group is exact.
@@ -89,32 +97,28 @@ struct NormalizeGroups : GroupStage<T, 2> {
       const double moved = channels[i][0] - channels[0][0];
       drift += moved, squares += channels[i][1] + moved * moved;
     }
-    const double share = 1.0 / this->size;
+    const double share = this->channel_share;
     return {channels[0][0] + drift * share, (squares - drift * drift * share) * share};
   }
 
-  KF_INLINE Lanes<A, 3> terms(int index, const Moments& own, const Moments& group,
+  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Moments& own, const Moments& group,
                               bool records) const {
     const A inv_std = 1 / std::sqrt(at_least<A>(group[1], 0) + epsilon);
-    const A scale = gamma.template at<1>(this->samples, index)[0] * inv_std;
-    const A offset = beta.template at<1>(this->samples, index)[0];
-    const A center = group[0] - pending(index), drift = own[0] - group[0];
+    const A scale = channel.gamma * inv_std, offset = channel.beta;
+    const A center = group[0] - channel.pending, drift = own[0] - group[0];
     const A rows[kGroupRows] = {center, scale, offset, drift, inv_std};
     KF_UNROLL
     for (int row = 0; row < kGroupRows; ++row) {
-      if (records) this->table[row * this->samples.count + index] = rows[row];
+      if (records) this->table[row * this->samples.count + channel.index] = rows[row];
     }
     return {center, scale, offset};
   }
 
   template <int V>
-  KF_INLINE void write(int64_t at, const Constants<V>& constants,
-                       const Lanes<Lanes<A, V>, 3>& terms,
+  KF_INLINE void write(int64_t at, const Constants<V>&, const Lanes<Lanes<A, V>, 3>& terms,
                        const Lanes<Packed<T, V>, 2>& operands) const {
-    const auto sum = input(constants, operands);
-    if (total) put(total + at, sum);
-    auto z = View<T>::normalized(Affine<A, V>{terms[0], terms[1], terms[2]}, unpack(sum));
-    if (has_shortcut) {
+    auto z = View<T>::normalized(Affine<A, V>{terms[0], terms[1], terms[2]}, unpack(operands[0]));
+    if (this->keeps_last) {
       const auto other = unpack(operands[1]);
       KF_LANES (i, V) z[i] += other[i];
     }
@@ -124,7 +128,6 @@ struct NormalizeGroups : GroupStage<T, 2> {
   PerChannel<A> shift, gamma, beta;
   T *out, *total;
   A epsilon;
-  bool has_shortcut;
 };
 
 struct GroupNorm {

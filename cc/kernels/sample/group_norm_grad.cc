@@ -15,93 +15,88 @@ struct UnwindGroups : GroupStage<T, 3> {
   using Sums = Lanes<double, 3>;
   template <int V>
   using Constants = Affine<A, V>;
-  static constexpr int kSums = 3, kTerms = 2;
+  static constexpr int kSums = 3, kTerms = 3;
 
   explicit UnwindGroups(const Call& call)
-      : GroupStage<T, 3>(call, {call.data<T>("x"), call.data<T>("grad"),
-                                call.data<T>(call.has("addend") ? "addend" : "shortcut")}),
+      : GroupStage<T, 3>(call,
+                         {call.data<T>("x"), call.data<T>("grad"),
+                          call.data<T>(call.has("addend") ? "addend" : "shortcut")},
+                         false),
         grad_x(call.data<T>("grad_x")),
         gated(call.data<T>("gated")),
         activated(call.data<T>("activated")),
         outputs(call.data<A>("sums")),
         has_addend(call.has("addend")) {}
 
-  KF_INLINE A entry(int row, int index) const {
-    return this->table[row * this->samples.count + index];
-  }
-
   template <int V>
   KF_INLINE Affine<A, V> prepare(int index) const {
     return Affine<A, V>::of(this->table, this->samples.count, index);
   }
 
+  // It leaves g in place of the gradient, or with an addend all that needs no sums.
   template <int V>
-  struct Pixel {
-    Lanes<A, V> deviation, activated, g;
-  };
-
-  // A slope of zero stops an infinite gradient too.
-  template <int V>
-  KF_INLINE Pixel<V> redo(const Affine<A, V>& affine,
-                          const Lanes<Packed<T, V>, 3>& operands) const {
-    Pixel<V> p = {unpack(operands[0]), {}, unpack(operands[1])};
-    KF_LANES (i, V) p.activated[i] = affine(p.deviation[i], i), p.deviation[i] -= affine.center[i];
+  KF_INLINE void digest(int64_t at, const Affine<A, V>& affine, Lanes<Packed<T, V>, 3>& operands,
+                        Lanes<A, V>* sums, bool writes) const {
+    const auto x = unpack(operands[0]);
+    auto z = View<T>::normalized(affine, x), g = unpack(operands[1]);
     if (gated) {
       const auto shortcut = unpack(operands[2]);
-      KF_LANES (i, V) p.activated[i] += shortcut[i];
+      KF_LANES (i, V) z[i] += shortcut[i];
     }
-    const auto slopes = this->activation.evaluate(p.activated, 0);
-    KF_LANES (i, V) p.g[i] = slopes[i] == 0 ? 0 : p.g[i] * slopes[i];
-    return p;
+    const auto slopes = this->activation.evaluate(z, 0);
+    if (activated && writes) store(activated + at, z);
+    KF_LANES (i, V) {
+      g[i] = slopes[i] == 0 ? 0 : g[i] * slopes[i];  // which stops an infinite gradient too
+      sums[0][i] += g[i], sums[1][i] = std::fma(g[i], x[i] - affine.center[i], sums[1][i]);
+    }
+    if (has_addend) {
+      const auto addend = unpack(operands[2]);
+      KF_LANES (i, V) sums[2][i] += addend[i], g[i] = std::fma(g[i], affine.scale[i], addend[i]);
+    }
+    operands[1] = pack<T>(g);
+    if (gated && writes) put(gated + at, operands[1]);
   }
 
-  template <int V>
-  KF_INLINE void add(const Affine<A, V>& affine, const Lanes<Packed<T, V>, 3>& operands,
-                     Lanes<A, V>* sums) const {
-    const auto p = redo(affine, operands);
-    KF_LANES (i, V) sums[0][i] += p.g[i], sums[1][i] = std::fma(p.g[i], p.deviation[i], sums[1][i]);
-    if (!has_addend) return;
-    const auto addend = unpack(operands[2]);
-    KF_LANES (i, V) sums[2][i] += addend[i];
+  struct Channel {
+    int index;
+    A scale, inv_std, drift;
+  };
+
+  KF_INLINE Channel channel(int index) const {
+    auto entry = [&](int row) { return this->table[row * this->samples.count + index]; };
+    return {index, entry(kScale), entry(kInvStd), entry(kDrift)};
   }
 
   // The blocks of a cluster all write the same numbers.
-  KF_INLINE Sums settle(int index, const Sums& sums) const {
-    const double scale = entry(kScale, index), inv_std = entry(kInvStd, index);
-    outputs[index] = sums[0], outputs[this->samples.count + index] = sums[1] * inv_std;
-    return {sums[0] * scale, sums[1] * scale * inv_std * inv_std, sums[2]};
+  KF_INLINE Sums settle(const Channel& channel, const Sums& sums) const {
+    const double of_gamma = sums[1] * channel.inv_std;
+    outputs[channel.index] = sums[0], outputs[this->samples.count + channel.index] = of_gamma;
+    return {sums[0] * channel.scale, of_gamma * channel.scale * channel.inv_std, sums[2]};
   }
 
   KF_INLINE Lanes<double, 2> merge(const Sums* channels) const {
     double total = 0, moment = 0;
     for (int i = 0; i < this->size; ++i) total += channels[i][0], moment += channels[i][1];
-    const double share = 1.0 / this->size;
-    return {total * share, moment * share};
+    return {total * this->channel_share, moment * this->channel_share};
   }
 
-  KF_INLINE Lanes<A, 2> terms(int index, const Sums& own, const Lanes<double, 2>& group,
-                              bool records) const {
-    const double of_shift = own[0] - group[0] - group[1] * entry(kDrift, index) + own[2];
-    if (records) outputs[2 * this->samples.count + index] = of_shift;
-    const double share = -1.0 / this->samples.pixels;
-    return {A(group[1] * share), A(group[0] * share)};
+  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Sums& own,
+                              const Lanes<double, 2>& group, bool records) const {
+    const double of_shift = own[0] - group[0] - group[1] * channel.drift + own[2];
+    if (records) outputs[2 * this->samples.count + channel.index] = of_shift;
+    const double share = -this->pixel_share;
+    return {has_addend ? 1 : channel.scale, A(group[1] * share), A(group[0] * share)};
   }
 
   template <int V>
-  KF_INLINE void write(int64_t at, const Affine<A, V>& affine, const Lanes<Lanes<A, V>, 2>& terms,
+  KF_INLINE void write(int64_t at, const Affine<A, V>& affine, const Lanes<Lanes<A, V>, 3>& terms,
                        const Lanes<Packed<T, V>, 3>& operands) const {
-    auto p = redo(affine, operands);
-    if (gated) store(gated + at, p.g);
-    if (activated) store(activated + at, p.activated);
+    auto x = unpack(operands[0]), g = unpack(operands[1]);
     KF_LANES (i, V) {
-      p.g[i] =
-          std::fma(p.g[i], affine.scale[i], std::fma(p.deviation[i], terms[0][i], terms[1][i]));
+      const A correction = std::fma(x[i] - affine.center[i], terms[1][i], terms[2][i]);
+      g[i] = std::fma(g[i], terms[0][i], correction);
     }
-    if (has_addend) {
-      const auto addend = unpack(operands[2]);
-      KF_LANES (i, V) p.g[i] += addend[i];
-    }
-    store(grad_x + at, p.g);
+    store(grad_x + at, g);
   }
 
   T *grad_x, *gated, *activated;

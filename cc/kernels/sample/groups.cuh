@@ -4,9 +4,10 @@
 // passes. On Hopper a cluster of up to eight blocks may share it, each with a run of its pixels.
 #pragma once
 
-#include <cooperative_groups.h>
 #include <cuda_pipeline_primitives.h>
+#include <cutlass/arch/barrier.h>
 
+#include <cute/arch/cluster_sm90.hpp>
 #include <numeric>
 #include <optional>
 
@@ -19,82 +20,146 @@ constexpr int kSlabWarps = kThreads / 32;
 // `rounds` of those, and holds the first `held`.
 struct Slabs {
   int width, across, down, blocks, rounds, held;
+  int ahead, distance;  // TUNING
 };
 
 template <class Stage>
 struct SlabBlock {
   using T = typename Stage::Element;
   using Sums = Lanes<double, Stage::kSums>;
+  using Mailbox = cutlass::arch::ClusterTransactionBarrier;
   static constexpr int V = kLanes<T>, kSums = Stage::kSums, kTerms = Stage::kTerms;
-  // What shared memory has for each channel, before the held vectors.
-  static constexpr int kChannelBytes =
-      2 * sizeof(Sums) + (kSlabWarps * kSums + kTerms) * sizeof(float);
+  using Operands = typename Stage::template Operands<V>;
+  static constexpr int kLast = Stage::kSources - 1, kSlotBytes = kThreads * 16;
+  static constexpr int kAhead = 4;  // rounds whose copies are under way
 
-  KF_INLINE SlabBlock(const Stage& stage, const Slabs& slabs, char* memory)
+  // Shared memory has each channel's sums and terms, and then slots of one vector for each thread.
+  // A last source that is not kept goes round kAhead slots.
+  static int bytes(const Stage& stage, int width, int blocks, int held) {
+    const int floats = (kSlabWarps + blocks) * kSums + kTerms;
+    const int of_last = stage.keeps_last ? held : std::min(held, kAhead);
+    const int slots = kLast * held + (stage.sources.lane[kLast] ? of_last : 0);
+    return width * (sizeof(Sums) + floats * sizeof(float)) + slots * kSlotBytes;
+  }
+
+  KF_INLINE SlabBlock(const Stage& stage, const Slabs& slabs, char* memory, uint64_t* mailbox)
       : stage(stage),
         slabs(slabs),
-        rank(blockIdx.x % slabs.blocks),
+        rank(blockIdx.x & (slabs.blocks - 1)),
         first(blockIdx.x / slabs.blocks * slabs.width),
         column(threadIdx.x % 32 % slabs.across * V),
-        of_block(reinterpret_cast<Sums*>(memory)),
-        settled(of_block + slabs.width),
+        mailbox(mailbox),
+        settled(reinterpret_cast<Sums*>(memory)),
         of_warps(reinterpret_cast<float*>(settled + slabs.width)),
-        terms(of_warps + kSlabWarps * kSums * slabs.width),
-        held(reinterpret_cast<Packed<T, V>*>(terms + kTerms * slabs.width) + threadIdx.x) {
+        of_blocks(of_warps + kSlabWarps * kSums * slabs.width),
+        terms(of_blocks + slabs.blocks * kSums * slabs.width),
+        vectors(reinterpret_cast<Packed<T, V>*>(terms + kTerms * slabs.width) + threadIdx.x) {
     const int height = kSlabWarps * slabs.down, row = threadIdx.x % 32 / slabs.across;
-    const int pixel = rank * slabs.rounds * height + threadIdx.x / 32 * slabs.down + row;
+    pixel = rank * slabs.rounds * height + threadIdx.x / 32 * slabs.down + row;
     const int left = row < slabs.down ? max(int(stage.samples.pixels) - pixel, 0) : 0;
     rounds = min(slabs.rounds, (left + height - 1) / height);
+    held = min(rounds, slabs.held);
     start = stage.offset(pixel, first + column);
     pitch = int64_t{height} * stage.samples.channels.divisor;
   }
 
   KF_INLINE void run() const {
-    for (int round = 0, slot = 0; round < min(rounds, slabs.held); ++round) {
-      KF_LANES (i, Stage::kSources) {
-        if (!stage.has(i)) continue;
-        __pipeline_memcpy_async(held + slot, stage.sources[i] + start + round * pitch, 16);
-        slot += kThreads;
-      }
-    }
-    __pipeline_commit();
+    open_mailbox();
+    await_previous_kernel();
+    KF_LANES (round, kAhead) copy(round);
     const auto constants = stage.template prepare<V>(first + column);
     Lanes<float, V> sums[kSums] = {};
-    each([&](int64_t, const auto& operands) { stage.template add<V>(constants, operands, sums); });
-    add_up_block(sums);
-    find_terms();
-    Lanes<Lanes<float, V>, kTerms> own;
-    KF_LANES (i, kTerms) own[i] = load<V>(terms + i * slabs.width + column);
-    each([&](int64_t at, const auto& operands) {
+    KF_UNROLL_BY(1)
+    for (int round = 0; round < held; ++round) {
+      __pipeline_wait_prior(kAhead - 1);
+      Operands operands = from_slots(round, stage.has(kLast));
+      stage.template digest<V>(start + round * pitch, constants, operands, sums, true);
+      slot(round, kLast - 1) = operands[kLast - 1];
+      copy(round + kAhead);
+    }
+    each_unheld([&](int64_t at, Operands operands) {
+      stage.template digest<V>(at, constants, operands, sums, false);
+    });
+    const int later = first + slabs.distance * slabs.width;  // TUNING
+    if (later < stage.samples.count) {
+      const int64_t at = stage.offset(pixel, later + column);
+      for (int round = 0; round < min(slabs.ahead, rounds); ++round) {
+        KF_LANES (i, kLast + 1)
+          if (stage.has(i)) prefetch(stage.sources[i] + at + round * pitch);
+      }
+    }
+    const auto own = find_terms(sums);
+    each_unheld([&](int64_t at, Operands operands) {
+      Lanes<float, V> unused[kSums] = {};
+      stage.template digest<V>(at, constants, operands, unused, true);
       stage.template write<V>(at, constants, own, operands);
     });
-#if __CUDA_ARCH__ >= 900
-    cooperative_groups::this_cluster().barrier_wait();  // until no block reads this one's sums
-#endif
+    KF_UNROLL_BY(1)
+    for (int round = 0; round < held; ++round) {
+      const Operands operands = from_slots(round, stage.keeps_last);
+      stage.template write<V>(start + round * pitch, constants, own, operands);
+    }
   }
 
-  // What is not held comes first, while the copies are under way. L2 has it the second time.
+  KF_INLINE Packed<T, V>& slot(int round, int source) const {
+    if (source == kLast && !stage.keeps_last) round &= kAhead - 1;
+    return vectors[(source * slabs.held + round) * kThreads];
+  }
+
+  KF_INLINE void copy(int round) const {
+    KF_LANES (i, kLast + 1) {
+      if (round >= held || !stage.has(i)) continue;
+      __pipeline_memcpy_async(&slot(round, i), stage.sources[i] + start + round * pitch, 16);
+    }
+    __pipeline_commit();
+  }
+
+  KF_INLINE Operands from_slots(int round, bool with_last) const {
+    Operands operands = {};
+    KF_LANES (i, kLast) operands[i] = slot(round, i);
+    if (with_last) operands[kLast] = slot(round, kLast);
+    return operands;
+  }
+
+  // The second pass finds these in L2.
   template <class Body>
-  KF_INLINE void each(const Body& body) const {
+  KF_INLINE void each_unheld(const Body& body) const {
     KF_UNROLL_BY(1)
-    for (int round = slabs.held; round < rounds; round += 2) {
+    for (int round = held; round < rounds; round += 2) {
       const int64_t at = start + round * pitch, next = round + 1 < rounds ? at + pitch : at;
       const auto one = stage.template read<V>(at), other = stage.template read<V>(next);
       body(at, one);
       if (next != at) body(next, other);
     }
-    __pipeline_wait_prior(0);
-    KF_UNROLL_BY(1)
-    for (int round = 0, slot = 0; round < min(rounds, slabs.held); ++round) {
-      typename Stage::template Operands<V> operands = {};
-      KF_LANES (i, Stage::kSources) {
-        if (stage.has(i)) operands[i] = held[slot], slot += kThreads;
-      }
-      body(start + round * pitch, operands);
-    }
   }
 
-  KF_INLINE void add_up_block(Lanes<float, V> (&sums)[kSums]) const {
+  // A thread takes one channel. Every block of a cluster finds the same terms.
+  KF_INLINE Lanes<Lanes<float, V>, kTerms> find_terms(Lanes<float, V> (&sums)[kSums]) const {
+    const int own = threadIdx.x;
+    const auto channel = stage.channel(first + min(own, slabs.width - 1));
+    add_up_warp(sums);
+    __syncthreads();
+    share_with_cluster();
+    if (own < slabs.width) {
+      Sums total = {};
+      for (int block = 0; block < slabs.blocks; ++block) {
+        KF_LANES (s, kSums) total[s] += of_blocks[(block * kSums + s) * slabs.width + own];
+      }
+      settled[own] = stage.settle(channel, total);
+    }
+    __syncthreads();
+    if (own < slabs.width) {
+      const auto totals = stage.merge(settled + own / stage.size * stage.size);
+      const auto found = stage.terms(channel, settled[own], totals, rank == 0);
+      KF_LANES (i, kTerms) terms[i * slabs.width + own] = found[i];
+    }
+    __syncthreads();
+    Lanes<Lanes<float, V>, kTerms> found;
+    KF_LANES (i, kTerms) found[i] = load<V>(terms + i * slabs.width + column);
+    return found;
+  }
+
+  KF_INLINE void add_up_warp(Lanes<float, V> (&sums)[kSums]) const {
     const int lane = threadIdx.x % 32;
     for (int distance = slabs.across; distance < 32; distance *= 2) {
       KF_LANES (i, kSums * V) {
@@ -106,46 +171,52 @@ struct SlabBlock {
       float* to = of_warps + (threadIdx.x / 32 * kSums + s) * slabs.width + column;
       if (lane < slabs.across) store(to, sums[s]);
     }
-    __syncthreads();
-    if (threadIdx.x >= slabs.width) return;
-    Sums total = {};
-    KF_LANES (i, kSlabWarps * kSums) total[i % kSums] += of_warps[i * slabs.width + threadIdx.x];
-    of_block[threadIdx.x] = total;
   }
 
-  // A thread takes one channel. Every block of a cluster finds the same terms.
-  KF_INLINE void find_terms() const {
-    const int channel = threadIdx.x;
-    Sums total = {};
-#if __CUDA_ARCH__ >= 900
-    const auto cluster = cooperative_groups::this_cluster();
-    cluster.sync();
-    KF_LANES (other, 8) {
-      if (other >= slabs.blocks || channel >= slabs.width) continue;
-      const Sums theirs = cluster.map_shared_rank(of_block, other)[channel];
-      KF_LANES (s, kSums) total[s] += theirs[s];
+  KF_INLINE void open_mailbox() const {
+#if __CUDA_ARCH__ == 900
+    if (slabs.blocks == 1) return;
+    if (threadIdx.x == 0) {
+      Mailbox::init(mailbox, 1);
+      Mailbox::arrive_and_expect_tx(mailbox, slabs.blocks * kSums * slabs.width * sizeof(float));
+      cutlass::arch::fence_barrier_init();
     }
-    cluster.barrier_arrive();
-#else
-    if (channel < slabs.width) total = of_block[channel];
+    __syncwarp();
+    cute::cluster_arrive_relaxed();
 #endif
-    if (channel < slabs.width) settled[channel] = stage.settle(first + channel, total);
-    __syncthreads();
-    if (channel < slabs.width) {
-      const auto totals = stage.merge(settled + channel / stage.size * stage.size);
-      const auto found = stage.terms(first + channel, settled[channel], totals, rank == 0);
-      KF_LANES (i, kTerms) terms[i * slabs.width + channel] = found[i];
+  }
+
+  // Each block sends its sums to all. A barrier of the cluster would wait for its stores too.
+  KF_INLINE void share_with_cluster() const {
+    const int count = kSums * slabs.width;
+#if __CUDA_ARCH__ == 900
+    if (slabs.blocks > 1) cute::cluster_wait();
+#endif
+    for (int i = threadIdx.x; i < count; i += kThreads) {
+      float total = 0, *to = of_blocks + rank * count + i;
+      KF_LANES (warp, kSlabWarps) total += of_warps[warp * count + i];
+      if (slabs.blocks == 1) *to = total;
+#if __CUDA_ARCH__ == 900
+      for (int block = 0; block < slabs.blocks && slabs.blocks > 1; ++block) {
+        cute::store_shared_remote(__float_as_uint(total), cute::cast_smem_ptr_to_uint(to),
+                                  cute::cast_smem_ptr_to_uint(mailbox), block);
+      }
+#endif
     }
+#if __CUDA_ARCH__ == 900
+    if (slabs.blocks > 1) Mailbox::wait(mailbox, 0);
+#endif
     __syncthreads();
   }
 
   const Stage& stage;
   const Slabs& slabs;
   const int rank, first, column;
-  Sums *const of_block, *const settled;
-  float *const of_warps, *const terms;
-  Packed<T, V>* const held;
-  int rounds;
+  uint64_t* const mailbox;
+  Sums* const settled;
+  float *const of_warps, *const of_blocks, *const terms;
+  Packed<T, V>* const vectors;
+  int pixel, rounds, held;
   int64_t start, pitch;
 };
 
@@ -153,8 +224,8 @@ template <class Stage>
 __global__ void __launch_bounds__(kThreads, Stage::kSources > 2 ? 2 : 3)
     slabs_kernel(const __grid_constant__ Stage stage, const __grid_constant__ Slabs slabs) {
   extern __shared__ uint4 slab_memory[];
-  await_previous_kernel();
-  SlabBlock<Stage>(stage, slabs, reinterpret_cast<char*>(slab_memory)).run();
+  __shared__ uint64_t mailbox;
+  SlabBlock<Stage>(stage, slabs, reinterpret_cast<char*>(slab_memory), &mailbox).run();
 }
 
 inline int knob(const char* name, int otherwise) {  // TUNING
@@ -162,14 +233,14 @@ inline int knob(const char* name, int otherwise) {  // TUNING
   return text ? atoi(text) : otherwise;
 }
 
-// Two blocks share a multiprocessor, so that one copies while the other computes.
-template <class Block>
-std::optional<Slabs> cut_into_slabs(const Samples& samples, int group, int round_bytes) {
-  constexpr int V = Block::V;
-  const int kFewestVectors = knob("KF_NARROW", 4), kWideEnough = knob("KF_WIDE", 8);
-  const int kRounds = knob("KF_ROUNDS", 8), kOver = knob("KF_OVER", 2);
-  const int channels = samples.channels.divisor, unit = std::lcm(group, V);
-  const int most_blocks = current_gpu().code_architecture == 90 ? knob("KF_BLOCKS", 8) : 1;
+// Blocks share a multiprocessor, so that one copies while another computes.
+template <class Stage>
+std::optional<Slabs> cut_into_slabs(const Stage& stage) {
+  using Block = SlabBlock<Stage>;
+  constexpr int V = Block::V, kFewestVectors = 4, kWideEnough = 8, kRounds = 16;
+  const Samples& samples = stage.samples;
+  const int channels = samples.channels.divisor, unit = std::lcm(stage.size, V);
+  const int most_blocks = current_gpu().code_architecture == 90 ? 8 : 1;
   const Limits limits = current_limits();
   std::optional<Slabs> best;
   for (int width = unit; width <= std::min(channels, 32 * V); width += unit) {
@@ -180,17 +251,19 @@ std::optional<Slabs> cut_into_slabs(const Samples& samples, int group, int round
     auto fills = [&](int blocks) {
       return samples.count / width * blocks >= limits.multiprocessors;
     };
-    const int room =
-        limits.shared_bytes / knob("KF_SHARE", 2) - 1024 - width * Block::kChannelBytes;
-    const int fitting = std::max(room, 0) / round_bytes, wanted = std::min(fitting, kRounds);
+    int fitting = 0;
+    while (Block::bytes(stage, width, most_blocks, fitting + 1) < limits.shared_bytes / 2 - 1024) {
+      ++fitting;
+    }
+    const int wanted = std::min(fitting, kRounds);
     int blocks = 1;
     while (blocks < most_blocks && rounds(blocks) > (fills(blocks) ? wanted : 2)) blocks *= 2;
     // A wider slab must be held whole. Beyond a cache line it only serves to keep a block busy.
     const bool widens =
         rounds(blocks) <= wanted && fills(blocks) && (across <= kWideEnough || blocks == 1);
-    if (best ? !widens : rounds(blocks) > kOver * fitting) break;
+    if (best ? !widens : rounds(blocks) > 2 * fitting) break;
     const int count = rounds(blocks);
-    best = {width, across, down, blocks, count, std::min(count, fitting)};
+    best = {width, across, down, blocks, count, std::min(count, fitting), 0, 0};
   }
   return best;
 }
@@ -199,15 +272,27 @@ template <class Stage>
 void for_groups(const Call& call, Device& device, const Stage& stage) {
   if constexpr (sizeof(typename Stage::Element) <= 4) {
     using Block = SlabBlock<Stage>;
-    if (!device.planning() && call.aligned() && stage.samples.pixels > 0 && !knob("KF_TWO", 0)) {
-      const bool lacks_last = !stage.sources.lane[Stage::kSources - 1];
-      const int round_bytes = (Stage::kSources - lacks_last) * kThreads * 16;
-      if (const auto slabs = cut_into_slabs<Block>(stage.samples, stage.size, round_bytes)) {
-        const int bytes = slabs->width * Block::kChannelBytes + slabs->held * round_bytes;
-        return device.launch_in_clusters(slabs->blocks, slabs_kernel<Stage>,
-                                         stage.samples.count / slabs->width * slabs->blocks,
-                                         kThreads, bytes, stage, *slabs);
-      }
+    if (!device.planning() && knob("KF_A", 0)) {
+      const int across = knob("KF_A", 0), width = across * Block::V, blocks = knob("KF_B", 1),
+                down = 32 / across;
+      const int rounds = ceil_div(stage.samples.pixels, blocks * kSlabWarps * down);
+      auto bytes = [&](int held) { return Block::bytes(stage, width, blocks, held); };
+      int held = rounds;
+      while (bytes(held) > (228 << 10) / knob("KF_S", 2) - 1100) --held;
+      const int resident = resident_blocks(slabs_kernel<Stage>, kThreads, bytes(held)) * 132;
+      const Slabs slabs = {width,           across,           down, blocks, rounds, held,
+                           knob("KF_P", 0), resident / blocks};
+      return device.launch_in_clusters(blocks, slabs_kernel<Stage>,
+                                       stage.samples.count / width * blocks, kThreads, bytes(held),
+                                       stage, slabs);
+    }
+    const bool serves =
+        !device.planning() && call.aligned() && stage.samples.pixels > 0 && !knob("KF_T", 0);
+    if (const auto slabs = serves ? cut_into_slabs(stage) : std::nullopt) {
+      const int bytes = Block::bytes(stage, slabs->width, slabs->blocks, slabs->held);
+      const int blocks = stage.samples.count / slabs->width * slabs->blocks;
+      return device.launch_in_clusters(slabs->blocks, slabs_kernel<Stage>, blocks, kThreads, bytes,
+                                       stage, *slabs);
     }
   }
   in_two_passes(call, device, stage);

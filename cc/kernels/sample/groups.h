@@ -3,13 +3,18 @@
 // for_groups(call, device, stage) takes a stage that extends GroupStage. An `index` is into a
 // [samples, channels] array. The stage has:
 //
-//   kSums, kTerms                          how many of either each channel has
-//   prepare<V>(index)                      returns the constants of both passes
-//   add(constants, operands, sums)         the first pass, for one vector of each source
-//   settle(index, sums)                    returns what a channel gives to its group
-//   merge(settled)                         returns the group's totals, from all its channels
-//   terms(index, own, totals, records)     returns a channel's terms, and may record its outputs
-//   write(at, constants, terms, operands)  the second pass
+//   kSums, kTerms                       how many of either each channel has
+//   prepare<V>(index)                   returns the constants of both passes
+//   digest(at, constants, operands, sums, writes)
+//                                       the first pass, for one vector of each source. It may
+//                                       replace the operand before the last, for the second pass
+//   channel(index)                      returns what the next three need to know of a channel
+//   settle(channel, sums)               returns what it gives to its group
+//   merge(settled)                      returns the group's totals, from all its channels
+//   terms(channel, settled, totals, records)
+//                                       returns its terms, and may record its outputs
+//   write(at, constants, terms, operands)
+//                                       the second pass
 #pragma once
 
 #include "kernels/graph/samples.h"
@@ -31,7 +36,8 @@ inline Shape infer_groups(const Call& call, int rows) {
   return {rows, shape[0], width};
 }
 
-// It reads kCount tensors of the shape of x. Only the last may be null.
+// It reads kCount tensors of the shape of x. Only the last may be null, or be needed by the first
+// pass alone.
 template <class T, int kCount>
 struct GroupStage {
   using Element = T;
@@ -39,10 +45,13 @@ struct GroupStage {
   template <int V>
   using Operands = Lanes<Packed<T, V>, kCount>;
 
-  GroupStage(const Call& call, const Lanes<const T*, kCount>& sources)
+  GroupStage(const Call& call, const Lanes<const T*, kCount>& sources, bool keeps_last)
       : samples(call.shape("x")),
         size(call.shape("x").back() / call.integer("groups")),
+        pixel_share(1.0 / std::max<int64_t>(samples.pixels, 1)),
+        channel_share(1.0 / size),
         sources(sources),
+        keeps_last(keeps_last),
         table(call.data<Wide<T>>("table")),
         activation(call, /*has_alphas=*/false) {}
 
@@ -65,7 +74,9 @@ struct GroupStage {
 
   Samples samples;
   int size;  // of a group
+  double pixel_share, channel_share;
   Lanes<const T*, kCount> sources;
+  bool keeps_last;
   Wide<T>* table;
   AnyActivation<Wide<T>> activation;
 };
@@ -95,13 +106,12 @@ struct GroupPass {
   }
 
   template <int V, class Constants, class Operands>
-  KF_INLINE void apply(int64_t pixel, int index, const Constants& constants,
-                       const Operands& operands, Lanes<A, V>* sums) const {
-    if constexpr (kWrites) {
-      stage.template write<V>(stage.offset(pixel, index), constants.own, constants.terms, operands);
-    } else {
-      stage.template add<V>(constants.own, operands, sums);
-    }
+  KF_INLINE void apply(int64_t pixel, int index, const Constants& constants, Operands operands,
+                       Lanes<A, V>* sums) const {
+    const int64_t at = stage.offset(pixel, index);
+    Lanes<A, V> unused[Stage::kSums] = {};
+    stage.template digest<V>(at, constants.own, operands, kWrites ? unused : sums, kWrites);
+    if constexpr (kWrites) stage.template write<V>(at, constants.own, constants.terms, operands);
   }
 
   Stage stage;
@@ -117,13 +127,13 @@ void in_two_passes(const Call& call, Device& device, const Stage& stage) {
   Sums* settled = device.take<Sums>(count);
   Wide<T>* terms = device.take<Wide<T>>(Stage::kTerms * count);
   auto settle = KF_LAMBDA(int index, const Sums& sums) {
-    settled[index] = stage.settle(index, sums);
+    settled[index] = stage.settle(stage.channel(index), sums);
   };
   auto merge = KF_LAMBDA(int64_t group) {
     const int first = group * stage.size;
     const auto totals = stage.merge(settled + first);
     for (int index = first; index < first + stage.size; ++index) {
-      const auto found = stage.terms(index, settled[index], totals, true);
+      const auto found = stage.terms(stage.channel(index), settled[index], totals, true);
       for (int i = 0; i < Stage::kTerms; ++i) terms[i * count + index] = found[i];
     }
   };

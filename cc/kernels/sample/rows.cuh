@@ -151,14 +151,13 @@ Partials<Wide<T>> for_rows(const Call& call, Device& device, const Stage& stage)
   auto launch = [&](auto lanes) {
     constexpr int V = decltype(lanes)::value, S = Stage::kSums;
     int size = 1;
-    const int held = getenv("KF_HELD") ? atoi(getenv("KF_HELD"))
-                     : width % 3       ? (S ? 2 : 4)
-                                       : 3;  // TUNING
+    // The vectors of a thread. The sums down their columns take most of its registers.
+    constexpr int kUsual = S ? 2 : 4, kThirds = S > 2 ? 2 : 3;
+    const int held = width % 3 ? kUsual : kThirds;
     while (size < kThreads && size * held * V < width) size *= 2;
     const auto kernel = size * held * V < width ? rows_kernel<LongWalk<A, V, S>, Stage, A>
-                        : held == 2             ? rows_kernel<HeldWalk<A, V, S, 2>, Stage, A>
-                        : held == 3             ? rows_kernel<HeldWalk<A, V, S, 3>, Stage, A>
-                                                : rows_kernel<HeldWalk<A, V, S, 4>, Stage, A>;
+                        : held == kUsual        ? rows_kernel<HeldWalk<A, V, S, kUsual>, Stage, A>
+                                                : rows_kernel<HeldWalk<A, V, S, kThirds>, Stage, A>;
     const int filling = resident_blocks(kernel, kThreads, 0) * current_limits().multiprocessors;
     partials.parts =
         std::min<int64_t>(ceil_div(rows, kThreads / size), S ? std::min(filling, most) : 1 << 20);
