@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from kernel_calls import dtype_of, shapes_in
 from processes import ROOT
+from tensorflow.python.eager import context
 
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
@@ -76,6 +77,17 @@ def graph_ops(function, *inputs):
     """Returns every node of a traced function, and of the functions that it calls."""
     graph = function.get_concrete_function(*inputs).graph.as_graph_def()
     return [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+
+
+def ops_that_run(function, *inputs):
+    """Returns the type of each node that TensorFlow's optimisations leave in a traced function."""
+    context.enable_run_metadata()
+    try:
+        function(*inputs)
+        graph = context.export_run_metadata().function_graphs[-1]
+    finally:
+        context.disable_run_metadata()
+    return [node.op for node in graph.post_optimization_graph.node]
 
 
 def kernels_in(nodes):

@@ -6,11 +6,10 @@ import keras
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, kernels_of, model_of, patterns, reasons, results
-from helpers import HAS_GPU
+from helpers import HAS_GPU, ops_that_run
 from keras import layers, ops
 from linked_networks import excited
 from samples import conv_norm
-from tensorflow.python.eager import context
 
 import keras_fused as kf
 from keras_fused.bench.kits import stock_shuffle, stock_swiglu
@@ -72,13 +71,7 @@ def test_an_unknown_batch_runs_no_convolution_twice():
             y = model(x, training=True)
         return tape.gradient(y, model.trainable_weights)
 
-    context.enable_run_metadata()
-    try:
-        step(batch_for(model))
-        (graph,) = context.export_run_metadata().function_graphs
-    finally:
-        context.disable_run_metadata()
-    assert [node.op for node in graph.post_optimization_graph.node].count("Conv2D") == 2
+    assert ops_that_run(step, batch_for(model)).count("Conv2D") == 2
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")

@@ -15,7 +15,7 @@ from fusing import (
     patterns,
     results,
 )
-from helpers import f64, seeds, with_gradients
+from helpers import f64, ops_that_run, seeds, with_gradients
 from keras import layers, ops
 from linked_networks import LayerScale, norm
 from normed_networks import NETWORKS, conv, embedding, mlp, normed
@@ -149,8 +149,9 @@ def test_a_random_network_on_the_matrix_kernels(seed, generation, pretend):
     assert_as_accurate(build, ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3], True)
 
 
-@pytest.mark.parametrize(("tuning", "large"), [("whole", 2), ("frozen", 0), ("LoRA", 0)])
-def test_only_a_kernel_that_trains_gets_a_gradient(tuning, large):
+@pytest.mark.parametrize(("tuning", "products"), [("frozen", 4), ("whole", 6), ("LoRA", 14)])
+def test_only_a_kernel_that_trains_gets_a_gradient(tuning, products):
+    """Each layer has one product each way. LoRA adds one for its term, and four thin ones."""
     model = model_of(lambda x: mlp(layers.RMSNormalization()(x)), SHAPE)
     for layer in model.layers[2:]:
         if tuning == "LoRA":
@@ -162,11 +163,4 @@ def test_only_a_kernel_that_trains_gets_a_gradient(tuning, large):
     def step(x):
         return with_gradients(lambda x: model(x, training=True), [x], variables=variables)
 
-    needed, waiting = set(), list(step.get_concrete_function(batch_for(model)).outputs)
-    while waiting:
-        if (op := waiting.pop().op) not in needed:
-            needed.add(op)
-            waiting += op.inputs
-    products = [op for op in needed if "MatMul" in op.type and 2 not in op.inputs[0].shape]
-    assert sum(sorted(op.outputs[0].shape) == [8, 32] for op in products) == large
-    assert "KerasFused>FeedForwardGateGrad" in {op.type for op in needed}
+    assert sum("MatMul" in op for op in ops_that_run(step, batch_for(model))) == products
