@@ -175,12 +175,24 @@ def test_few_rows_do_not_repay_joining_two_kernels(tokens, joins):
     assert ("FeedForwardGateGrad" in kernels, "SwiGLUGrad" in kernels) == (joins, not joins)
 
 
-def test_lora_follows_its_weights():
-    model = model_of(gated, TOKENS)
-    for layer in model.layers:
-        if isinstance(layer, layers.Dense):
-            layer.enable_lora(2, lora_alpha=3, b_initializer="random_normal")
-    assert patterns(check_fused(model, tolerance=1e-4)) == ["gated MLP"]
+@pytest.mark.usefixtures("fused_inference")
+@pytest.mark.parametrize(
+    ("name", "adapted", "pattern"),
+    [
+        ("GeGLU", (0, 1, 2), "gated MLP"),
+        ("GeGLU", (1,), "gated MLP"),
+        ("by tanh", (0, 1), "MLP"),
+        ("GELU", (0,), "MLP, scale"),
+        ("GELU", (1,), "MLP"),
+    ],
+    ids=str,
+)
+def test_lora_follows_its_weights(name, adapted, pattern):
+    model = model_of(MLPS[name], TOKENS)
+    dense = [layer for layer in model.layers if hasattr(layer, "enable_lora")]
+    for index in adapted:
+        dense[index].enable_lora(2 + index, lora_alpha=3, b_initializer="random_normal")
+    assert patterns(check_fused(model, tolerance=1e-4)) == [pattern]
     for weight in model.trainable_weights:
         weight.assign(weight * 3)
     fused = results(model, batch_for(model), True)

@@ -237,7 +237,9 @@ inline int knob(const char* name, int otherwise) {  // TUNING
 template <class Stage>
 std::optional<Slabs> cut_into_slabs(const Stage& stage) {
   using Block = SlabBlock<Stage>;
-  constexpr int V = Block::V, kFewestVectors = 4, kWideEnough = 8, kRounds = 16;
+  constexpr int V = Block::V;
+  const int kFewestVectors = knob("KF_N", 4), kWideEnough = knob("KF_W", 8),
+            kRounds = knob("KF_R", 16);  // TUNING
   const Samples& samples = stage.samples;
   const int channels = samples.channels.divisor, unit = std::lcm(stage.size, V);
   const int most_blocks = current_gpu().code_architecture == 90 ? 8 : 1;
@@ -252,7 +254,8 @@ std::optional<Slabs> cut_into_slabs(const Stage& stage) {
       return samples.count / width * blocks >= limits.multiprocessors;
     };
     int fitting = 0;
-    while (Block::bytes(stage, width, most_blocks, fitting + 1) < limits.shared_bytes / 2 - 1024) {
+    while (Block::bytes(stage, width, most_blocks, fitting + 1) <
+           limits.shared_bytes / (Stage::kSources > 2 ? 2 : knob("KF_H", 2)) - 1024) {
       ++fitting;
     }
     const int wanted = std::min(fitting, kRounds);
@@ -261,9 +264,16 @@ std::optional<Slabs> cut_into_slabs(const Stage& stage) {
     // A wider slab must be held whole. Beyond a cache line it only serves to keep a block busy.
     const bool widens =
         rounds(blocks) <= wanted && fills(blocks) && (across <= kWideEnough || blocks == 1);
-    if (best ? !widens : rounds(blocks) > 2 * fitting) break;
+    if (best ? !widens : rounds(blocks) > knob("KF_O", 2) * fitting) break;
     const int count = rounds(blocks);
-    best = {width, across, down, blocks, count, std::min(count, fitting), 0, 0};
+    best = {width,
+            across,
+            down,
+            blocks,
+            count,
+            std::min(count, fitting),
+            knob("KF_Q", 0),
+            limits.multiprocessors * (Stage::kSources > 2 ? 2 : 3) / blocks};
   }
   return best;
 }

@@ -32,6 +32,8 @@ def _convolution(c: Computation, use: Use) -> Value:
         refuse("it uses padding")
     if use.x.shape[use.axis] is None:
         refuse("its number of channels is unknown")
+    if getattr(use.op, "lora_enabled", False) and use.x.dtype == "float64":
+        refuse("Keras rounds its LoRA term to float32")
     return stock.activate(c, function, stock.convolve(c, use.op, use.x, use.axis))
 
 
