@@ -51,12 +51,13 @@ def norm_at(graph: Graph, norm: GroupNorm, taken: Set[Node]) -> SampleNorm:
     nodes += [activation] if activation else []
     named = {"scale": scale, "shift": offset, "sum": shortcut, "activation": activation}
     found = _Found(norm, nodes[-1].output, scale, offset, shortcut, activation)
+    needs_input = norm.axis != last or norm.input in (scale, offset, shortcut)
     return SampleNorm(
         ["group norm", *filter(named.get, named)],
         tuple(nodes),
         norm.input,
         functools.partial(_lower, found),
-        absorbs=() if norm.axis != last else (Bias, Offset) if shortcut else (Bias, Offset, Add),
+        absorbs=() if needs_input else (Bias, Offset) if shortcut else (Bias, Offset, Add),
         is_plain=norm.axis == last and not (scale or offset or shortcut),
         rebuilds=norm.axis == last and not shortcut,
     )

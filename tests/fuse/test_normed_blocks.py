@@ -59,6 +59,12 @@ def test_a_convolution_does_not_keep_its_normalised_input(pretend):
 
 
 @pytest.mark.usefixtures("float64")
+def test_a_shortcut_may_be_the_norms_own_input():
+    model = model_of(lambda x: layers.GroupNormalization(2)(y := conv(x)) + y, SHAPE)
+    assert patterns(check_fused(model, tolerance=1e-7)) == ["group norm, sum"]
+
+
+@pytest.mark.usefixtures("float64")
 def test_one_embedding_may_serve_the_whole_batch():
     x, time = keras.Input(SHAPE), keras.Input((1, 1, 8))
     y = layers.GroupNormalization(2)(conv(x) + time)
