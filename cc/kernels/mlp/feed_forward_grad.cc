@@ -7,7 +7,7 @@ namespace {
 template <class T, class Function, bool kPlain>
 struct UnwindHalves {
   using A = Wide<T>;
-  static constexpr bool kForward = false;
+  [[maybe_unused]] static constexpr bool kForward = false;
   static constexpr int kSums = kPlain, kHalves = 2 - kPlain;
 
   KF_INLINE int64_t gate_at(int64_t row, int column) const {
