@@ -20,7 +20,6 @@ constexpr int kSlabWarps = kThreads / 32;
 // `rounds` of those, and holds the first `held`.
 struct Slabs {
   int width, across, down, blocks, rounds, held;
-  int ahead, distance;  // TUNING
 };
 
 template <class Stage>
@@ -55,7 +54,7 @@ struct SlabBlock {
         terms(of_blocks + slabs.blocks * kSums * slabs.width),
         vectors(reinterpret_cast<Packed<T, V>*>(terms + kTerms * slabs.width) + threadIdx.x) {
     const int height = kSlabWarps * slabs.down, row = threadIdx.x % 32 / slabs.across;
-    pixel = rank * slabs.rounds * height + threadIdx.x / 32 * slabs.down + row;
+    const int pixel = rank * slabs.rounds * height + threadIdx.x / 32 * slabs.down + row;
     const int left = row < slabs.down ? max(int(stage.samples.pixels) - pixel, 0) : 0;
     rounds = min(slabs.rounds, (left + height - 1) / height);
     held = min(rounds, slabs.held);
@@ -80,14 +79,6 @@ struct SlabBlock {
     each_unheld([&](int64_t at, Operands operands) {
       stage.template digest<V>(at, constants, operands, sums, false);
     });
-    const int later = first + slabs.distance * slabs.width;  // TUNING
-    if (later < stage.samples.count) {
-      const int64_t at = stage.offset(pixel, later + column);
-      for (int round = 0; round < min(slabs.ahead, rounds); ++round) {
-        KF_LANES (i, kLast + 1)
-          if (stage.has(i)) prefetch(stage.sources[i] + at + round * pitch);
-      }
-    }
     const auto own = find_terms(sums);
     each_unheld([&](int64_t at, Operands operands) {
       Lanes<float, V> unused[kSums] = {};
@@ -216,7 +207,7 @@ struct SlabBlock {
   Sums* const settled;
   float *const of_warps, *const of_blocks, *const terms;
   Packed<T, V>* const vectors;
-  int pixel, rounds, held;
+  int rounds, held;
   int64_t start, pitch;
 };
 
@@ -228,22 +219,16 @@ __global__ void __launch_bounds__(kThreads, Stage::kSources > 2 ? 2 : 3)
   SlabBlock<Stage>(stage, slabs, reinterpret_cast<char*>(slab_memory), &mailbox).run();
 }
 
-inline int knob(const char* name, int otherwise) {  // TUNING
-  const char* text = getenv(name);
-  return text ? atoi(text) : otherwise;
-}
-
 // Blocks share a multiprocessor, so that one copies while another computes.
 template <class Stage>
 std::optional<Slabs> cut_into_slabs(const Stage& stage) {
   using Block = SlabBlock<Stage>;
-  constexpr int V = Block::V;
-  const int kFewestVectors = knob("KF_N", 4), kWideEnough = knob("KF_W", 8),
-            kRounds = knob("KF_R", 16);  // TUNING
+  constexpr int V = Block::V, kFewestVectors = 4, kWideEnough = 8, kRounds = 16;
   const Samples& samples = stage.samples;
   const int channels = samples.channels.divisor, unit = std::lcm(stage.size, V);
   const int most_blocks = current_gpu().code_architecture == 90 ? 8 : 1;
   const Limits limits = current_limits();
+  const int room = limits.shared_bytes / 2 - 1024;
   std::optional<Slabs> best;
   for (int width = unit; width <= std::min(channels, 32 * V); width += unit) {
     const int across = width / V, down = 32 / across;
@@ -254,26 +239,16 @@ std::optional<Slabs> cut_into_slabs(const Stage& stage) {
       return samples.count / width * blocks >= limits.multiprocessors;
     };
     int fitting = 0;
-    while (Block::bytes(stage, width, most_blocks, fitting + 1) <
-           limits.shared_bytes / (Stage::kSources > 2 ? 2 : knob("KF_H", 2)) - 1024) {
-      ++fitting;
-    }
+    while (Block::bytes(stage, width, most_blocks, fitting + 1) < room) ++fitting;
     const int wanted = std::min(fitting, kRounds);
     int blocks = 1;
     while (blocks < most_blocks && rounds(blocks) > (fills(blocks) ? wanted : 2)) blocks *= 2;
     // A wider slab must be held whole. Beyond a cache line it only serves to keep a block busy.
     const bool widens =
         rounds(blocks) <= wanted && fills(blocks) && (across <= kWideEnough || blocks == 1);
-    if (best ? !widens : rounds(blocks) > knob("KF_O", 2) * fitting) break;
+    if (best ? !widens : rounds(blocks) > 2 * fitting) break;
     const int count = rounds(blocks);
-    best = {width,
-            across,
-            down,
-            blocks,
-            count,
-            std::min(count, fitting),
-            knob("KF_Q", 0),
-            limits.multiprocessors * (Stage::kSources > 2 ? 2 : 3) / blocks};
+    best = {width, across, down, blocks, count, std::min(count, fitting)};
   }
   return best;
 }
@@ -282,22 +257,7 @@ template <class Stage>
 void for_groups(const Call& call, Device& device, const Stage& stage) {
   if constexpr (sizeof(typename Stage::Element) <= 4) {
     using Block = SlabBlock<Stage>;
-    if (!device.planning() && knob("KF_A", 0)) {
-      const int across = knob("KF_A", 0), width = across * Block::V, blocks = knob("KF_B", 1),
-                down = 32 / across;
-      const int rounds = ceil_div(stage.samples.pixels, blocks * kSlabWarps * down);
-      auto bytes = [&](int held) { return Block::bytes(stage, width, blocks, held); };
-      int held = rounds;
-      while (bytes(held) > (228 << 10) / knob("KF_S", 2) - 1100) --held;
-      const int resident = resident_blocks(slabs_kernel<Stage>, kThreads, bytes(held)) * 132;
-      const Slabs slabs = {width,           across,           down, blocks, rounds, held,
-                           knob("KF_P", 0), resident / blocks};
-      return device.launch_in_clusters(blocks, slabs_kernel<Stage>,
-                                       stage.samples.count / width * blocks, kThreads, bytes(held),
-                                       stage, slabs);
-    }
-    const bool serves =
-        !device.planning() && call.aligned() && stage.samples.pixels > 0 && !knob("KF_T", 0);
+    const bool serves = !device.planning() && call.aligned() && stage.samples.pixels > 0;
     if (const auto slabs = serves ? cut_into_slabs(stage) : std::nullopt) {
       const int bytes = Block::bytes(stage, slabs->width, slabs->blocks, slabs->held);
       const int blocks = stage.samples.count / slabs->width * slabs->blocks;
