@@ -28,13 +28,13 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
             norm = row_norms.norm_at(graph, node)
         if not norm or not claimed.isdisjoint(norm.nodes):
             continue
+        if target.xla and not (target.insist or _beats_xla(graph, norm)):
+            yield Left(norm.nodes, XLA_IS_AS_FAST)
+            continue
         hands_on = norm.is_plain and (
             target.insist or addends.paths_meet(graph, norm.x, norm.nodes)
         )
         terms = addends.find(graph, norm.x, norm.nodes, claimed, norm.absorbs, hands_on)
-        if target.xla and not (target.insist or _beats_xla(graph, target, norm, terms)):
-            yield Left(norm.nodes, XLA_IS_AS_FAST)
-            continue
         found.append((norm, terms))
         claimed.update(norm.nodes, terms.nodes)
     mlps = {each.x: each for each in mlp.readers(graph, target, claimed)}
@@ -51,7 +51,7 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
                 yield lone.alone()
 
 
-def _beats_xla(graph: Graph, target: Target, norm: SampleNorm, terms: Addends) -> bool:
+def _beats_xla(graph: Graph, norm: SampleNorm) -> bool:
     """XLA would merge a transpose or a cast into its norm, and a batch of rows is too small."""
     first = norm.nodes[0]
     is_last = not isinstance(first, GroupNorm) or first.axis == len(norm.x.shape) - 1
