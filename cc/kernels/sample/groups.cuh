@@ -169,7 +169,6 @@ struct SlabBlock {
     if (slabs.blocks == 1) return;
     if (threadIdx.x == 0) {
       Mailbox::init(mailbox, 1);
-      Mailbox::arrive_and_expect_tx(mailbox, slabs.blocks * kSums * slabs.width * sizeof(float));
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -181,7 +180,11 @@ struct SlabBlock {
   KF_INLINE void share_with_cluster() const {
     const int count = kSums * slabs.width;
 #if __CUDA_ARCH__ == 900
-    if (slabs.blocks > 1) cute::cluster_wait();
+    if (slabs.blocks > 1) {
+      cute::cluster_wait();
+      const int bytes = slabs.blocks * count * sizeof(float);
+      if (threadIdx.x == 0) Mailbox::arrive_and_expect_tx(mailbox, bytes);
+    }
 #endif
     for (int i = threadIdx.x; i < count; i += kThreads) {
       float total = 0, *to = of_blocks + rank * count + i;
