@@ -84,12 +84,12 @@ struct ConvolveBlock {
     } else {
       if constexpr (kWide) Cores::template set_registers<80, false>();
       load();
-      if constexpr (Epilogue::kSums > 0) meet();
+    }
+    if constexpr (Epilogue::kSums > 0) {
+      __syncthreads();
+      if (warp < kWarps) add_totals();
     }
   }
-
-  // The whole block's barrier. It is not bar.sync, which a warp must reach as one.
-  KF_INLINE static void meet() { asm volatile("barrier.sync 1, %0;" ::"n"(kThreads) : "memory"); }
 
   KF_INLINE void load() const {
     constexpr int kBatch = sizeof(prologue.read(0)) == 16 || !kWide ? 6 : 3;
@@ -176,11 +176,7 @@ struct ConvolveBlock {
         finisher.finish(acc, row);
       }
     }
-    if constexpr (Epilogue::kSums > 0) {
-      finisher.write_totals();
-      meet();
-      add_totals();
-    }
+    if constexpr (Epilogue::kSums > 0) finisher.write_totals();
   }
 
   // A beat has both of a warp's 16-row blocks, or for a wide tile one. Then a step takes two
