@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import assert_close, graph_ops, kernels_in, normal, with_gradients
+from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal, with_gradients
 from keras import layers
 from samples import randomize
 from twin import compare_with_stock, make_block
@@ -66,7 +66,16 @@ def test_a_chain_is_one_region_that_compiles_with_unknown_sizes(shape, jit):
     assert any("BackpropFilter" in node.op for node in backward)
 
 
-@pytest.mark.parametrize("shape", [LINE, VOLUME], ids=["line", "volume"])
+cudnn_refuses = pytest.mark.xfail(
+    HAS_GPU,
+    reason="TensorFlow hands cuDNN the empty batch, for the gradient of a 3D kernel",
+    raises=tf.errors.UnknownError,
+)
+
+
+@pytest.mark.parametrize(
+    "shape", [LINE, pytest.param(VOLUME, marks=cudnn_refuses)], ids=["line", "volume"]
+)
 def test_an_empty_batch(shape):
     block = make_block("float32", shape, [4, 6], max_pool=(2, 2))
     before, spec = block.get_weights(), tf.TensorSpec((None, *shape[1:]))
