@@ -3,6 +3,8 @@
 
 #include <cuda_awbarrier_primitives.h>
 
+#include <cuda/ptx>
+
 #include "kernels/matrix/mma_sync.cuh"
 
 namespace kf {
@@ -41,8 +43,9 @@ struct Turn {
   KF_INLINE static void await(uint64_t* barrier, bool parity) {
 #if __CUDA_ARCH__ >= 900
     while (!__mbarrier_try_wait_parity(barrier, parity, 1000000)) continue;
-#else
-    while (!__mbarrier_test_wait_parity(barrier, parity)) __nanosleep(32);
+#elif __CUDA_ARCH__ >= 800
+    // Not __mbarrier_test_wait_parity, which before sm_90 compiles to a trap without a warning.
+    while (!cuda::ptx::mbarrier_test_wait_parity(barrier, parity)) __nanosleep(32);
 #endif
   }
 };
