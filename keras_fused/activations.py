@@ -1,34 +1,70 @@
 """Activations to pass as `activation=` to a Keras layer. Each survives saving the model."""
 
+import functools
 from typing import Any
 
 import keras
+from keras import layers
 
-from keras_fused import ops
+from keras_fused import native, ops
+from keras_fused.frontend import hooks, kinds
 from keras_fused.native import Tensor
 from keras_fused.ops.clip import constant_bounds
+from keras_fused.ops.swiglu import halved_shape
+from keras_fused.ops.symbolic import symbolic
+from keras_fused.runtime.draws import Drawn
 
 __all__ = ["clip", "rrelu", "swiglu"]
 
 
 @keras.saving.register_keras_serializable("keras_fused")
 def swiglu(x: Tensor, axis: int = -1) -> Tensor:
-    """Computes `silu(first half) * second half`.
+    """Computes `silu(first half) * second half`, which halves the layer's last axis.
 
-    Prefer the `keras_fused.SwiGLU` layer: as with `keras.activations.glu`, `Dense` does not know
-    that this halves its width, so the layers after it are built for the wrong one.
+    Example:
+        >>> keras.layers.Dense(8, activation=kf.activations.swiglu)(keras.Input((3,))).shape
+        (None, 4)
     """
     return ops.swiglu(x, axis=axis)
 
 
+def _teach_shape(kind: type[keras.Layer]) -> None:
+    """Keras infers these layers' shapes without calling their activation, and has no hook for one
+    that changes a shape. So their method is wrapped, and gives the same for any other activation.
+    """
+    stock = kind.compute_output_shape
+
+    @functools.wraps(stock)
+    def compute_output_shape(self: Any, *args: Any, **kwargs: Any) -> Any:
+        shape = stock(self, *args, **kwargs)
+        halves = getattr(self, "activation", None) is swiglu
+        return halved_shape(shape, -1) if halves else shape
+
+    kind.compute_output_shape = compute_output_shape
+
+
+for _kind in (layers.Activation, layers.Dense, layers.EinsumDense, *kinds.CONVOLUTIONS):
+    _teach_shape(_kind)
+
+
 @keras.saving.register_keras_serializable("keras_fused")
 def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
-    """Multiplies negative elements by the mean of `lower` and `upper`.
+    """Multiplies negative elements by random slopes in training, and otherwise by their mean.
 
-    Keras does not tell an activation that it is training. For random slopes, use the
-    `keras_fused.RReLU` layer.
+    It is in training whenever the layer that calls it is. On JAX it has no variable for its seed,
+    and asks the host for one in each step. The `keras_fused.RReLU` layer is faster there, and also
+    works under `jax.checkpoint`.
     """
-    return ops.rrelu(x, lower, upper)
+    return rrelu_activation(x, lower, upper)
+
+
+@symbolic
+def rrelu_activation(x: Tensor, lower: float, upper: float) -> Tensor:
+    training = bool((hooks.context() or {}).get("training"))
+    needs_seed = training and keras.backend.backend() == "jax"
+    return ops.rrelu(
+        x, lower, upper, training, Drawn(native.backend().fresh_seed()) if needs_seed else None
+    )
 
 
 @keras.saving.register_keras_serializable("keras_fused")

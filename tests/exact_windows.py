@@ -110,14 +110,16 @@ def exact_table(y, gamma, beta, epsilon):
     rows = y.reshape(-1, y.shape[-1])
     mean, variance = rows.mean(0), rows.var(0)
     inv_std = (variance + epsilon) ** -0.5
-    return np.stack([mean, gamma * inv_std, beta, mean, inv_std, variance])
+    return np.stack([mean, gamma * inv_std, beta, 0 * mean, inv_std, variance])
 
 
 def exact_backward(convolution, arguments, *, grad, x, y=None, y_norm=None, addend=0, **rest):
     """Of each sum over the rows, it returns the terms."""
     found = {}
     if y is not None:
-        pulled = rest["y_grad_beta"] + (y - y_norm[3]) * y_norm[4] * rest["y_grad_gamma"]
+        pulled = (
+            rest["y_grad_beta"] + (y - y_norm[0] - y_norm[3]) * y_norm[4] * rest["y_grad_gamma"]
+        )
         grad = grad - pulled / math.prod(y.shape[:-1])
     if y_norm is not None:
         grad = found["grad_y"] = grad * y_norm[1]
@@ -129,7 +131,7 @@ def exact_backward(convolution, arguments, *, grad, x, y=None, y_norm=None, adde
     values, slopes = activated(sum(normalized(*term[1:]) for term in terms), arguments)
     found |= {"gated": grad * slopes, "grad_beta": grad * slopes}
     found |= {"activated": values} if arguments.get("want_activated") else {}
-    return found | {name: grad * slopes * (x - n[3]) * n[4] for name, x, n in terms}
+    return found | {name: grad * slopes * (x - n[0] - n[3]) * n[4] for name, x, n in terms}
 
 
 def check(module, kernel, arguments, dtype, tilings=({},), xp=np):

@@ -163,12 +163,12 @@ def link_calls(size, width):
         "shift": samples,
     }
     yield "GatherSums", {**terms, "activation": 1}
-    yield "GatherSums", {**view, **grad, "activation": 14, "want_alpha": 1}
+    yield "GatherSums", {**view, **grad, "activation": 15, "want_alpha": 1}
     sums = {"grad_beta": vector, "grad_gamma": vector, "x_ceiling": real(math.inf)}
     yield "Gather", {**terms, **sums, "want_bias": 1}
     yield "Gather", {**view, **grad, **sums, "grad2": x, "adds_last": 1, "x_slope": real(1)}
     yield "Accumulate", {**view, **into, "grad": x, "want_activated": 1, "activation": 1}
-    for activation in range(3, 15):
+    for activation in range(3, 16):
         yield "Activate", {**view, "activation": activation, "slope": real(0.5)}
 
 
@@ -202,6 +202,7 @@ def matrix_calls(size, depth, width, dtype):
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
     yield "NormalizeSums", {**product, **summed, "activation": 1, "want_activated": 1}
     yield "WeightGrad", {"x": narrow, "grad": wide}
+    yield "WeightGrad", {"x": narrow, "grad": wide, "low_part": 1}
     wider = (*size, width + 16)
     total = {"x": wider, "x_start": 8, "norm": norm, "into": wider, "into_start": 16, **RELU}
     yield "Accumulate", {**folded, **total, "earlier": norm, "want_correction": 1}
@@ -287,11 +288,11 @@ def operand(name, shape, dtype):
     return np.asarray(values, dtype)
 
 
-def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np):
+def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np, spoils=False):
     """Runs a call through the pybind11 module on NumPy or CuPy arrays, and returns its outputs.
 
     Each tensor starts `offset` elements off a vector boundary, between `guard` bytes on each side,
-    which must be a multiple of 16 and stay as they were.
+    which must be a multiple of 16 and stay as they were. With `spoils`, the first has a NaN.
     """
     guards = []
 
@@ -308,6 +309,8 @@ def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np):
         return {name: array.__dlpack__() for name, array in arrays.items()}
 
     given = {name: operand(name, shape, dtype) for name, shape in shapes_in(arguments).items()}
+    if spoils and (first := next(iter(given.values()))).size:
+        first.flat[first.size // 2] = 0x7FC0 if dtype == "bfloat16" else np.nan
     inputs = {name: allocate(x.shape, dtype_of(name, dtype)) for name, x in given.items()}
     for name, x in given.items():
         inputs[name][...] = xp.asarray(x)

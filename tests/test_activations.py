@@ -41,6 +41,7 @@ EXACT = {
     "clip": lambda z: np.maximum(z, 0.5),
     "open_clip": lambda z: np.maximum(z, 0.5),
     "mean_rrelu": lambda z: np.where(z > 0, z, 0.5 * z),
+    "clipped_relu": lambda z: np.maximum(z, 0),
     "prelu": lambda z: np.where(z > 0, z, 0.25 * z),
 }
 

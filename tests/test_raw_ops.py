@@ -59,7 +59,7 @@ def test_shapes_that_disagree(kernel):
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
         ("Normalize", {"activation": 3}),
-        ("Activate", {"activation": 15}),
+        ("Activate", {"activation": 16}),
         ("Activate", {"x_start": -1}),
         ("Activate", {"into_start": 9}),
         ("Activate", {"into": None, "width": 15}),

@@ -13,7 +13,7 @@ from helpers import (
     normal,
     with_gradients,
 )
-from twin import compare_with_stock, make_block, to_tf32, watch_units
+from twin import compare_with_stock, make_block, watch_units
 
 import keras_fused as kf
 
@@ -104,18 +104,35 @@ def test_a_mean_that_dwarfs_the_spread(precision, route):
 
 
 def test_a_loss_that_batch_norm_cancels(precision, route):
-    """The gradient of sum(out²) lies along the output, so nearly none of it is left.
-
-    A 16-bit gradient arrives rounded. The folded route rounds a float32 one to TF32 on arrival, and
-    stock after batch norm, so here it comes rounded too.
-    """
+    """The gradient of sum(out²) lies along the output, so nearly none of it is left."""
     block = make_block(precision, SHAPE, [16, 72], 1, activation=["relu", None], center=False)
-    compare_with_stock(
-        block,
-        inputs(precision),
-        precision,
-        upstream=lambda out: to_tf32(out) if out.dtype == "float32" else out,
-    )
+    compare_with_stock(block, inputs(precision), precision, upstream=tf.identity)
+
+
+@pytest.mark.parametrize("rest", [1e-1, 2e-2, 5e-3])
+@pytest.mark.parametrize("cancelled", [tf.ones_like, tf.identity], ids=["constant", "output"])
+def test_a_float32_gradient_is_not_rounded_before_batch_norm_cancels_it(cancelled, rest, route):
+    shape = (16, 31, 31, 24)
+    block = make_block("tf32", shape, **WIDENING, activation=None)
+    noise = normal((*shape[:3], 72), "bfloat16", 3)
+
+    def upstream(out):
+        return cancelled(out) + rest * tf.cast(noise, out.dtype)
+
+    assert compare_with_stock(block, inputs("tf32", shape), "tf32", upstream=upstream) == [route]
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_a_float32_mean_of_a_thousand_spreads(size):
+    """The weight's gradient multiplies by that mean whatever batch norm's does not cancel."""
+    shape = (16, 31, 31, 8)
+    block = make_block("float32", shape, 16, size, padding="valid", activation=None)
+    noise = normal((16, 32 - size, 32 - size, 16), "bfloat16", 3)
+
+    def upstream(out):
+        return out + tf.cast(noise, out.dtype)
+
+    compare_with_stock(block, inputs("tf32", shape, 1000.0), "float32", upstream=upstream)
 
 
 def test_the_input_gradient_sums_to_zero(precision, route):

@@ -18,6 +18,7 @@ Skip: TypeAlias = Iterable[keras.Layer | type | str] | keras.Layer | type | str
 _NO_KERNELS = (
     "The kernels are off or missing, so stock layers run. See `python -m keras_fused info`."
 )
+_SPLIT_MODEL = "Under `ModelParallel` stock layers run, since a kernel would gather its operands."
 _NEW_KERAS = "This release of Keras does not behave as `fuse` expects, so the model stays stock."
 
 
@@ -88,9 +89,11 @@ def fusion_report(
     target, has_kernels = planner.Target(), native.enabled()
     if has_kernels:
         compiling = not model.compiled or bool(model.jit_compile and not model.run_eagerly)
-        target = runtime.current_target(True, compiling)
+        target = runtime.current_target(True, (), compiling)
     report = report_on(model, survey(model, options), options, target)
-    report.remarks.extend([] if has_kernels else [_NO_KERNELS])
+    if not has_kernels:
+        is_split = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
+        report.remarks.append(_SPLIT_MODEL if is_split else _NO_KERNELS)
     return dataclasses.replace(report, active=fused_with is not None)
 
 

@@ -60,16 +60,19 @@ class FusedCall:
         self.options, self._eager = options, _EagerPlans(self.layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if hooks.is_listening() or not self.layer.built or not native.enabled():
+        if (
+            hooks.is_listening()
+            or not self.layer.built
+            or not native.enabled(*_inputs((args, kwargs)))
+        ):
             return self.stock(*args, **kwargs)
         tracing = native.backend().tracing()
         if self.sample is None and not kinds.is_graph(self.layer):
             self.sample = Sample.of(self.layer, (args, kwargs), None)
-        is_worth = tracing or self._eager.may_gain(lambda: self._target(kwargs))
-        if given := is_worth and self._tensors((args, kwargs)):
-            tensors = [x for x in tree.flatten(given) if _is_input(x)]
-            if found := self._planned(*given) if tracing else self._remembered(*given):
-                return found[0].run(found[1], tensors)
+        is_worth = tracing or self._eager.may_gain(lambda: self._target(args, kwargs))
+        plan_for = self._planned if tracing else self._remembered
+        if (given := is_worth and self._tensors((args, kwargs))) and (found := plan_for(*given)):
+            return found[0].run(found[1], _inputs(given))
         return self.stock(*args, **kwargs)
 
     def _tensors(self, given: Any) -> Any:
@@ -84,14 +87,14 @@ class FusedCall:
             if not all(x is None or hasattr(x, "shape") for x in tree.flatten(first)):
                 return None
             args, kwargs = tree.map_structure(_as_tensor, given)
-        tensors = [x for x in tree.flatten((args, kwargs)) if _is_input(x)]
+        tensors = _inputs((args, kwargs))
         is_plain = all(is_dense(x) and getattr(x.shape, "rank", 0) is not None for x in tensors)
         masks = tree.flatten([kwargs.get("mask"), args[2:] if kinds.is_graph(self.layer) else ()])
         masked = any(x is not None for x in masks) or hooks.has_mask(tensors)
         return (args, kwargs) if tensors and is_plain and not masked else None
 
-    def _target(self, kwargs: dict[str, Any]) -> planner.Target:
-        return runtime.current_target(is_training(hooks.context(), kwargs))
+    def _target(self, args: Any, kwargs: dict[str, Any]) -> planner.Target:
+        return runtime.current_target(is_training(hooks.context(), kwargs), _inputs((args, kwargs)))
 
     def _planned(self, args: Any, kwargs: Any) -> tuple[Recording, Plan] | None:
         try:
@@ -101,14 +104,14 @@ class FusedCall:
                 message = complaint(self.layer, error.reason)
                 warnings.warn(f"{message} It runs unfused.", stacklevel=3)
             return None
-        return recording, planner.plan(recording.graph(), self._target(kwargs))
+        return recording, planner.plan(recording.graph(), self._target(args, kwargs))
 
     def _remembered(self, args: Any, kwargs: Any) -> tuple[Recording, Plan] | None:
         def form(x: Any) -> Any:
             return (tuple(x.shape), str(x.dtype)) if _is_input(x) else x
 
         forms = tree.map_structure(form, (args, kwargs))
-        key = repr((forms, hooks.context(), self._target(kwargs), native.replica() is None))
+        key = repr((forms, hooks.context(), self._target(args, kwargs), native.replica() is None))
         plans = self._eager.plans
         if key not in plans:
             if len(plans) >= _KEPT_PLANS:
@@ -116,12 +119,16 @@ class FusedCall:
             found = self._planned(args, kwargs)
             plans[key] = found
             if not (found and found[1].regions):
-                self._eager.idle.add(self._target(kwargs))
+                self._eager.idle.add(self._target(args, kwargs))
         return plans.get(key)
 
 
 def _is_input(x: Any) -> bool:
     return bool(ops.is_tensor(x)) and not isinstance(x, keras.Variable)
+
+
+def _inputs(given: Any) -> list[Any]:
+    return [x for x in tree.flatten(given) if _is_input(x)]
 
 
 def _as_tensor(x: Any) -> Any:

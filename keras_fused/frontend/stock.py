@@ -1,5 +1,6 @@
 """Turns stock layers into nodes, from their weights and settings."""
 
+import math
 from typing import Any
 
 import keras
@@ -10,17 +11,44 @@ from keras_fused.ir.nodes import Activation, Bias, Lora, Value
 from keras_fused.ir.settings import LINEAR, RELU, SILU, Function, Window
 from keras_fused.runtime import Computation
 
+# JAX spells a leaky ReLU with `>=`, a SELU with `>`, and a clip with a minimum that splits a tie.
+_IS_JAX = keras.backend.backend() == "jax"
+_SELU = Function("selu", float(keras.backend.backend() == "tensorflow"))
+
+
+def leaky(slope: Any) -> Function | None:
+    """Returns what the kernels call the backend's leaky ReLU, or `None` if they lack it."""
+    if keras.ops.is_tensor(slope):
+        return None
+    if _IS_JAX and slope == 0:
+        return Function("mean_rrelu")  # whose output does not tell its slope, as a rectifier's does
+    return Function(slope=float(slope), passes_zero=_IS_JAX and slope != 1)
+
+
+def rectifier(slope: Any, ceiling: Any, threshold: Any) -> Function | None:
+    """Returns the same for a `ReLU` with these settings."""
+    if keras.ops.is_tensor(slope) or keras.ops.is_tensor(ceiling) or threshold != 0:
+        return None
+    if ceiling is None:
+        return leaky(slope) if slope else RELU
+    if slope != 0 or not ceiling > 0:
+        return None
+    if ceiling in (6, math.inf):
+        return Function(ceiling=float(ceiling))
+    return Function("clipped_relu", 0.5 if _IS_JAX else 1.0, float(ceiling))
+
+
 _KNOWN_FUNCTIONS = {
     None: LINEAR,
     keras.activations.linear: LINEAR,
     keras.activations.relu: RELU,
     keras.activations.relu6: Function(ceiling=6.0),
-    keras.activations.leaky_relu: Function(slope=0.2),
+    keras.activations.leaky_relu: leaky(0.2),
     keras.activations.silu: SILU,
     keras.activations.hard_silu: Function("hard_silu"),
     keras.activations.elu: Function("elu", 1.0),
     keras.activations.gelu: Function("gelu"),
-    keras.activations.selu: Function("selu"),
+    keras.activations.selu: _SELU,
     keras.activations.mish: Function("mish"),
     keras.activations.sigmoid: Function("sigmoid"),
     keras.activations.tanh: Function("tanh"),
@@ -28,21 +56,12 @@ _KNOWN_FUNCTIONS = {
 }
 
 
-def rectifier(slope: Any, ceiling: Any = None, threshold: Any = 0) -> Function | None:
-    """Returns what the kernels call a ReLU with these settings, or `None` if they lack it."""
-    if keras.ops.is_tensor(slope) or keras.ops.is_tensor(ceiling) or threshold != 0:
-        return None
-    if ceiling is None:
-        return Function(slope=float(slope))
-    return Function(ceiling=float(ceiling)) if slope == 0 and ceiling > 0 else None
-
-
 def known_activation(activation: Any) -> Function | None:
     """Returns what the kernels call an activation function or layer, or `None` if they lack it."""
     if type(activation) is layers.Activation:
         return known_activation(activation.activation)
     if type(activation) is layers.LeakyReLU:
-        return rectifier(activation.negative_slope)
+        return leaky(activation.negative_slope)
     if type(activation) is layers.ReLU:
         return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
     return next((known for f, known in _KNOWN_FUNCTIONS.items() if f is activation), None)

@@ -4,7 +4,7 @@ import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from keras_fused.ir.nodes import Cast, Node, Value
+from keras_fused.ir.nodes import Cast, Node, Opaque, Value
 
 
 def inputs_of(nodes: Sequence[Node]) -> list[Value]:
@@ -32,6 +32,7 @@ class Graph:
                 self.readers[x].append(node)
         for x in outputs:
             self.readers[x].append(None)
+        self._batches: dict[Value, Value] = {}
 
     def after(self, x: Value) -> Node | None:
         """Returns the node that reads `x`, if nothing else does."""
@@ -47,6 +48,19 @@ class Graph:
         casts = [node for node in found if isinstance(node, Cast)]
         later = [reader for node in casts for reader in self.readers_past_casts(node.output)]
         return [node for node in found if node not in casts] + later
+
+    def has_one_batch(self, x: Value, y: Value) -> bool:
+        """Returns whether two values are sure to have the same batch, even if that is unknown."""
+        return None not in (x.shape[0], y.shape[0]) or self._batch_of(x) is self._batch_of(y)
+
+    def _batch_of(self, x: Value) -> Value:
+        """Returns the earliest value that is sure to have the batch of `x`."""
+        if not self._batches:
+            for node in self.nodes:
+                first, *others = {self._batches.get(y, y) for y in node.inputs} or [None]
+                if first and not others and not isinstance(node, Opaque):
+                    self._batches |= dict.fromkeys(node.outputs, first)
+        return self._batches.get(x, x)
 
     def deadline(self, nodes: Iterable[Node]) -> float:
         """Returns the position before which all these nodes must have run."""

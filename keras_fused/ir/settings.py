@@ -129,7 +129,7 @@ class Window(NamedTuple):
 # In the order of cc/kernels/norm/norm.h, and then of cc/kernels/graph/functions.h.
 _BASIC_KINDS = ("rectifier", "silu", "hard_silu")
 _SMOOTH_KINDS = ("gelu", "tanh_gelu", "elu", "selu", "mish", "sigmoid", "tanh", "hard_sigmoid")
-KINDS = (*_BASIC_KINDS, *_SMOOTH_KINDS, "clip", "open_clip", "mean_rrelu", "prelu")
+KINDS = (*_BASIC_KINDS, *_SMOOTH_KINDS, "clip", "open_clip", "mean_rrelu", "clipped_relu", "prelu")
 
 
 class Function(NamedTuple):
@@ -138,11 +138,15 @@ class Function(NamedTuple):
     A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`, and a clip
     its lower bound. An open clip passes no gradient at its bounds. An RReLU in training draws from
     between the two.
+
+    Backends differ on the gradient at a kink. A leaky rectifier that `passes_zero` has the right
+    side's there, and so has a SELU whose `slope` is 1. A clipped ReLU has `slope` at its ceiling.
     """
 
     kind: str = "rectifier"
     slope: float = 0.0
     ceiling: float = math.inf
+    passes_zero: bool = False
 
     @property
     def is_rectifier(self) -> bool:
@@ -159,7 +163,8 @@ class Function(NamedTuple):
         return self.kind in _BASIC_KINDS
 
     def rectifier_attributes(self, prefix: str = "") -> dict[str, float]:
-        return {f"{prefix}slope": self.slope, f"{prefix}ceiling": self.ceiling}
+        kink = {f"{prefix}passes_zero": True} if self.passes_zero else {}
+        return {f"{prefix}slope": self.slope, f"{prefix}ceiling": self.ceiling, **kink}
 
     def attributes(self, prefix: str = "") -> dict[str, float]:
         if self.kind == "rrelu":

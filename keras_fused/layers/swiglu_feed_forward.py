@@ -74,7 +74,7 @@ class SwiGLUFeedForward(FusedLayer):
             return self.down(self.activation(self.gate(inputs)) * self.up(inputs))
         plain = not any(each.quantization_mode for each in parts)
         alike = all(each.compute_dtype == self.compute_dtype for each in parts)
-        if not (plain and alike and native.enabled()):
+        if not (plain and alike and native.enabled(inputs)):
             return self.down(gated(self.gate(inputs), self.up(inputs), -1, function))
         c, axis = Computation(), len(inputs.shape) - 1
         x = c.tensor(ops.cast(inputs, self.compute_dtype))

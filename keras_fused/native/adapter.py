@@ -69,6 +69,9 @@ class Adapter(Protocol):
     def deterministic(self) -> bool:
         """Returns whether the user asked for results that repeat bit for bit."""
 
+    def checks_numerics(self) -> bool:
+        """Returns whether a debugger looks for NaN in the result of each op."""
+
     def allows_tf32(self) -> bool:
         """Returns whether a float32 product may round its operands."""
 
@@ -94,8 +97,11 @@ class Adapter(Protocol):
     def replica(self) -> Tensor:
         """As `native.replica`."""
 
-    def shards(self) -> int:
-        """Returns how many ways a `keras.distribution` splits a batch that is still whole here."""
+    def shards(self, rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
+        """Returns how many ways devices split the batch of `rows`, if that is still whole here.
+
+        It is zero if they may split those in another way, or any of the tensors in `whole`.
+        """
 
     def per_shard(self, function: Callable[[Any, Any], Any], rows: Any, whole: Any) -> Any:
         """Runs `function(rows, whole)` on each shard of the rows. It returns such a pair too."""
@@ -105,6 +111,9 @@ class Adapter(Protocol):
 
     def seed_operand(self, words: Any) -> Tensor:
         """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
+
+    def fresh_seed(self) -> Tensor:
+        """Returns two words that differ at each run, with no variable. Only JAX needs it."""
 
     def uniform(self, shape: Any, seed: Tensor, low: float, high: float, dtype: str) -> Tensor:
         """Draws from a seed operand. Only a backend that has replicas needs it."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import keras
 
 from keras_fused.native import library
-from keras_fused.native.adapter import KERNEL_BACKENDS, backend
+from keras_fused.native.adapter import KERNEL_BACKENDS, Tensor, backend
 
 MODES = ("auto", "native", "reference")
 
@@ -58,8 +58,12 @@ def _warn_once(message: str) -> None:
     warnings.warn(f"{message} Until then the slower reference runs.", RuntimeWarning, stacklevel=4)
 
 
-def enabled() -> bool:
-    """Returns whether an op that is called now should use its kernel, which is then loaded."""
+def enabled(*operands: Tensor, mixes_rows: bool = False) -> bool:
+    """Returns whether an op that is called now should use its kernel, which is then loaded.
+
+    It should not if that would gather operands which are spread over several devices, as a
+    kernel that `mixes_rows` would even a batch.
+    """
     mode = current_mode()
     has_adapter = keras.backend.backend() in KERNEL_BACKENDS
     if mode == "reference" or (has_adapter and backend().exporting()):
@@ -71,4 +75,5 @@ def enabled() -> bool:
             raise
         _warn_once(str(error))
         return False
-    return True
+    shards = backend().shards([x for x in operands if x is not None], ())
+    return shards == 1 if mixes_rows else shards > 0

@@ -43,6 +43,11 @@ def limits() -> Limits:
     return Limits(int(numbers[1]), int(numbers[2] or 0))
 
 
+def tf32_is_overridden() -> bool:
+    """Returns whether NVIDIA's own switch turns TF32 off, whatever the backend asks."""
+    return os.environ.get("NVIDIA_TF32_OVERRIDE", "").strip() == "0"
+
+
 def xla_flag(name: str) -> bool:
     """Returns whether a boolean flag is on in `XLA_FLAGS`, where the last mention counts."""
     values = re.findall(rf"--{name}(?:=(\S*))?(?!\S)", os.environ.get("XLA_FLAGS", ""))

@@ -30,7 +30,7 @@ def clip(
         array([0. , 0.5, 6. ], dtype=float32)
     """
     given = _operands(x, min_value, max_value) | {"gradient_at_bounds": gradient_at_bounds}
-    return native.call("Clip", **given) if native.enabled() else reference.clip(**given)
+    return native.call("Clip", **given) if native.enabled(given["x"]) else reference.clip(**given)
 
 
 def clip_grad(
@@ -43,7 +43,7 @@ def clip_grad(
     """Computes the gradient of `clip(x, ...)` from that of its output."""
     given = _operands(x, min_value, max_value) | {"gradient_at_bounds": gradient_at_bounds}
     grad = arguments.like("grad_output", grad_output, given["x"])
-    if native.enabled():
+    if native.enabled(grad, given["x"]):
         return native.call("ClipGrad", grad=grad, **given)
     return native.backend().vjp(lambda x: reference.clip(**given | {"x": x}), [given["x"]], grad)[0]
 

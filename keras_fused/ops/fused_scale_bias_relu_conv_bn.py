@@ -89,7 +89,7 @@ def fused_scale_bias_relu_conv_bn(
     assert norm.moments
     out, *measured, rows = compute(c, norm.output, *norm.moments, search=search)
     mean, variance = measured
-    if native.enabled():
+    if native.enabled(x):
         mean, variance = native.backend().with_gradient_of(
             lambda y: statistics.moments(arguments.widen(y)), [out], lambda _: measured
         )

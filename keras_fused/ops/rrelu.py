@@ -43,7 +43,7 @@ def rrelu(
     lower, upper = slope_range(lower, upper)
     if not (arguments.is_integer(seed) or isinstance(seed, keras.random.SeedGenerator | None)):
         raise arguments.refusal("seed", seed, "None, an int or a SeedGenerator")
-    if native.enabled():
+    if native.enabled(x):
         words = _next_seed(seed) if training else None
         slopes = {"lower": native.real(lower), "upper": native.real(upper)}
         out, noise = native.call("RReLU", x=x, seed=words, **slopes, return_noise=return_noise)
@@ -62,7 +62,7 @@ def rrelu_grad(grad_output: Tensor, x: Tensor, noise: Tensor) -> Tensor:
     """Computes the gradient of `rrelu(x)` from that of its output, and the slopes it returned."""
     x = arguments.floats("x", x)
     grad, noise = arguments.like("grad_output", grad_output, x), arguments.like("noise", noise, x)
-    if native.enabled():
+    if native.enabled(grad, x, noise):
         return native.call("RReLUGrad", grad=grad, x=x, noise=noise)
     return native.backend().vjp(lambda x: _reference(x, noise), [x], grad)[0]
 

@@ -25,7 +25,7 @@ def shuffle_channel(x: Tensor, groups: int, data_format: str | None = None) -> T
     """
     x = arguments.floats("x", x)
     axis = shuffled_axis(x.shape, groups, data_format)
-    if native.enabled():
+    if native.enabled(x):
         return native.call("ShuffleChannel", x=x, groups=groups, axis=axis)
     return shuffle(x, groups, axis)
 
@@ -36,7 +36,7 @@ def shuffle_channel_grad(
     """Computes the gradient of `shuffle_channel`, which is the inverse permutation."""
     grad = arguments.floats("grad_output", grad_output)
     axis = shuffled_axis(grad.shape, groups, data_format)
-    if native.enabled():
+    if native.enabled(grad):
         return native.call("ShuffleChannelGrad", x=grad, groups=groups, axis=axis)
     return native.backend().vjp(lambda x: shuffle(x, groups, axis), [grad], grad)[0]
 

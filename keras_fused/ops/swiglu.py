@@ -48,7 +48,7 @@ def geglu(x: Tensor, y: Tensor = None, axis: int = -1, approximate: bool = True)
 def gated(x: Tensor, y: Tensor, axis: int, function: Function) -> Tensor:
     """Computes `function(x) * y`, for one of `GATES`."""
     x, y, axis, _ = _operands(x, y, axis)
-    if native.enabled():
+    if _has_kernel(x, y, axis=axis):
         return native.call("SwiGLU", x=x, y=y, axis=axis, gate=GATES.index(function))
     return _reference(x, y, axis=axis, function=function)
 
@@ -61,7 +61,7 @@ def swiglu_grad(grad_output: Tensor, x: Tensor, y: Tensor = None, axis: int = -1
     """
     x, y, axis, shape = _operands(x, y, axis)
     grad = arguments.shaped("grad_output", grad_output, shape, arguments.dtype_of(x))
-    if native.enabled():
+    if _has_kernel(grad, x, y, axis=axis):
         grads = native.call("SwiGLUGrad", grad=grad, x=x, y=y, axis=axis, want_x=1, want_y=1)
     else:
         grads = _reference_grad(grad, *([x] if y is None else [x, y]), axis=axis)
@@ -77,6 +77,10 @@ def halved_shape(shape: Sequence[int | None], axis: int) -> arguments.Shape:
             f"A gate needs an even size along axis {axis}. Received: shape {tuple(shape)}"
         )
     return (*shape[:index], None if size is None else size // 2, *shape[index + 1 :])
+
+
+def _has_kernel(*operands: Tensor, axis: int) -> bool:
+    return native.enabled(*operands, mixes_rows=axis == 0 and operands[-1] is None)
 
 
 def _operands(x: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor, int, arguments.Shape]:

@@ -89,7 +89,7 @@ def find(
 def paths_meet(graph: Graph, x: Value, norm: Sequence[Node]) -> bool:
     """Returns whether the other readers of `x` come after its norm, and all lead to what that does.
 
-    A residual stream's do. Then the norm's weights have a gradient whenever `x` has, as in stock.
+    A residual stream's do. Then a backward pass can be expected to reach both `x` and the norm.
     """
     start, others = graph.positions[norm[-1]], {n for n in graph.readers[x] if n not in norm}
     if not all(node and graph.positions[node] > start for node in others):

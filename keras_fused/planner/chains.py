@@ -38,7 +38,7 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
 
 def _steps(graph: Graph, target: Target) -> list[Step]:
     """Returns the units and links in the order of their anchors."""
-    units = find_units(graph, target.insist)
+    units = find_units(graph, target)
     links = [] if target.insist or target.infers_with_onednn else find_links(graph, target, units)
     # The small convolutions of a squeeze-and-excite step are part of that.
     linked = {node for link in links for node in link.nodes}
@@ -54,10 +54,17 @@ def _chains(graph: Graph, steps: Sequence[Step]) -> list[list[Step]]:
         ends = {lasts.get(node) for x in step.outputs for node in graph.readers[x]}
         last = ends.pop() if len(ends) == 1 and not step.ends_a_chain else None
         in_time = last and graph.positions[last.anchor] < graph.deadline(step.nodes)
-        last = last if last and in_time and last.axis == step.axis else step
+        joins = last and in_time and last.axis == step.axis and _draws_alike(graph, step, last)
+        last = last if last and joins else step
         chains.setdefault(last, []).append(step)
         lasts |= dict.fromkeys(step.nodes, last)
     return [chain[::-1] for chain in chains.values()]
+
+
+def _draws_alike(graph: Graph, step: Step, last: Step) -> bool:
+    """A chain broadcasts a batch of 1 at its start, and a random step would then draw for all."""
+    is_random = any(getattr(node, "seed", None) for node in step.nodes)
+    return not is_random or graph.has_one_batch(step.outputs[0], last.outputs[0])
 
 
 def _match(graph: Graph, chain: list[Step]) -> Match:

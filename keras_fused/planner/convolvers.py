@@ -56,6 +56,8 @@ class _Windowed(Convolver):
         assert branch.conv
         self.conv, self.window, self.kernel = branch.conv, branch.window, kernel
         self.groups = branch.groups
+        # Then its products may have zero weights, which spread a NaN to a few neighbours.
+        self.mixes = branch.spreads_nan
         width = self.window.output_width(kernel.shape, self.conv.depthwise)
         self.y = self.x.like(self.window.output_shape(self.x.shape, width))
 
@@ -84,7 +86,7 @@ class BackendConvolver(_Windowed):
         if not target.gpu:
             return "product" if window.is_pointwise and window.strides == (1, 1) else "plain"
         is_stem = (channels or 0) <= 4 and min(window.size) >= 3 and window.strides == (2, 2)
-        return "blocks" if is_stem and target.multiplies(self.x.dtype) else "even"
+        return "blocks" if is_stem and self.mixes and target.multiplies(self.x.dtype) else "even"
 
     def forward(self) -> None:
         self._call("conv", self.y, x=self.x)
@@ -108,8 +110,6 @@ class MatrixConvolver(_Windowed):
         super().__init__(program, source, branch, kernel)
         self.matrix = program.reshape(kernel, kernel.shape[-2:])
         self.pixels = subsample(program, self.x, self.window.strides)
-        # Batch statistics spread a NaN to every row, so the product may spread it to a few.
-        self.mixes = branch.norm is not None and branch.norm.mode == "batch"
 
     def input(self, x: Value | None = None) -> dict[str, Any]:
         """Returns the operands for its input, which may have been written again as `x`."""

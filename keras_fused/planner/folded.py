@@ -75,7 +75,9 @@ class _Fold:
         x, matrix = inputs["x"], convolver.matrix
         outer, grad_beta, grad_gamma = matrix.like(), vector_for(grad), vector_for(grad)
         sums = {"grad_weight": outer, "grad_bias": grad_beta}
-        convolver.program.multiply("WeightGrad", sums, **inputs, grad=grad)
+        # Batch statistics may cancel most of the gradient, which must then not be rounded first.
+        exact = {"low_part": True} if self.moments and grad.dtype == "float32" else {}
+        convolver.program.multiply("WeightGrad", sums, **inputs, grad=grad, **exact)
         operands = self.operands | {"x": x, "outer": outer, "norm": normalizer.table}
         operands["grad_beta"] = grad_beta
         found = {"grad_weight": matrix.like(), "scaled": matrix.like()}

@@ -251,7 +251,7 @@ def plan_gradients(
 
     It returns the calls, where they expect each `known` value, and where they leave each gradient.
     """
-    program, units = Program(target), find_units(graph, insist=True)
+    program, units = Program(target), find_units(graph, dataclasses.replace(target, insist=True))
     values = {x: x for x in inputs_of(graph.nodes)} | {w: w for n in graph.nodes for w in n.weights}
     schedule = Schedule(program, units, values, drops=not known)
     gradients = schedule.backward(upstream)

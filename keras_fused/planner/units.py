@@ -22,7 +22,7 @@ from keras_fused.ir.nodes import (
     Value,
 )
 from keras_fused.ir.settings import LINEAR, Function, Shape, Window
-from keras_fused.planner.target import MULTIPLE
+from keras_fused.planner.target import MULTIPLE, Target
 
 _LARGEST_POOL = 16
 MOST_TAPS = 64  # of a cell, in cc/kernels/graph/cells.h
@@ -64,6 +64,11 @@ class Branch(NamedTuple):
         if self.conv.depthwise or self.window.transposed:
             return 1
         return (self.source.shape[self.axis] or 0) // (self.widths[0] or 1)
+
+    @property
+    def spreads_nan(self) -> bool:
+        """Whether batch statistics take a NaN or an infinity in one row to every other."""
+        return self.norm is not None and self.norm.mode == "batch"
 
     @property
     def measures(self) -> bool:
@@ -189,7 +194,7 @@ def pad_before(graph: Graph, node: Conv | Pool) -> Pad | None:
     return pad if isinstance(pad, Pad) and is_valid and pad.axis == node.axis else None
 
 
-def find_units(graph: Graph, insist: bool) -> list[Unit]:
+def find_units(graph: Graph, target: Target) -> list[Unit]:
     """Returns every unit, in the order of their anchors."""
     units: dict[Value, Unit] = {}  # by output, so far without activation and pool
     for node in graph.nodes:
@@ -202,7 +207,7 @@ def find_units(graph: Graph, insist: bool) -> list[Unit]:
             units[node.output] = Unit(_branch_before(graph, node, units)._replace(norm=node))
         elif isinstance(node, Add):
             _join(graph, node, units)
-    found = (_finished(graph, unit, insist) for unit in units.values())
+    found = (_finished(graph, unit, target) for unit in units.values())
     return sorted(found, key=lambda unit: graph.positions[unit.anchor])
 
 
@@ -243,13 +248,13 @@ def _join(graph: Graph, add: Add, units: dict[Value, Unit]) -> None:
     units[add.output] = Unit(main, units.pop(other).main if takes_other else Branch(other), add)
 
 
-def _finished(graph: Graph, unit: Unit, insist: bool) -> Unit:
+def _finished(graph: Graph, unit: Unit, target: Target) -> Unit:
     """Returns the unit with all that it gains from taking in."""
     if unit.main.norm and unit.is_raw:
         return unit
-    main, activated = unit.main, _with_activation(graph, unit)
+    main, activated = unit.main, _with_activation(graph, unit, target)
     whole = _with_pool(graph, activated)
-    if insist or not whole.pool or (main.norm and main.conv):
+    if target.insist or not whole.pool or (main.norm and main.conv):
         return whole
     if main.conv:  # the stem of a pre-activation network
         feeds_norm = any(isinstance(node, Norm) for node in graph.readers[whole.output])
@@ -271,11 +276,13 @@ def takes_activation(graph: Graph, node: Activation) -> bool:
     return not (is_rounded and node.input.dtype == "float64")
 
 
-def _with_activation(graph: Graph, unit: Unit) -> Unit:
+def _with_activation(graph: Graph, unit: Unit, target: Target) -> Unit:
     node = graph.after(unit.output)
     if not isinstance(node, Activation) or not takes_activation(graph, node):
         return unit
     if unit.shortcut and not node.function.is_basic:
+        return unit
+    if node.seed and target.shards > 1:  # a shard cannot draw its part of the whole batch's slopes
         return unit
     if node.weights and unit.axis != len(node.input.shape) - 1:
         return unit

@@ -85,7 +85,7 @@ def _is_small_stem(branch: Branch, channels: int) -> bool:
     """The backend is a little faster at a 3x3 stem of stride 2, over blocks of pixels."""
     window, is_known = branch.window, all(branch.source.shape[1:])
     is_small = (window.size, window.strides, window.dilation) == ((3, 3), (2, 2), (1, 1))
-    return is_small and is_known and channels <= 4 and branch.groups == 1
+    return is_small and is_known and channels <= 4 and branch.groups == 1 and branch.spreads_nan
 
 
 def is_stem(channels: int, kernel: Value) -> bool:
@@ -149,6 +149,8 @@ class WindowConvolver(BackendConvolver):
 
     def _slide(self, name: str, results: dict[str, Value], **arguments: Any) -> dict[str, Value]:
         arguments |= self.source.prologue() | {"x": self.pixels, "weight": self.weight}
+        if self.slides is not self.window and self.window.size[-1] % 2:
+            arguments["halved_tap"] = True
         return self.program.multiply(name, results, **arguments, window=self.slides)
 
     def forward(self) -> None:

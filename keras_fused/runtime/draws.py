@@ -17,7 +17,7 @@ from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
 
 
-class _Drawn(keras.random.SeedGenerator):
+class Drawn(keras.random.SeedGenerator):
     """Hands on a seed that was drawn already. `keras.random` takes no tensor for one."""
 
     def __init__(self, seed: Tensor) -> None:
@@ -51,7 +51,7 @@ def seed_operand(pieces: Tensor, dtype: str) -> Tensor:
 
 def kept(node: Dropout, pieces: Tensor, shape: Sequence[Any]) -> Tensor:
     """Returns what is kept of a tensor of this shape, as booleans in the node's noise shape."""
-    seed = _Drawn(_words(pieces, node.seed.dtype))
+    seed = Drawn(_words(pieces, node.seed.dtype))
     noise = [size if n is None else n for n, size in zip(node.noise_shape, shape, strict=True)]
     return keras.random.dropout(ops.ones(noise, node.input.dtype), node.rate, seed=seed) > 0
 

@@ -9,25 +9,27 @@ from keras import ops
 from keras_fused import arguments, native, planner
 from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
-from keras_fused.native import Tensor, matrix
+from keras_fused.native import Tensor, matrix, settings
 from keras_fused.planner import Target
 from keras_fused.runtime import contest, draws, reference, regions
 from keras_fused.runtime.computation import Computation
 from keras_fused.runtime.statistics import moving_average
 
 
-def current_target(training: bool, compiling: bool | None = None, **wishes: Any) -> Target:
-    """Returns the target of what is being called now, or of a call that XLA is `compiling`."""
+def current_target(
+    training: bool, rows: Sequence[Tensor] = (), compiling: bool | None = None, **wishes: Any
+) -> Target:
+    """Returns the target of a call on these tensors now, or of one that XLA is `compiling`."""
     backend, gpu = native.backend(), bool(native.load().gpus)
     return Target(
         gpu=gpu,
         generations=matrix.generations(),
         xla=gpu and bool(backend.compiling() if compiling is None else compiling),
         onednn=not gpu and keras.backend.backend() == "tensorflow",
-        tf32=backend.allows_tf32(),
+        tf32=backend.allows_tf32() and not settings.tf32_is_overridden(),
         training=training,
         lean=not (training or backend.differentiating()),
-        shards=backend.shards(),
+        shards=backend.shards(rows, ()) or 1,
         **wishes,
     )
 
@@ -37,8 +39,8 @@ def compute(
 ) -> list[Tensor]:
     """Plans and runs what one of this package's own layers or ops has built."""
     plan = Plan(computation.graph_of(outputs), [], [])
-    if native.enabled():
-        target = current_target(training, insist=True, search=search)
+    if native.enabled(*(rows := list(computation.constants.values()))):
+        target = current_target(training, rows, insist=True, search=search)
         plan = (contest.fastest_plan if search else planner.plan)(plan.graph, target)
     return Execution(computation, plan, {}).run()
 
@@ -87,23 +89,31 @@ class Execution:
 
     def _run_region(self, region: Region) -> None:
         inputs = [self._read(x) for x in region.inputs]
-        if not all(map(_is_as_planned, inputs, region.inputs)):
+        # Reading a seed advances it, so it must wait until the region is sure to run.
+        steady = [x for x in region.weights if not self._is_seed(x)]
+        weights = self._weights(steady)
+        shards = native.backend().shards(inputs, list(weights.values()))
+        is_split_as_planned = shards and (shards > 1) == region.split
+        if not (is_split_as_planned and all(map(_is_as_planned, inputs, region.inputs))):
             for node in region.nodes:
                 del self.owners[node]
             for node in region.nodes:
                 self._run_alone(node)
             return
-        weights = list(self._weights(region.weights).values())
-        self.values.update(regions.run(region, inputs, weights))
+        weights |= self._weights([x for x in region.weights if x not in weights])
+        self.values.update(regions.run(region, inputs, [weights[x] for x in region.weights]))
         for node in region.nodes:
             self._move_statistics(node)
+
+    def _is_seed(self, weight: Value) -> bool:
+        return isinstance(self.computation.sources[weight], keras.random.SeedGenerator)
 
     def _weights(self, weights: Sequence[Value]) -> dict[Value, Tensor]:
         def read(weight: Value) -> Tensor:
             source = self.computation.sources[weight]
             if isinstance(source, float):
                 return ops.full(weight.shape, source, weight.dtype)
-            if isinstance(source, keras.random.SeedGenerator):
+            if self._is_seed(weight):
                 return draws.next_seed(source, weight.dtype)
             return arguments.cast(source, weight.dtype)
 

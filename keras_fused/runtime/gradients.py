@@ -45,6 +45,7 @@ def compute_gradients(
         values = run_calls(calls, {places.get(x, x): y for x, y in zip(tensors, flat, strict=True)})
         return [values[found[x]] for x in wanted]
 
-    if not native.enabled():
+    # The batch norm's sums are not exchanged between shards here.
+    if not native.enabled(*upstream.values(), mixes_rows=True):
         return by_reference(*tensors.values())
     return native.backend().with_gradient_of(by_reference, list(tensors.values()), by_kernels)

@@ -93,12 +93,15 @@ def above(grad: Tensor, x: Tensor, floor: Tensor) -> Tensor:
 
 
 class Rows(NamedTuple):
-    """The rows of batch norm's table. It maps `x` to `(x - center) * scale + offset`."""
+    """The rows of batch norm's table. It maps `x` to `(x - center) * scale + offset`.
+
+    The mean is `center + drift`, which holds more bits than one number.
+    """
 
     center: Tensor
     scale: Tensor
     offset: Tensor
-    mean: Tensor
+    drift: Tensor
     inv_std: Tensor
     variance: Tensor
 
@@ -111,14 +114,14 @@ def frozen_table(
     gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float, bias: Tensor = None
 ) -> Tensor:
     mean, inv_std = mean if bias is None else mean - bias, ops.rsqrt(variance + epsilon)
-    return ops.stack([mean, gamma * inv_std, beta, mean, inv_std, variance])
+    return ops.stack([mean, gamma * inv_std, beta, ops.zeros_like(mean), inv_std, variance])
 
 
 def given_table(gamma: Tensor, beta: Tensor, mean: Tensor, inv_std: Tensor, **given: Any) -> Tensor:
     zeros = ops.zeros_like(mean)
     if "scale" in given:
         return ops.stack([zeros, given["scale"], given["offset"], mean, inv_std, zeros])
-    return ops.stack([mean, gamma * inv_std, beta, mean, inv_std, zeros])
+    return ops.stack([mean, gamma * inv_std, beta, zeros, inv_std, zeros])
 
 
 def bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
@@ -126,10 +129,15 @@ def bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
     return ops.stack([zeros, ones, zeros if bias is None else bias, zeros, ones, ones])
 
 
+def _batch_table(center: Tensor, drift: Tensor, variance: Tensor, **norm: Any) -> Tensor:
+    table = frozen_table(mean=center, variance=variance, **norm)
+    return ops.stack(Rows.of(table)._replace(drift=drift))
+
+
 def rescaled(table: Tensor, **norm: Any) -> Tensor:
     """Returns another batch norm's table for the same moments."""
     rows = Rows.of(table)
-    return frozen_table(mean=rows.mean, variance=rows.variance, **norm)
+    return _batch_table(rows.center, rows.drift, rows.variance, **norm)
 
 
 def with_alphas(table: Tensor, alpha: Tensor) -> Tensor:
@@ -165,17 +173,18 @@ def poison(x: Tensor) -> Tensor:
 def moments(table: Tensor, bias: Tensor = None, poison: Tensor = None) -> tuple[Tensor, Tensor]:
     rows = Rows.of(table)
     if bias is None:
-        return rows.mean, rows.variance
-    return rows.mean + bias, rows.variance + poison
+        return rows.center, rows.variance
+    return rows.center + bias, rows.variance + poison
 
 
 def synchronize(table: Tensor, like: Tensor, **norm: Any) -> tuple[Tensor, ...]:
     """Returns the table for all replicas' rows, their number, and this one's fraction and drift."""
     own = Rows.of(table)
-    mean, variance, rows = statistics.pooled(own.mean, own.variance, like)
-    shared = frozen_table(mean=mean, variance=variance, **norm)
+    center, variance, rows, drift = statistics.pooled(own.center, own.variance, like, own.drift)
+    shared = _batch_table(center, drift, variance, **norm)
     fraction = statistics.count_rows(like, arguments.dtype_of(rows)) / ops.maximum(rows, 1)
-    return shared, rows, ops.cast(fraction, mean.dtype), (own.mean - mean) * Rows.of(shared).inv_std
+    distance = (own.center - center) + (own.drift - drift)
+    return shared, rows, ops.cast(fraction, center.dtype), distance * Rows.of(shared).inv_std
 
 
 def share(

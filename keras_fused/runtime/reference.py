@@ -137,7 +137,7 @@ def _normalize(norm: nodes.Norm, x: Tensor, values: Values, split: bool) -> Tens
     if norm.moments:
         found = [*statistics.moments(x), statistics.smallest_size(x)]
         if norm.synchronized or split:
-            found = statistics.pooled(found[0], found[1], x)
+            found = statistics.pooled(found[0], found[1], x, ops.zeros_like(found[0]))[:3]
         values.update(zip(norm.moments, found, strict=True))
     else:
         found = [ops.stop_gradient(values[each]) for each in norm.statistics]
@@ -173,10 +173,13 @@ def activate(z: Tensor, function: Function) -> Tensor:
         return clip(z, low, high, gradient_at_bounds=function.kind == "clip")
     if function.kind == "mean_rrelu":
         return ops.where(z < 0, z * function.slope, z)
+    if function.kind == "clipped_relu":
+        return activations.relu(z, max_value=function.ceiling)
     if not function.is_rectifier:
         return ops.elu(z, function.slope) if function.kind == "elu" else _SMOOTH[function.kind](z)
     if function.slope != 1:
-        z = ops.where(z <= 0, z * function.slope if function.slope else ops.zeros_like(z), z)
+        leaks = z < 0 if function.passes_zero else z <= 0
+        z = ops.where(leaks, z * function.slope if function.slope else ops.zeros_like(z), z)
     if math.isfinite(function.ceiling):
         z = ops.where(z >= function.ceiling, ops.zeros_like(z) + function.ceiling, z)
     return z

@@ -33,6 +33,12 @@ def _launch(call: Call, arguments: dict[str, Any]) -> Any:
     arguments |= {k: native.real(v) for k, v in call.settings.items() if isinstance(v, float)}
     if window := arguments.pop("window", None):
         arguments |= window.slides()
+    if arguments.get("width") and "into" not in arguments and native.backend().checks_numerics():
+        # The channels that later calls write would hold whatever the memory did.
+        x, sizes = arguments["x"], [arguments.get(f"size{i}") or 1 for i in range(3)]
+        batch, *pixels = ops.shape(x)[:-1]
+        shape = (batch, *map(operator.mul, pixels, sizes), arguments["width"])
+        arguments["into"] = ops.zeros(shape, x.dtype)
     if arguments.pop("search", False):
         arguments |= search.fastest(call.name, arguments)
     found = native.call(call.name, **arguments)
@@ -69,8 +75,7 @@ def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> 
     def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
         return native.backend().custom_gradient(forward, by_reference, [*rows, *rest])
 
-    per_shard = native.backend().per_shard if region.split else operator.call
-    outputs, moments = per_shard(whole, _in_one_batch(inputs), list(weights))
+    outputs, moments = native.backend().per_shard(whole, _in_one_batch(inputs), list(weights))
     counts = [node.moments.rows for node in region.nodes if isinstance(node, Norm) and node.moments]
     found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
     return found | dict(zip([*region.outputs, *side], [*outputs, *moments], strict=True))

@@ -31,8 +31,10 @@ def moments(x: Tensor) -> list[Tensor]:
     return [mean, channel_mean(ops.square(x - mean))]
 
 
-def pooled(mean: Tensor, variance: Tensor, x: Tensor) -> list[Tensor]:
+def pooled(mean: Tensor, variance: Tensor, x: Tensor, drift: Tensor) -> list[Tensor]:
     """Returns the mean, variance and number of all replicas' rows, from those of this one's `x`.
+
+    A `drift` is what a mean lost in rounding. That of all rows comes last.
 
     The sums are float64, in which a variance survives beside the square of a large mean.
     Without float64, the deviations from the mean take an all-reduce of their own.
@@ -43,13 +45,18 @@ def pooled(mean: Tensor, variance: Tensor, x: Tensor) -> list[Tensor]:
         rows = all_reduce(own_rows)
         share = own_rows / ops.maximum(rows, 1)
         center = all_reduce(share * mean)
-        return [center, all_reduce(share * (variance + ops.square(mean - center))), rows]
-    mean, variance = ops.cast(mean, "float64"), ops.cast(variance, "float64")
+        distance = (mean - center) + drift
+        sums = all_reduce(share * ops.stack([distance, variance + ops.square(distance)]))
+        return [center, sums[1], rows, sums[0]]
+    mean = ops.cast(mean, "float64") + ops.cast(drift, "float64")
+    variance = ops.cast(variance, "float64")
     sums = count_rows(x, "float64") * ops.stack([ops.ones_like(mean), mean, variance + mean * mean])
     rows, total, squares = ops.unstack(all_reduce(sums))
     mean = total / ops.maximum(rows, 1)
     variance = ops.maximum(squares / ops.maximum(rows, 1) - mean * mean, 0)
-    return [ops.cast(mean, dtype), ops.cast(variance, dtype), rows[0]]
+    center = ops.cast(mean, dtype)
+    drift = ops.cast(mean - ops.cast(center, "float64"), dtype)
+    return [center, ops.cast(variance, dtype), rows[0], drift]
 
 
 def moving_average(old: Tensor, new: Tensor, momentum: float, rows: Tensor) -> Tensor:

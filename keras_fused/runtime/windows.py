@@ -103,7 +103,8 @@ def _over_blocks(x: Tensor, kernel: Tensor, pads: tuple[Pair, Pair], shape: Shap
     """A stride-2 convolution of at most four channels, as a stride-1 one over blocks of pixels.
 
     Three channels fill no operand of a tensor core. A block is two rows by the columns of `pack`
-    neighbouring windows, whose outputs lie side by side as its channels.
+    neighbouring windows, whose outputs lie side by side as its channels. Its zero weights take a
+    NaN to those neighbours.
     """
     _, rows, columns, filters = (size or 0 for size in shape)
     pack = math.gcd(columns, 2 if dtype_of(x) == "float32" else 4)  # 128 bytes a block
@@ -111,6 +112,9 @@ def _over_blocks(x: Tensor, kernel: Tensor, pads: tuple[Pair, Pair], shape: Shap
     height, width = kernel.shape[:2]
     taps = (-(-height // 2), -(-(width + block[1] - 2) // block[1]))
     size = (2 * (rows + taps[0] - 1), block[1] * (columns // pack + taps[1] - 1))
+    # A pixel that no window reads must not meet even a zero weight, since it may be NaN.
+    read = [2 * (shape[1 + i] or 0) - 2 + kernel.shape[i] - pads[i][0] for i in (0, 1)]
+    x = _window(x, (0, 0), [min(read[i], x.shape[1 + i]) for i in (0, 1)])
     zeros = [(pads[i][0], max(size[i] - x.shape[1 + i] - pads[i][0], 0)) for i in (0, 1)]
     x = ops.pad(x, ((0, 0), *zeros, spare))
     kernel = ops.transpose(kernel, (3, 0, 1, 2))

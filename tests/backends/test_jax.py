@@ -17,7 +17,7 @@ if keras.backend.backend() != "jax":
     pytest.skip("needs KERAS_BACKEND=jax", allow_module_level=True)
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from keras_fused.native.jax import calls
 
@@ -49,6 +49,11 @@ TRANSFORMS = {
         jax.grad(lambda x: loss(jax.vmap(f))(jax.numpy.stack([x, -x])))
     ),
     "checkpoint": lambda f: jax.jit(jax.grad(loss(jax.checkpoint(f)))),
+    "jvp": lambda f: lambda x: jax.jvp(f, [x], [x * x]),
+    "jvp of jit": lambda f: lambda x: jax.jvp(jax.jit(f), [x], [x * x]),
+    "jacfwd": lambda f: jax.jit(lambda x: jax.jacfwd(lambda a: f(x * a))(jax.numpy.ones(3))),
+    "hessian": lambda f: jax.jit(lambda x: jax.hessian(lambda a: loss(f)(x + a * x**2))(0.5)),
+    "grad of jvp": lambda f: jax.jit(jax.grad(loss(lambda x: jax.jvp(f, [x], [x * x])[1]))),
     "grad of grad": lambda f: jax.jit(jax.grad(loss(jax.grad(loss(f))))),
 }
 
@@ -65,15 +70,6 @@ def test_transformations(name, function):
     ours = TRANSFORMS[name](lambda x: function(x))(x)
     with kf.kernels("reference"):
         assert_near(ours, TRANSFORMS[name](lambda x: function(x))(x), 1e-3)
-
-
-@pytest.mark.parametrize("inner", [lambda f: f, jax.jit], ids=["plain", "of jit"])
-def test_forward_mode_names_its_cure(inner, function):
-    x = jax.numpy.asarray(normal((2, 12, 12, 3)))
-    with pytest.raises(NotImplementedError, match=r'kernels\("reference"\)'):
-        jax.jvp(inner(lambda x: function(x)), [x], [x])
-    with kf.kernels("reference"):
-        assert np.any(jax.jvp(jax.jit(lambda x: function(x)), [x], [x])[1])
 
 
 def test_the_kernels_run():
@@ -149,6 +145,96 @@ def test_data_parallel_gathers_nothing(make, distribution):
         y = normal(jax.eval_shape(as_function(model), x).shape)
         losses = model.fit(np.asarray(x), y, 20, 6, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
+
+
+def transformer():
+    x = keras.Input((6, 16))
+    h = x + keras.layers.Dense(16)(x)
+    y = keras.layers.Dense(32, "gelu", name="up")(keras.layers.LayerNormalization()(h))
+    return keras.Model(x, h + keras.layers.Dense(16, name="down")(y))
+
+
+def own_layers():
+    stack = [kf.FusedConvBNReLUBlock(16, 1), kf.SwiGLU(), kf.Clip(-1, 1), kf.FusedGroupNorm(2)]
+    return keras.Sequential([keras.Input((6, 6, 8)), *stack, kf.ShuffleChannel(2)])
+
+
+def gradients_of(model, wrap=lambda function: function):
+    """Returns a new function of the weights and the input, so that no trace is reused."""
+    state = [variable.value for variable in model.non_trainable_variables]
+    call = wrap(lambda weights, x: model.stateless_call(weights, state, x, training=True)[0])
+    return jax.jit(jax.grad(lambda weights, x: jax.numpy.sin(call(weights, x)).sum(), (0, 1)))
+
+
+def compare_on_devices(model, weights, x, wrap=lambda function: function):
+    """Checks the gradients, and that nothing more is gathered. Returns the calls of kernels."""
+
+    def run():
+        compiled = gradients_of(model, wrap).lower(weights, x).compile()
+        gathers = re.findall(r"(\S+) (?:all-gather|all-to-all)", compiled.as_text())
+        return compiled(weights, x), gathers, compiled.as_text()
+
+    with kf.kernels("reference"):
+        stock, stock_gathers, _ = run()
+    kf.fuse(model)
+    ours, gathers, text = run()
+    assert_near(ours, stock, 1e-3)
+    assert len(gathers) <= len(stock_gathers), gathers
+    return [line for line in text.splitlines() if '"KerasFused"' in line]
+
+
+def placed(model, kind, spec):
+    mesh = jax.make_mesh((4,), ("batch",), (kind,), devices=jax.devices("cpu"))
+    weights = [variable.value for variable in model.trainable_variables]
+    x = jax.device_put(normal((20, *model.input_shape[1:])), NamedSharding(mesh, spec))
+    return mesh, jax.device_put(weights, NamedSharding(mesh, PartitionSpec())), x
+
+
+MODELS = pytest.mark.parametrize("make", [mobile_network, transformer, own_layers])
+ROWS = PartitionSpec("batch")
+
+
+@MODELS
+@pytest.mark.filterwarnings("ignore:.*nothing to fuse")
+def test_a_gradient_through_shard_map(make):
+    mesh, weights, x = placed(model := make(), AxisType.Auto, ROWS)
+    wrap = functools.partial(
+        jax.shard_map, mesh=mesh, in_specs=(PartitionSpec(), ROWS), out_specs=ROWS
+    )
+    assert any("[5," in line for line in compare_on_devices(model, weights, x, wrap))
+
+
+@MODELS
+@pytest.mark.parametrize(("spec", "rows"), [(ROWS, 5), (PartitionSpec(), 20)])
+@pytest.mark.filterwarnings("ignore:.*nothing to fuse")
+def test_a_gradient_on_an_explicit_mesh(make, spec, rows):
+    mesh, weights, x = placed(model := make(), AxisType.Explicit, spec)
+    with kf.kernels("reference"):
+        stock = gradients_of(model)(*jax.device_get((weights, x)))
+    with jax.set_mesh(mesh):
+        compiled = gradients_of(kf.fuse(model)).lower(weights, x).compile()
+        ours = compiled(weights, x)
+    assert_near(ours, stock, 1e-3)
+    assert "all-gather" not in compiled.as_text()
+    assert re.search(rf'\[{rows},.*"KerasFused"', compiled.as_text())
+
+
+@MODELS
+@pytest.mark.filterwarnings("ignore:.*nothing to fuse")
+def test_arrays_whose_sharding_is_unknown_while_tracing_stay_sharded(make):
+    _, weights, x = placed(model := make(), AxisType.Auto, ROWS)
+    assert not compare_on_devices(model, weights, x)
+
+
+def test_model_parallel_gathers_nothing_that_stock_does_not():
+    mesh = keras.distribution.DeviceMesh((2, 2), ["batch", "model"], jax.devices("cpu"))
+    layouts = keras.distribution.LayoutMap(mesh)
+    layouts["up/kernel"], layouts["down/kernel"] = (None, "model"), ("model", None)
+    with keras.distribution.ModelParallel(layout_map=layouts).scope():
+        model = transformer()
+        x = jax.device_put(normal((20, 6, 16)), NamedSharding(mesh.backend_mesh, ROWS))
+        compare_on_devices(model, [variable.value for variable in model.trainable_variables], x)
+        assert "ModelParallel" in str(kf.fusion_report(model))
 
 
 def test_each_shard_draws_its_own_slopes(distribution):

@@ -177,7 +177,8 @@ struct FoldGrad {
         const float centred = outer[k * columns + column] - (mean ? mean[k] * beta : 0);
         sum += centred * round_operand<T>(weight[k * columns + column]);
       }
-      sum = team.sum(sum) - (mean ? 0 : norm[kMean * columns + column] * beta);
+      const float frozen_mean = norm[kCenter * columns + column] + norm[kDrift * columns + column];
+      sum = team.sum(sum) - (mean ? 0 : frozen_mean * beta);
       if (team.rank != 0) return;
       grad_gamma[column] = sum * norm[kInvStd * columns + column];
       if (mean) grad_mean[column] = beta * share;

@@ -11,7 +11,7 @@ struct Gate {
     return {"Gate",
             GradientSource::with({optional("addend"), optional("mask", Role::kByte)}),
             {{"gated"}},
-            with_tiling({"slope", "ceiling", "halved"})};
+            with_tiling({"slope", "ceiling", "passes_zero", "halved"})};
   }
 
   static void infer(Call& call) {
@@ -29,7 +29,7 @@ struct Gate {
       const int channels = shape.back();
       const AddAndGate<T> epilogue(call);
       if (call.has("weight")) {
-        multiply(call, device, GradientSource::factors<T>(call), epilogue);
+        GradientSource::multiply<T>(call, device, epilogue);
       } else {
         expect_aligned(call);
         const FromTensor<T, AddAndGate<T>> stage = {call.data<T>("grad"), channels, epilogue};

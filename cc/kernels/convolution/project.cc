@@ -82,7 +82,7 @@ struct Project {
           optional("weight2", Role::kWide),
           optional("norm2", Role::kWide)},
          {{"out"}, {"mask", Role::kByte}, {"moments", Role::kWide}},
-         with_tiling({"slope", "ceiling", "want_mask", "want_moments"})});
+         with_tiling({"slope", "ceiling", "passes_zero", "want_mask", "want_moments"})});
   }
 
   static void infer(Call& call) {

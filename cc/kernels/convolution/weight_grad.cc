@@ -1,5 +1,5 @@
 // x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. x may be a
-// slice, and may have a prologue.
+// slice, and may have a prologue. With `low_part`, a float32 gradient is not rounded to TF32.
 #include "kernels/matrix/outer.h"
 
 namespace kf {
@@ -10,7 +10,7 @@ struct WeightGrad {
     return Prologue<float>::added_to({"WeightGrad",
                                       {{"x"}, {"grad"}},
                                       {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
-                                      with_tiling({})});
+                                      with_tiling({"low_part"})});
   }
 
   static void infer(Call& call) {
@@ -38,6 +38,10 @@ struct WeightGrad {
       (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
     };
     auto sum = [&](const auto& problem) { return sum_outer<false>(call, device, problem); };
+    if constexpr (sizeof(T) == 4) {
+      if (call.integer("low_part"))
+        return device.finish<1>(sum(WithLowPart<Outer<T>>{outer}), write);
+    }
     device.finish<1>(with_any_prologue<T>(call, outer, sum), write);
   }
 };

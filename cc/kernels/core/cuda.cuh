@@ -3,6 +3,7 @@
 
 #include <cuda_runtime.h>
 
+#include "kernels/core/compensated.h"
 #include "kernels/core/gpu.h"
 #include "kernels/core/lanes.h"
 #include "kernels/core/workspace.h"
@@ -154,10 +155,10 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
       __syncthreads();
       for (int i = thread; i < count * width; i += blockDim.x * blockDim.y) {
         const int s = i / width, column = i % width, at = blockIdx.x * width + column;
-        double total = 0;
+        CompensatedSum<A> total = {};
         for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
         if (at < channels) {
-          partials[(blockIdx.y * Stage::kSums + first + s) * channels + at] = total;
+          partials[(blockIdx.y * Stage::kSums + first + s) * channels + at] = total.value();
         }
       }
     }
@@ -167,10 +168,10 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
 template <int S, class A, class Body>
 __global__ void __launch_bounds__(kThreads) finish_kernel(Partials<A> partials, Body body) {
   await_previous_kernel();
-  __shared__ Lanes<double, S> shared[kThreads];
+  __shared__ Lanes<CompensatedSum<A>, S> shared[kThreads];
   const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
-  Lanes<double, S> totals = {};
+  Lanes<CompensatedSum<A>, S> totals = {};
   if (channel < partials.channels) {
     KF_UNROLL_BY(8)
     for (int part = threadIdx.y; part < partials.parts; part += blockDim.y) {
@@ -184,7 +185,10 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Partials<A> partials, 
       KF_LANES (s, S) totals[s] += shared[thread + half * blockDim.x][s];
     }
   }
-  if (threadIdx.y == 0 && channel < partials.channels) body(channel, totals);
+  if (threadIdx.y > 0 || channel >= partials.channels) return;
+  Lanes<double, S> values;
+  KF_LANES (s, S) values[s] = totals[s].template value<double>();
+  body(channel, values);
 }
 
 class Device : public Workspace {

@@ -133,7 +133,7 @@ struct Depthwise {
              optional("gamma", Role::kWide),
              optional("beta", Role::kWide)},
             {{"out"}, {"norm", Role::kWide}},
-            with_window({"activation", "slope", "ceiling", "epsilon"})};
+            with_window({"activation", "slope", "ceiling", "passes_zero", "epsilon"})};
   }
 
   static void infer(Call& call) {

@@ -186,23 +186,23 @@ struct FinishUnwinding {
 // `y` is the convolution's output, which only a batch norm with sums and a `factor` need.
 struct DepthwiseGrad {
   static Kernel declare() {
-    return {
-        "DepthwiseGrad",
-        {{"grad"},
-         optional("y"),
-         optional("norm", Role::kWide),
-         optional("grad_beta", Role::kWide),
-         optional("grad_gamma", Role::kWide),
-         {"x"},
-         {"weight", Role::kWide},
-         optional("x_norm", Role::kWide),
-         optional("factor", Role::kWide),
-         optional("shift", Role::kWide)},
-        {{"gated"},
-         {"grad_weight", Role::kWide},
-         {"x_grad_beta", Role::kWide},
-         {"x_grad_gamma", Role::kWide}},
-        with_window({"activation", "slope", "ceiling", "y_activation", "y_slope", "y_ceiling"})};
+    return {"DepthwiseGrad",
+            {{"grad"},
+             optional("y"),
+             optional("norm", Role::kWide),
+             optional("grad_beta", Role::kWide),
+             optional("grad_gamma", Role::kWide),
+             {"x"},
+             {"weight", Role::kWide},
+             optional("x_norm", Role::kWide),
+             optional("factor", Role::kWide),
+             optional("shift", Role::kWide)},
+            {{"gated"},
+             {"grad_weight", Role::kWide},
+             {"x_grad_beta", Role::kWide},
+             {"x_grad_gamma", Role::kWide}},
+            with_window({"activation", "slope", "ceiling", "passes_zero", "y_activation", "y_slope",
+                         "y_ceiling", "y_passes_zero"})};
   }
 
   static void infer(Call& call) {

@@ -94,13 +94,14 @@ struct FinishCorrection {
     const double of_gamma = grad_gamma_of(own, channels, totals[0], totals[1]);
     grad_beta[channel] = totals[0], grad_gamma[channel] = of_gamma;
     if (!correction) return;
-    const double mean = own[kMean * channels], scale = own[kScale * channels];
+    const double center = own[kCenter * channels], scale = own[kScale * channels];
     const double slope = -scale * own[kInvStd * channels] * of_gamma * share;
     const auto before = Affine<A, 1>::of(earlier, channels, channel);
     A rows[kNormRows] = {};
-    rows[kCenter] = mean;
+    rows[kCenter] = center;
     rows[kScale] = slope + (earlier ? before.scale[0] : 0);
-    rows[kOffset] = (earlier ? before(mean, 0) : 0) - scale * totals[0] * share;
+    rows[kOffset] = (earlier ? before(center, 0) : 0) - scale * totals[0] * share -
+                    slope * own[kDrift * channels];
     KF_UNROLL
     for (int row = 0; row < kNormRows; ++row) correction[row * channels + channel] = rows[row];
   }
@@ -151,7 +152,7 @@ struct Accumulate {
     } else if constexpr (kHasMatrixKernels<T>) {
       require(slices_are_aligned<T>(call), "A product needs slices on 16-byte boundaries");
       const AddToTotal<T, OnlyRectifier> epilogue(call);
-      device.finish<2>(multiply(call, device, GradientSource::factors<T>(call), epilogue), finish);
+      device.finish<2>(GradientSource::multiply<T>(call, device, epilogue), finish);
     }
   }
 };

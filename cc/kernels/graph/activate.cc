@@ -104,8 +104,8 @@ struct Activate {
              optional("seed", Role::kInt64)},
             {update_of("out", "into"), {"moments", Role::kWide}},
             View<float>::with({"size0", "size1", "size2", "boost", "x2_start", "out_slope",
-                               "out_ceiling", "into_start", "width", "lower", "upper",
-                               "want_moments"})};
+                               "out_ceiling", "out_passes_zero", "into_start", "width", "lower",
+                               "upper", "want_moments"})};
   }
 
   static Shape written_shape(const Call& call) {

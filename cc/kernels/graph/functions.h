@@ -60,13 +60,15 @@ struct Elu {
   }
 };
 
+// Backends differ on which side's slope it has at zero.
 struct Selu {
   template <class A>
-  KF_INLINE static A apply(A& z, A, A) {
+  KF_INLINE static A apply(A& z, A passes_zero, A) {
     constexpr A kScale = 1.0507009873554805;
+    const bool passes = (z == 0) & (passes_zero != 0);
     const A slope = Elu::apply(z, A(1.6732632423543772), A{});
     z *= kScale;
-    return slope * kScale;
+    return passes ? kScale : slope * kScale;
   }
 };
 
@@ -122,7 +124,17 @@ struct Clamp {
   }
 };
 
-// An RReLU outside training. Unlike a leaky rectifier, it has the slope 1 at zero.
+// A ReLU and then a clip, whose slope at the ceiling differs by backend.
+struct ClippedRelu {
+  template <class A>
+  KF_INLINE static A apply(A& z, A at_ceiling, A ceiling) {
+    const A slope = z == ceiling ? at_ceiling : (z > 0) & (z < ceiling);
+    z = clamp<A>(z, 0, ceiling);
+    return slope;
+  }
+};
+
+// An RReLU outside training, which has the slope 1 at zero.
 struct MeanRrelu {
   template <class A>
   KF_INLINE static A apply(A& z, A mean, A) {
@@ -153,7 +165,7 @@ KF_INLINE Evaluated<A, V> evaluate_lanes(const Lanes<A, V>& z, const Lanes<A, V>
   return found;
 }
 
-constexpr int kTableKinds = 12;
+constexpr int kTableKinds = 13;
 
 // Out of line, so that a kernel holds the table once however many rows it unrolls.
 template <class A, int V>
@@ -183,6 +195,8 @@ KF_OUTLINED Evaluated<A, V> look_up(int index, Lanes<A, V> z, A slope, A ceiling
       return evaluate_lanes<Clamp<false>>(z, first, ceiling);
     case 10:
       return evaluate_lanes<MeanRrelu>(z, first, ceiling);
+    case 11:
+      return evaluate_lanes<ClippedRelu>(z, first, ceiling);
     default:
       return evaluate_lanes<Prelu>(z, load<V>(alphas), ceiling);
   }

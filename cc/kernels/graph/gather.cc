@@ -255,7 +255,7 @@ struct Gather {
     return Terms<float>::declare(
         "Gather", {optional("grad_beta", Role::kWide), optional("grad_gamma", Role::kWide)},
         {{"grad_x"}, {"grad_bias", Role::kWide}},
-        {"adds_last", "x_slope", "x_ceiling", "want_bias"});
+        {"adds_last", "x_slope", "x_ceiling", "x_passes_zero", "want_bias"});
   }
 
   static void infer(Call& call) {

@@ -24,7 +24,8 @@ struct View {
         activation(call) {}
 
   static std::vector<const char*> with(std::vector<const char*> attributes) {
-    attributes.insert(attributes.end(), {"x_start", "activation", "slope", "ceiling"});
+    attributes.insert(attributes.end(),
+                      {"x_start", "activation", "slope", "ceiling", "passes_zero"});
     return attributes;
   }
 

@@ -33,7 +33,7 @@ class TileFinisher {
   static constexpr int V = kLanes<T>, kGroups = kWidth / (4 * V), kSums = Epilogue::kSums;
   using Operands = decltype(std::declval<Epilogue>().template read<V>(0, 0));
   static constexpr int kSpare = kRegisters - kWidth - Pipeline::kHeldRegisters - 40 - 16 * kSums -
-                                36 * kHasPrologue<Epilogue>;
+                                36 * kHasPrologue<Epilogue> - 16 * kHasLowPart<Epilogue>;
   static constexpr int kTilesAhead =
       std::clamp<int>(kSpare / int(kGroups * sizeof(Operands)), 0, Pipeline::kWarpgroups);
 

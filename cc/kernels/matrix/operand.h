@@ -19,6 +19,30 @@ KF_INLINE float round_operand(float x) {
   return x != x ? x : bit_cast<float>(rounded >> kDropped << kDropped);
 }
 
+// What tensor cores drop of a float32. With a second product of that, an operand keeps about 20
+// bits. The folded route needs them of its gradient, most of which batch norm may cancel.
+KF_INLINE float dropped_part(float x) {
+  return x - bit_cast<float>(bit_cast<uint32_t>(x) & ~0x1fffu);
+}
+
+// An epilogue of product.h or a problem of outer.h, whose gradient operand is split in that way.
+template <class Base>
+struct WithLowPart : Base {};
+
+template <class Base>
+constexpr bool kHasLowPart = false;
+template <class Base>
+constexpr bool kHasLowPart<WithLowPart<Base>> = true;
+
+#ifndef __CUDACC__
+// An operand as the products of either kind see it.
+template <class T, bool kSplit>
+float as_multiplied(float x) {
+  if (!kSplit) return round_operand<T>(x);
+  return (x - dropped_part(x)) + round_operand<BFloat16>(dropped_part(x));
+}
+#endif
+
 // Returns the width of a matrix operand, whose rows are read in 16-byte pieces.
 inline int64_t expect_matrix_width(const Call& call, const char* name, int64_t width) {
   const int lanes = call.dtype() == DType::kFloat32 ? 4 : 8;

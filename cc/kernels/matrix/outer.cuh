@@ -144,8 +144,8 @@ struct MmaOuter {
   }
 
   // Loads 16 columns by one mma's depth. Register 2 * k + c has half k of the rows, half c of the
-  // columns.
-  template <int kPitch>
+  // columns. With kSplit, they are left as they are.
+  template <int kPitch, bool kSplit = false>
   KF_INLINE static void load_block(uint32_t (&to)[4], const T* corner, const uint32_t* shifts) {
     const int lane = threadIdx.x % 32;
     if constexpr (sizeof(T) == 4) {
@@ -155,7 +155,11 @@ struct MmaOuter {
       const T* row = corner + (lane / 16 * 8 + lane % 8) * kPitch + lane / 8 % 2 * 8;
       load_fragments<cute::SM75_U16x8_LDSM_T>(to, row);
     }
-    KF_LANES (i, 4) to[i] = operand(to[i], shifts[i % 2]);
+    KF_LANES (i, kSplit ? 0 : 4) to[i] = operand(to[i], shifts[i % 2]);
+  }
+
+  KF_INLINE static uint32_t pair_of(float first, float second) {
+    return bit_cast<uint32_t>(__floats2bfloat162_rn(first, second));
   }
 
   template <class Problem>
@@ -183,20 +187,43 @@ struct MmaOuter {
     auto multiply = [&](int slot) {
       if (idle) return;
       const uint32_t ones = spread(narrow<T>(1));
+      // The low parts need few bits. So one product in bfloat16, twice as deep, takes those of both
+      // halves of the slot.
+      constexpr bool kSplit = kHasLowPart<Problem>;
+      [[maybe_unused]] uint32_t low[4][4], earlier[kBlocks][4];
       KF_LANES (k, 2) {
         const T* a_rows = left_tile(slot) + k * kDepth / 2 * kLeftPitch + left;
         const T* b_rows = right_tile(slot) + k * kDepth / 2 * kRightPitch + right;
         uint32_t a[4][4], b[4];
-        KF_LANES (m, 4) load_block<kLeftPitch>(a[m], a_rows + 16 * m, left_shifts + 2 * m);
+        KF_LANES (m, 4) load_block<kLeftPitch, kSplit>(a[m], a_rows + 16 * m, left_shifts + 2 * m);
+        KF_LANES (i, kSplit ? 16 : 0) {
+          const float part = dropped_part(__uint_as_float(a[i / 4][i % 4]));
+          uint32_t& kept = low[i / 4][i % 4];
+          kept = k == 0 ? __float_as_uint(part) : pair_of(__uint_as_float(kept), part);
+        }
         KF_LANES (n, kBlocks) {
           load_block<kRightPitch>(b, b_rows + 16 * n, right_shifts + 2 * n);
           KF_LANES (m, 4) {
             Gpu::template mma<T>(acc[m][2 * n], a[m], b[0], b[2]);
             Gpu::template mma<T>(acc[m][2 * n + 1], a[m], b[1], b[3]);
           }
+          if constexpr (kSplit) {
+            uint32_t (&both)[4] = earlier[n];
+            KF_LANES (i, 4) {
+              both[i] = k == 0 ? b[i] : pair_of(__uint_as_float(both[i]), __uint_as_float(b[i]));
+            }
+            KF_LANES (m, 4 * k) {
+              Gpu::template mma<BFloat16>(acc[m][2 * n], low[m], both[0], both[2]);
+              Gpu::template mma<BFloat16>(acc[m][2 * n + 1], low[m], both[1], both[3]);
+            }
+          }
         }
         if (sums_columns) {
           KF_LANES (m, 4) Gpu::template mma<T>(sums[m], a[m], ones, ones);
+          if constexpr (kSplit) {
+            KF_LANES (m, 4 * k)
+              Gpu::template mma<BFloat16>(sums[m], low[m], pair_of(1, 1), pair_of(1, 1));
+          }
         }
       }
     };

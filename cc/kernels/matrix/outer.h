@@ -12,7 +12,7 @@ constexpr int kMostTogether = 8;
 
 // The result is [right_width + 1][left_width], and its last row holds the column sums of `left`.
 // Products and sums are both of the operands as rounded for the tensor cores. A prologue is
-// `right`'s.
+// `right`'s, and a low part `left`'s.
 template <class T>
 struct Outer {
   using Element = T;
@@ -45,17 +45,20 @@ Partials<double> sum_outer(const Call&, Device& device, Problem outer) {
     outer.right_pitch = outer.right_width;
   }
   const Partials<double> partials = {device.take<double>(outer.size()), 1, outer.size()};
-  auto element = [=](const T* matrix, int pitch, int64_t row, int column) {
-    const float value = round_operand<T>(widen(matrix[row * pitch + column]));
+  auto element = [=](const T* matrix, int pitch, int64_t row, int column, auto rounded) {
+    const float value = rounded(widen(matrix[row * pitch + column]));
     return kShifted ? round_operand<T>(value - widen(outer.shift[column])) : value;
   };
   device.for_each(outer.size(), [=](int64_t at) {
     const int i = at % outer.left_width, j = at / outer.left_width;
     double total = 0;
     for (int64_t row = 0; row < outer.rows; ++row) {
-      const float right =
-          j < outer.right_width ? element(outer.right, outer.right_pitch, row, j) : 1;
-      total += element(outer.left, outer.left_width, row, i) * right;
+      const float right = j < outer.right_width
+                              ? element(outer.right, outer.right_pitch, row, j, round_operand<T>)
+                              : 1;
+      const double left =
+          element(outer.left, outer.left_width, row, i, as_multiplied<T, kHasLowPart<Problem> >);
+      total += left * right;
     }
     partials.data[at] = total;
   });

@@ -5,6 +5,7 @@
 // + e] is row 64 * m + 16 * warp + 8 * h + lane / 4, packed column 8 * n + 2 * (lane % 4) + e.
 #pragma once
 
+#include "kernels/matrix/cores.cuh"
 #include "kernels/matrix/prologue.h"
 #include "kernels/matrix/sm90.cuh"
 #include "kernels/matrix/weights.h"
@@ -32,6 +33,20 @@ KF_INLINE void rewrite_inputs(char* inputs, const Epilogue& epilogue, int top, i
     prologue.template rewrite<kTileRows / 16, 16>(piece_at(inputs, row, piece), 16 * 128,
                                                   prologue.prepare(column), top + row);
   }
+}
+
+// Loads the k-th 32 bytes of depth of this warp's two blocks of 16 rows.
+KF_INLINE void load_inputs(uint32_t (&to)[2][4], char* inputs, int k) {
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  KF_LANES (m, 2) {
+    const int row = 64 * m + 16 * warp + lane % 16;
+    load_fragments<cute::SM75_U32x4_LDSM_N>(to[m], piece_at(inputs, row, 2 * k + lane / 16));
+  }
+}
+
+// Adding half of the last place makes the tensor cores' truncation a rounding.
+KF_INLINE uint32_t low_part(uint32_t bits) {
+  return __float_as_uint(dropped_part(__uint_as_float(bits))) + 0x1000;
 }
 
 template <class T, int kTileWidth>
@@ -75,16 +90,21 @@ class MmaPipeline : public Slot<T, kWidth> {
   static constexpr int kHeldRegisters = std::is_same_v<Gpu, Turing> ? Base::kSlotBytes / 512 : 0;
 
   struct Maps {
-    explicit Maps(const Product<T>&) {}
+    Maps(const Product<T>&, bool) {}
   };
 
   KF_INLINE MmaPipeline(const Product<T>& product, const Maps&, int slots)
-      : ring_(Source{{product}}, slots) {}
+      : ring_(Source{{product}}, slots), first_steps_(product.factors.first.steps()) {}
 
   template <class Epilogue>
   KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue& epilogue, int top, int index) {
-    ring_.step([&](int slot) { rewrite_inputs<T>(memory(slot), epilogue, top, index); },
-               [&](int slot) { multiply(acc, memory(slot), memory(slot) + kTileRows * 128); });
+    auto rewrite = [&](int slot) { rewrite_inputs<T>(memory(slot), epilogue, top, index); };
+    auto use = [&](int slot) {
+      kHasLowPart<Epilogue>&& index < first_steps_
+          ? multiply<kHasLowPart<Epilogue>>(acc, memory(slot))
+          : multiply<false>(acc, memory(slot));
+    };
+    ring_.step(rewrite, use);
   }
 
   // Waits until the accumulators hold every step so far.
@@ -125,29 +145,30 @@ class MmaPipeline : public Slot<T, kWidth> {
     }
   };
 
-  KF_INLINE static void multiply(float (&acc)[2][kWidth / 2], char* inputs, char* weights) {
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  template <bool kSplit>
+  KF_INLINE static void multiply(float (&acc)[2][kWidth / 2], char* inputs) {
+    const int lane = threadIdx.x % 32;
+    char* weights = inputs + kTileRows * 128;
     KF_LANES (k, 4) {
-      uint32_t a[2][4], b[4];
-      KF_LANES (m, 2) {
-        const int row = 64 * m + 16 * warp + lane % 16;
-        load_fragments<cute::SM75_U32x4_LDSM_N>(a[m], piece_at(inputs, row, 2 * k + lane / 16));
-        if constexpr (sizeof(T) == 4) {
-          KF_LANES (i, 4) a[m][i] = round_tf32(a[m][i]);
-        }
+      uint32_t a[1 + kSplit][2][4], b[4];
+      load_inputs(a[0], inputs, k);
+      KF_LANES (i, sizeof(T) == 4 ? 8 : 0) {
+        const uint32_t bits = a[0][i / 4][i % 4];
+        a[kSplit][i / 4][i % 4] = kSplit ? low_part(bits) : round_tf32(bits);
       }
       KF_LANES (n, kWidth / 16) {
         const int row = 16 * n + lane / 16 * 8 + lane % 8;
         load_fragments<cute::SM75_U32x4_LDSM_N>(b, piece_at(weights, row, 2 * k + lane / 8 % 2));
-        KF_LANES (m, 2) {
-          Gpu::template mma<T>(&acc[m][8 * n], a[m], b[0], b[1]);
-          Gpu::template mma<T>(&acc[m][8 * n + 4], a[m], b[2], b[3]);
+        KF_LANES (i, 2 + 2 * kSplit) {
+          Gpu::template mma<T>(&acc[i % 2][8 * n], a[i / 2][i % 2], b[0], b[1]);
+          Gpu::template mma<T>(&acc[i % 2][8 * n + 4], a[i / 2][i % 2], b[2], b[3]);
         }
       }
     }
   }
 
   typename Gpu::template Ring<Source> ring_;
+  const int first_steps_;
 };
 
 template <class T, int kWidth>
@@ -161,9 +182,10 @@ class HopperPipeline : public Slot<T, kWidth> {
   static constexpr int kFewestSlots = kSlots, kMostSlots = kSlots, kSpareBytes = kSharedSlack;
 
   struct Maps {
-    explicit Maps(const Product<T>& product) {
+    Maps(const Product<T>& product, bool has_low_part) {
       const Factors<T>& f = product.factors;
-      first = tensor_map(f.first.input, f.rows, f.first.width, kTileRows, f.first.pitch);
+      first =
+          tensor_map(f.first.input, f.rows, f.first.width, kTileRows, f.first.pitch, !has_low_part);
       second =
           f.second.width ? tensor_map(f.second.input, f.rows, f.second.width, kTileRows) : first;
       weights =
@@ -187,6 +209,9 @@ class HopperPipeline : public Slot<T, kWidth> {
       publish_to_wgmma();
     }
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(acc, inputs(slot_), weights(slot_));
+    if constexpr (kHasLowPart<Epilogue>) {
+      if (index < cursor_.product.factors.first.steps()) add_low_parts(acc);
+    }
     // A slot is refilled once the next step's products are under way.
     if (index > 0) {
       cute::warpgroup_wait<1>();
@@ -207,6 +232,21 @@ class HopperPipeline : public Slot<T, kWidth> {
  private:
   KF_INLINE char* inputs(int slot) const { return memory_ + slot * Base::kSlotBytes; }
   KF_INLINE char* weights(int slot) const { return inputs(slot) + kTileRows * 128; }
+
+  // Through registers, half of the step at a time.
+  KF_INLINE void add_low_parts(float (&acc)[2][kWidth / 2]) const {
+    KF_LANES (half, 2) {
+      Fragment low[2][2];
+      KF_LANES (k, 2) load_inputs(low[k], inputs(slot_), 2 * half + k);
+      KF_LANES (i, 16) low[i / 8][i / 4 % 2][i % 4] = low_part(low[i / 8][i / 4 % 2][i % 4]);
+      KF_LANES (i, 16) cute::warpgroup_fence_operand(low[i / 8][i / 4 % 2][i % 4]);
+      WarpgroupCores::start();
+      KF_LANES (k, 2)
+        WarpgroupCores::multiply<T, false>(2, acc, low[k], weights(slot_), 2 * half + k);
+      WarpgroupCores::commit();
+      await_wgmma(acc);
+    }
+  }
 
   KF_INLINE void fill(int slot) {
     if (cursor_.more() && is_producer()) {

@@ -100,10 +100,10 @@ void launch_paired(Device& device, const Product<T>& product, const Epilogue& ep
   const int filling = std::max(1, current_limits().multiprocessors / across);
   partials.parts =
       std::min<int64_t>({ceil_div(product.factors.rows, kTileRows), filling, partials.parts});
-  device.launch(paired_kernel<T, Epilogue>, dim3(across, partials.parts),
-                Pipeline::kConsumers + kMatrixThreads,
-                Pipeline::kSlots * Pipeline::kSlotBytes + kSharedSlack,
-                typename Pipeline::Maps(product), product, epilogue, partials.data);
+  device.launch(
+      paired_kernel<T, Epilogue>, dim3(across, partials.parts),
+      Pipeline::kConsumers + kMatrixThreads, Pipeline::kSlots * Pipeline::kSlotBytes + kSharedSlack,
+      typename Pipeline::Maps(product, kHasLowPart<Epilogue>), product, epilogue, partials.data);
 }
 
 // Blocks that read the same rows are neighbours, so that L2 serves all but the first of them.
@@ -120,7 +120,8 @@ void launch_product(Device& device, const Product<T>& product, const Epilogue& e
   const int waves = ragged && down >= 4096 ? 8 : 1;
   partials.parts = std::min<int64_t>({down, std::max(1, room / across) * waves, partials.parts});
   device.launch(kernel, dim3(across, partials.parts), kMatrixThreads, fit.shared_bytes,
-                typename Pipeline::Maps(product), product, epilogue, partials.data, fit.slots);
+                typename Pipeline::Maps(product, kHasLowPart<Epilogue>), product, epilogue,
+                partials.data, fit.slots);
 }
 
 template <class T, class Epilogue>

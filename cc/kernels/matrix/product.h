@@ -42,16 +42,17 @@ struct FromProduct {
     const Factors<T>& f = product.factors;
     const int position = packed_position<T>(column);
     const T* weights = product.weights + int64_t{position} * product.steps * kStep<T>;
-    auto consume = [&](const Factor<T>& factor) {
+    auto consume = [&](const Factor<T>& factor, auto rounded) {
       float dot = 0;
       for (int k = 0; k < factor.width; ++k) {
-        dot += round_operand<T>(widen(factor.input[row * factor.pitch + k])) * widen(weights[k]);
+        dot += rounded(widen(factor.input[row * factor.pitch + k])) * widen(weights[k]);
       }
       weights += factor.steps() * kStep<T>;
       return dot;
     };
-    float total = consume(f.first) * (product.ratio ? product.ratio[position] : 1);
-    for (int half = 0; half <= f.backward; ++half) total += consume(f.second);
+    float total = consume(f.first, as_multiplied<T, kHasLowPart<Epilogue>>);
+    total *= product.ratio ? product.ratio[position] : 1;
+    for (int half = 0; half <= f.backward; ++half) total += consume(f.second, round_operand<T>);
     return std::fma(total, product.scale[column], product.bias[column]);
   }
 
@@ -151,6 +152,18 @@ struct GradientSource {
     factors.first.center = call.data<float>("center");
     factors.second.center = call.data<float>("center2");
     return factors;
+  }
+
+  // Runs an epilogue on the product. The second term cancels much of the first, so in float32
+  // that one keeps its low part.
+  template <class T, class Epilogue>
+  static auto multiply(const Call& call, Device& device, const Epilogue& epilogue) {
+    if constexpr (sizeof(T) == 4) {
+      if (call.has("second")) {
+        return kf::multiply(call, device, factors<T>(call), WithLowPart<Epilogue>{epilogue});
+      }
+    }
+    return kf::multiply(call, device, factors<T>(call), epilogue);
   }
 };
 

@@ -40,7 +40,8 @@ struct Prologue {
     for (const char* name : {"x_norm", "factor"}) {
       kernel.inputs.push_back(optional(name, Role::kWide));
     }
-    for (const char* name : {"x_activation", "x_slope", "x_ceiling", "x_start", "x_width"}) {
+    for (const char* name :
+         {"x_activation", "x_slope", "x_ceiling", "x_passes_zero", "x_start", "x_width"}) {
       kernel.attributes.push_back(name);
     }
     return kernel;

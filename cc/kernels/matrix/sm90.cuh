@@ -22,9 +22,11 @@ inline namespace on_cuda {
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
 // Describes a row-major matrix that is copied in swizzled boxes 128 bytes wide. TMA fills what lies
-// outside the matrix with zeros, and rounds float32 to TF32. A slice of a wider one has a `pitch`.
+// outside the matrix with zeros, and if it `rounds`, rounds float32 to TF32. A slice of a wider one
+// has a `pitch`.
 template <class T>
-CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int pitch = 0) {
+CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int pitch = 0,
+                       bool rounds = true) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
@@ -34,8 +36,8 @@ CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int
   const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)};
   const cuuint64_t strides[] = {(pitch ? pitch : width) * sizeof(T)};
   const cuuint32_t box[] = {128 / sizeof(T), cuuint32_t(box_rows)}, dense[] = {1, 1};
-  const auto type =
-      sizeof(T) == 4 ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT16;
+  const auto wide = rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
+  const auto type = sizeof(T) == 4 ? wide : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult result =
       encode(&map, type, 2, const_cast<T*>(data), sizes, strides, box, dense,

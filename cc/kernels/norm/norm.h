@@ -1,6 +1,8 @@
 // What the batch-norm kernels share: the table of per-channel constants, and the activation.
 #pragma once
 
+#include <limits>
+
 #include "kernels/core/device.h"
 
 namespace kf {
@@ -8,7 +10,9 @@ inline namespace KF_PLATFORM {
 
 // The rows of a `norm` operand. It maps x to (x - center) * scale + offset. Batch norm has
 // center = mean, scale = gamma * inv_std and offset = beta, and its gradient reads the other rows.
-enum NormRow { kCenter, kScale, kOffset, kMean, kInvStd, kVariance, kNormRows };
+// The mean is center + drift exactly. Without the drift, a mean that dwarfs the spread would leave
+// its rounding in every row of the gradient, and a weight's gradient would add that up.
+enum NormRow { kCenter, kScale, kOffset, kDrift, kInvStd, kVariance, kNormRows };
 
 inline void expect_norm(const Call& call, std::string_view name, int64_t channels) {
   call.expect(name, {kNormRows, channels});
@@ -60,11 +64,12 @@ struct NormWriter {
     call.produce("norm", {kNormRows, channels});
   }
 
-  KF_INLINE void operator()(int channel, A mean, A variance) const {
+  KF_INLINE void operator()(int channel, double mean, A variance) const {
     if (variance < 0) variance = 0;
     const A inv_std = 1 / std::sqrt(variance + epsilon);
     const A scale = gamma ? gamma[channel] * inv_std : 0, offset = beta ? beta[channel] : 0;
-    const A rows[kNormRows] = {mean, scale, offset, mean, inv_std, variance};
+    const A center = mean, drift = std::abs(center) < INFINITY ? mean - center : 0;
+    const A rows[kNormRows] = {center, scale, offset, drift, inv_std, variance};
     KF_UNROLL
     for (int row = 0; row < kNormRows; ++row) norm[row * channels + channel] = rows[row];
   }
@@ -84,9 +89,9 @@ KF_INLINE A step(A z) {
   return z > 0;
 }
 
-// The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on. A GPU
-// compares and selects at half the rate that it multiplies, so the first two have ways of their
-// own.
+// The identity, ReLU, ReLU6 and leaky ReLU: `slope` below zero, flat from `ceiling` on. With
+// `passes_zero`, a leaky one has the slope 1 at zero itself. A GPU compares and selects at half the
+// rate that it multiplies, so the first two have ways of their own.
 template <class A>
 struct Rectifier {
   using Bits = std::conditional_t<sizeof(A) == 4, uint32_t, uint64_t>;
@@ -96,12 +101,13 @@ struct Rectifier {
       : slope(call.real(prefix + "slope")),
         floor(slope == 0 ? 0 : -INFINITY),
         ceiling(call.real(prefix + "ceiling")),
+        threshold(call.integer(prefix + "passes_zero") ? -std::numeric_limits<A>::min() : 0),
         cutoff(std::isinf(ceiling) ? NAN : ceiling),
         keeps(slope == 0 ? 0 : ~Bits{}),
         is_identity(slope == 1 && ceiling == INFINITY),
         is_relu(slope == 0 && ceiling == INFINITY) {}
 
-  KF_INLINE bool passes(A z) const { return (z > 0) & !(z >= cutoff); }
+  KF_INLINE bool passes(A z) const { return (z > threshold) & !(z >= cutoff); }
   KF_INLINE A operator()(A z) const {
     const A clamped = clamp(z, floor, ceiling), leaked = clamped * slope;
     return z > 0 ? clamped : leaked;
@@ -155,7 +161,8 @@ struct Rectifier {
   }
 
   A slope, floor, ceiling;
-  A cutoff;  // the ceiling, or NaN for none, so that an infinite input passes
+  A threshold;  // above which a gradient passes
+  A cutoff;     // the ceiling, or NaN for none, so that an infinite input passes
   Bits keeps;
   bool is_identity, is_relu;
 };
@@ -293,15 +300,16 @@ struct NormGradient {
   template <int V, bool kCentred = true>
   KF_INLINE Terms<V> terms(int channel) const {
     Terms<V> t = {Affine<A, V>::of(norm, channels, channel), {}, {}};
+    const auto center = t.affine.center;
     if (!kCentred) t.affine.center = {};
     if (!grad_beta) return t;
-    const auto mean = load<V>(norm + kMean * channels + channel);
+    const auto drift = load<V>(norm + kDrift * channels + channel);
     const auto inv_std = load<V>(norm + kInvStd * channels + channel);
     const auto beta = load<V>(grad_beta + channel), gamma = load<V>(grad_gamma + channel);
     KF_LANES (i, V) {
       t.slope[i] = -t.affine.scale[i] * inv_std[i] * (gamma[i] * share);
-      t.constant[i] =
-          t.slope[i] * (t.affine.center[i] - mean[i]) - t.affine.scale[i] * (beta[i] * share);
+      const A mean = kCentred ? drift[i] : center[i] + drift[i];
+      t.constant[i] = -t.slope[i] * mean - t.affine.scale[i] * (beta[i] * share);
     }
     return t;
   }

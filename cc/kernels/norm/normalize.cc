@@ -10,7 +10,7 @@ struct Normalize {
     return {"Normalize",
             {{"x"}, {"norm", Role::kWide}, optional("x2"), optional("norm2", Role::kWide)},
             {in_place("out", "x")},
-            {"activation", "slope", "ceiling"}};
+            {"activation", "slope", "ceiling", "passes_zero"}};
   }
 
   static void infer(Call& call) {
@@ -83,7 +83,7 @@ struct NormalizeGrad {
              optional("grad_beta", Role::kWide),
              optional("grad_gamma", Role::kWide)},
             {in_place("grad_x", "grad")},
-            {"activation", "slope", "ceiling"}};
+            {"activation", "slope", "ceiling", "passes_zero"}};
   }
 
   static void infer(Call& call) {

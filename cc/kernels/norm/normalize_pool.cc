@@ -183,7 +183,7 @@ struct NormalizePool {
     return {"NormalizePool",
             {{"x"}, {"norm", Role::kWide}},
             {{"out"}, {"winners"}, {"taps", Role::kByte}},
-            with_window({"slope", "ceiling", "want_winners", "want_taps"})};
+            with_window({"slope", "ceiling", "passes_zero", "want_winners", "want_taps"})};
   }
 
   static void infer(Call& call) {

@@ -42,15 +42,17 @@ struct NormalizeSums {
       device.finish<Epilogue::kSums>(
           device.for_channels<T>(shape.rows(), shape.back(), call.aligned(), stage), finish);
     } else if constexpr (kHasMatrixKernels<T>) {
-      const Factors<T> factors = GradientSource::factors<T>(call);
+      auto multiply = [&](const auto& epilogue) {
+        return GradientSource::multiply<T>(call, device, epilogue);
+      };
       const GateAndSum<T, kJoins, Rectifier<float>> rectifying(call);
       if constexpr (kJoins) {
-        device.finish<3>(multiply(call, device, factors, rectifying), finish);
+        device.finish<3>(multiply(rectifying), finish);
       } else if (call.integer("activation") || call.has("activated")) {
         const GateAndSum<T, false, QuickActivation<float>> epilogue(call);
-        device.finish<2>(multiply(call, device, factors, epilogue), finish);
+        device.finish<2>(multiply(epilogue), finish);
       } else {
-        device.finish<2>(multiply_with_any_prologue(call, device, factors, rectifying), finish);
+        device.finish<2>(with_any_prologue<T>(call, rectifying, multiply), finish);
       }
     }
   }

@@ -81,8 +81,7 @@ struct GateAndSum {
 // From the sums of g and of g * (x - center). `norm` points at the channel's column of the table.
 template <class A>
 KF_INLINE double grad_gamma_of(const A* norm, int channels, double total, double moment) {
-  const double drift = double(norm[kMean * channels]) - norm[kCenter * channels];
-  return (moment - drift * total) * norm[kInvStd * channels];
+  return (moment - norm[kDrift * channels] * total) * norm[kInvStd * channels];
 }
 
 template <class A>
@@ -121,8 +120,8 @@ const std::vector<Operand> kSumsOutputs = {{"gated"},
                                            {"grad_beta", Role::kWide},
                                            {"grad_gamma", Role::kWide},
                                            {"grad_gamma2", Role::kWide}};
-const std::vector<const char*> kSumsAttributes = {"activation", "slope", "ceiling", "want_gated",
-                                                  "want_activated"};
+const std::vector<const char*> kSumsAttributes = {"activation",  "slope",      "ceiling",
+                                                  "passes_zero", "want_gated", "want_activated"};
 
 inline void infer_sums(Call& call) {
   const Shape& shape = call.shape_with_channels("x");

@@ -28,7 +28,11 @@ struct PerChannel {
 template <class T>
 struct NormalizeGroups : GroupStage<T, 2> {
   using A = Wide<T>;
-  using Moments = Lanes<double, 2>;  // a mean and a variance
+  // The mean has more bits than a value, so that the difference of two is accurate.
+  struct Settled {
+    CompensatedSum<A> mean;
+    A variance;
+  };
   static constexpr int kSums = 2, kTerms = 3;
 
   explicit NormalizeGroups(const Call& call)
@@ -85,27 +89,30 @@ struct NormalizeGroups : GroupStage<T, 2> {
     return {index, middle, total ? 0 : of(shift), of(gamma), of(beta)};
   }
 
-  KF_INLINE Moments settle(const Channel& channel, const Moments& sums) const {
-    const double drift = sums[0] * this->pixel_share;
-    return {drift + channel.middle + channel.pending, sums[1] * this->pixel_share - drift * drift};
+  KF_INLINE Settled settle(const Channel& channel, const Lanes<A, 2>& sums) const {
+    const A drift = sums[0] * this->pixel_share;
+    Settled own = {{channel.middle}, sums[1] * this->pixel_share - drift * drift};
+    own.mean += channel.pending, own.mean += drift;
+    return own;
   }
 
   // Taken about the first channel's, the mean of a constant group is exact.
-  KF_INLINE Moments merge(const Moments* channels) const {
-    double drift = 0, squares = 0;
+  KF_INLINE Settled merge(const Settled* channels) const {
+    CompensatedSum<A> drift = {}, squares = {}, mean = channels[0].mean;
+    for (int i = 1; i < this->size; ++i) drift += channels[i].mean - mean;
+    mean += drift.value() * this->channel_share;
     for (int i = 0; i < this->size; ++i) {
-      const double moved = channels[i][0] - channels[0][0];
-      drift += moved, squares += channels[i][1] + moved * moved;
+      const A moved = channels[i].mean - mean;
+      squares += channels[i].variance + moved * moved;
     }
-    const double share = this->channel_share;
-    return {channels[0][0] + drift * share, (squares - drift * drift * share) * share};
+    return {mean, squares.value() * this->channel_share};
   }
 
-  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Moments& own, const Moments& group,
+  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Settled& own, const Settled& group,
                               bool records) const {
-    const A inv_std = 1 / std::sqrt(at_least<A>(group[1], 0) + epsilon);
+    const A inv_std = 1 / std::sqrt(at_least<A>(group.variance, 0) + epsilon);
     const A scale = channel.gamma * inv_std, offset = channel.beta;
-    const A center = group[0] - channel.pending, drift = own[0] - group[0];
+    const A center = group.mean - CompensatedSum<A>{channel.pending}, drift = own.mean - group.mean;
     const A rows[kGroupRows] = {center, scale, offset, drift, inv_std};
     KF_UNROLL
     for (int row = 0; row < kGroupRows; ++row) {
@@ -140,7 +147,7 @@ struct GroupNorm {
              {"beta", Role::kWide},
              optional("shortcut")},
             {{"out"}, {"total"}, {"table", Role::kWide}},
-            {"groups", "epsilon", "activation", "slope", "ceiling", "want_total"}};
+            {"groups", "epsilon", "activation", "slope", "ceiling", "passes_zero", "want_total"}};
   }
 
   static void infer(Call& call) {

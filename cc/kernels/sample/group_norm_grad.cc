@@ -12,7 +12,7 @@ namespace {
 template <class T>
 struct UnwindGroups : GroupStage<T, 3> {
   using A = Wide<T>;
-  using Sums = Lanes<double, 3>;
+  using Settled = Lanes<A, 3>;
   template <int V>
   using Constants = Affine<A, V>;
   static constexpr int kSums = 3, kTerms = 3;
@@ -68,24 +68,24 @@ struct UnwindGroups : GroupStage<T, 3> {
   }
 
   // The blocks of a cluster all write the same numbers.
-  KF_INLINE Sums settle(const Channel& channel, const Sums& sums) const {
-    const double of_gamma = sums[1] * channel.inv_std;
+  KF_INLINE Settled settle(const Channel& channel, const Lanes<A, 3>& sums) const {
+    const A of_gamma = sums[1] * channel.inv_std;
     outputs[channel.index] = sums[0], outputs[this->samples.count + channel.index] = of_gamma;
     return {sums[0] * channel.scale, of_gamma * channel.scale * channel.inv_std, sums[2]};
   }
 
-  KF_INLINE Lanes<double, 2> merge(const Sums* channels) const {
-    double total = 0, moment = 0;
+  KF_INLINE Lanes<A, 2> merge(const Settled* channels) const {
+    CompensatedSum<A> total = {}, moment = {};
     for (int i = 0; i < this->size; ++i) total += channels[i][0], moment += channels[i][1];
-    return {total * this->channel_share, moment * this->channel_share};
+    return {total.value() * this->channel_share, moment.value() * this->channel_share};
   }
 
-  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Sums& own,
-                              const Lanes<double, 2>& group, bool records) const {
-    const double of_shift = own[0] - group[0] - group[1] * channel.drift + own[2];
+  KF_INLINE Lanes<A, 3> terms(const Channel& channel, const Settled& own, const Lanes<A, 2>& group,
+                              bool records) const {
+    const A of_shift = own[0] - group[0] - group[1] * channel.drift + own[2];
     if (records) outputs[2 * this->samples.count + channel.index] = of_shift;
-    const double share = -this->pixel_share;
-    return {has_addend ? 1 : channel.scale, A(group[1] * share), A(group[0] * share)};
+    const A share = -this->pixel_share;
+    return {has_addend ? 1 : channel.scale, group[1] * share, group[0] * share};
   }
 
   template <int V>
@@ -110,7 +110,7 @@ struct GroupNormGrad {
     return {"GroupNormGrad",
             {{"grad"}, optional("addend"), {"x"}, {"table", Role::kWide}, optional("shortcut")},
             {{"grad_x"}, {"gated"}, {"activated"}, {"sums", Role::kWide}},
-            {"groups", "activation", "slope", "ceiling", "want_activated"}};
+            {"groups", "activation", "slope", "ceiling", "passes_zero", "want_activated"}};
   }
 
   static void infer(Call& call) {

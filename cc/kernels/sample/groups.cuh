@@ -25,7 +25,7 @@ struct Slabs {
 template <class Stage>
 struct SlabBlock {
   using T = typename Stage::Element;
-  using Sums = Lanes<double, Stage::kSums>;
+  using Settled = typename Stage::Settled;
   using Mailbox = cutlass::arch::ClusterTransactionBarrier;
   static constexpr int V = kLanes<T>, kSums = Stage::kSums, kTerms = Stage::kTerms;
   using Operands = typename Stage::template Operands<V>;
@@ -38,7 +38,7 @@ struct SlabBlock {
     const int floats = (kSlabWarps + blocks) * kSums + kTerms;
     const int of_last = stage.keeps_last ? held : std::min(held, kAhead);
     const int slots = kLast * held + (stage.sources.lane[kLast] ? of_last : 0);
-    return width * (sizeof(Sums) + floats * sizeof(float)) + slots * kSlotBytes;
+    return width * (sizeof(Settled) + floats * sizeof(float)) + slots * kSlotBytes;
   }
 
   KF_INLINE SlabBlock(const Stage& stage, const Slabs& slabs, char* memory, uint64_t* mailbox)
@@ -48,7 +48,7 @@ struct SlabBlock {
         first(blockIdx.x / slabs.blocks * slabs.width),
         column(threadIdx.x % 32 % slabs.across * V),
         mailbox(mailbox),
-        settled(reinterpret_cast<Sums*>(memory)),
+        settled(reinterpret_cast<Settled*>(memory)),
         of_warps(reinterpret_cast<float*>(settled + slabs.width)),
         of_blocks(of_warps + kSlabWarps * kSums * slabs.width),
         terms(of_blocks + slabs.blocks * kSums * slabs.width),
@@ -132,7 +132,7 @@ struct SlabBlock {
     __syncthreads();
     share_with_cluster();
     if (own < slabs.width) {
-      Sums total = {};
+      Lanes<float, kSums> total = {};
       for (int block = 0; block < slabs.blocks; ++block) {
         KF_LANES (s, kSums) total[s] += of_blocks[(block * kSums + s) * slabs.width + own];
       }
@@ -207,7 +207,7 @@ struct SlabBlock {
   const Slabs& slabs;
   const int rank, first, column;
   uint64_t* const mailbox;
-  Sums* const settled;
+  Settled* const settled;
   float *const of_warps, *const of_blocks, *const terms;
   Packed<T, V>* const vectors;
   int rounds, held;

@@ -9,7 +9,7 @@
 //                                       the first pass, for one vector of each source. It may
 //                                       replace the operand before the last, for the second pass
 //   channel(index)                      returns what the next three need to know of a channel
-//   settle(channel, sums)               returns what it gives to its group
+//   settle(channel, sums)               returns what it gives to its group, a Settled
 //   merge(settled)                      returns the group's totals, from all its channels
 //   terms(channel, settled, totals, records)
 //                                       returns its terms, and may record its outputs
@@ -17,14 +17,14 @@
 //                                       the second pass
 #pragma once
 
+#include "kernels/core/compensated.h"
 #include "kernels/graph/samples.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// The rows of group norm's table are batch norm's first five, for each channel of each sample. In
-// place of the mean, it has how far the channel's own lies from the centre.
-constexpr int kDrift = kMean, kGroupRows = kInvStd + 1;
+// The rows of group norm's table are batch norm's first five, for each channel of each sample.
+constexpr int kGroupRows = kInvStd + 1;
 
 // Checks x and its groups, and returns the shape of a table with so many rows.
 inline Shape infer_groups(const Call& call, int rows) {
@@ -74,7 +74,7 @@ struct GroupStage {
 
   Samples samples;
   int size;  // of a group
-  double pixel_share, channel_share;
+  Wide<T> pixel_share, channel_share;
   Lanes<const T*, kCount> sources;
   bool keeps_last;
   Wide<T>* table;
@@ -122,11 +122,12 @@ struct GroupPass {
 template <class Stage>
 void in_two_passes(const Call& call, Device& device, const Stage& stage) {
   using T = typename Stage::Element;
-  using Sums = Lanes<double, Stage::kSums>;
   const int count = stage.samples.count;
-  Sums* settled = device.take<Sums>(count);
+  auto* settled = device.take<typename Stage::Settled>(count);
   Wide<T>* terms = device.take<Wide<T>>(Stage::kTerms * count);
-  auto settle = KF_LAMBDA(int index, const Sums& sums) {
+  auto settle = KF_LAMBDA(int index, const Lanes<double, Stage::kSums>& totals) {
+    Lanes<Wide<T>, Stage::kSums> sums;
+    for (int s = 0; s < Stage::kSums; ++s) sums[s] = totals[s];
     settled[index] = stage.settle(stage.channel(index), sums);
   };
   auto merge = KF_LAMBDA(int64_t group) {

@@ -15,8 +15,10 @@ const char* const kSlideAttributes[kAxes][4] = {{"stride0", "dilation0", "before
                                                 {"stride1", "dilation1", "before1", "after1"},
                                                 {"stride2", "dilation2", "before2", "after2"}};
 
+// With `halved_tap`, the pixels along the last axis are pairs, and the window ends in the middle of
+// one: its last tap there reads only the first half of the channels.
 inline std::vector<const char*> with_slides(std::vector<const char*> attributes) {
-  attributes.push_back("same");
+  attributes.insert(attributes.end(), {"same", "halved_tap"});
   for (const auto& names : kSlideAttributes) attributes.insert(attributes.end(), names, names + 4);
   return with_tiling(attributes);
 }
@@ -48,6 +50,8 @@ struct Slide {
   }
 
   int span() const { return (size - 1) * dilation + 1; }
+  // How many inputs lie before the end of the last window.
+  int covered() const { return std::clamp((output - 1) * stride + span() - before, 0, input); }
 
   int size = 1, stride = 1, dilation = 1, before = 0, input = 1, output = 1;
 };
@@ -74,6 +78,7 @@ struct Convolution {
       span *= axes[i].span();
     }
     output_shape.back() = filters;
+    halved_axis = call.integer("halved_tap") ? rank - 1 : -1;
     require(span <= kLargestSpan, "A window spans at most ", kLargestSpan,
             " pixels. Received: ", span);
     require(output_shape.rows() < INT32_MAX - 1024, "Too many outputs: ", output_shape);
@@ -87,7 +92,7 @@ struct Convolution {
 
   Shape output_shape;
   Slide axes[kAxes];
-  int batch, channels, filters, groups;
+  int batch, channels, filters, groups, halved_axis;
 };
 
 }  // namespace KF_PLATFORM

@@ -4,6 +4,7 @@
 // weights stay in shared memory if they fit, and otherwise stream through it.
 #pragma once
 
+#include "kernels/window/direct.h"
 #include "kernels/window/finisher.cuh"
 #include "kernels/window/steps.cuh"
 #include "kernels/window/stream.cuh"
@@ -56,7 +57,8 @@ struct ConvolveJob {
   int slots, weight_slots;
   int slot_bytes, rows_start, slots_start, barriers_start, tables_start;
   const char* weights;
-  double* partials;
+  double *partials, *warp_totals;
+  bool has_zero_weights;       // which the convolution itself lacks
   int tiles_each, tiles_over;  // the tiles divided by gridDim.y, and the remainder
   // For each step of a chunk, its pairs of pieces: where they are from a corner, in units of 16
   // bytes. The first is in the lower half. With a regular tiling the second counts from the first.
@@ -84,10 +86,6 @@ struct ConvolveBlock {
     } else {
       if constexpr (kWide) Cores::template set_registers<80, false>();
       load();
-    }
-    if constexpr (Epilogue::kSums > 0) {
-      __syncthreads();
-      if (warp < kWarps) add_totals();
     }
   }
 
@@ -129,18 +127,6 @@ struct ConvolveBlock {
     return {16 * tiling.corner(tile, place), thread < tile.positions ? row : -1};
   }
 
-  KF_INLINE void add_totals() const {
-    const int columns = job.staging.widths.columns;
-    for (int i = threadIdx.x; i < Epilogue::kSums * kWidth; i += kTilePositions) {
-      const int sum = i / kWidth, column = blockIdx.x * kWidth + i % kWidth;
-      double total = 0;
-      KF_LANES (warp, kWarps) total += reinterpret_cast<const double*>(&rows_of(warp))[i];
-      if (column < columns) {
-        job.partials[(blockIdx.y * Epilogue::kSums + sum) * columns + column] = total;
-      }
-    }
-  }
-
   template <bool kInPlace>
   KF_INLINE void multiply(int warp) const {
     Turn turn = {barriers().pixels, job.slots};
@@ -173,10 +159,57 @@ struct ConvolveBlock {
         }
         if (staggers && warp < 4) asm volatile("barrier.arrive 2, %0;" ::"n"(kTilePositions));
         staggers = false;
-        finisher.finish(acc, row);
+        // An operand that is not finite spoils every column of its row, so one column tells.
+        const float probe = (acc[0][0] + acc[0][2]) + (acc[1][0] + acc[1][2]);
+        const bool is_suspect = job.has_zero_weights && __any_sync(~0u, !isfinite(probe));
+        const int count = rows_of(warp).fill(acc, row);
+        if (is_suspect) recompute(rows_of(warp), count);
+        finisher.finish(count);
       }
     }
-    if constexpr (Epilogue::kSums > 0) finisher.write_totals();
+    if constexpr (Epilogue::kSums > 0) {
+      finisher.write_totals(totals_of(warp));
+      asm volatile("barrier.sync 3, %0;" ::"n"(kTilePositions) : "memory");
+      add_totals();
+    }
+  }
+
+  // The warps' totals meet in global memory. In shared memory they would be a microsecond faster,
+  // but racecheck now and then misses the barrier between their writing and their reading.
+  KF_INLINE double* totals_of(int warp) const {
+    const int part = blockIdx.y * kWarps + warp;
+    return job.warp_totals + part * Epilogue::kSums * job.staging.widths.columns;
+  }
+
+  KF_INLINE void add_totals() const {
+    const int columns = job.staging.widths.columns;
+    static_assert(Epilogue::kSums * kWidth <= kTilePositions);
+    const int sum = threadIdx.x / kWidth, column = blockIdx.x * kWidth + threadIdx.x % kWidth;
+    if (sum >= Epilogue::kSums || column >= columns) return;
+    double total = 0;
+    KF_LANES (warp, kWarps) total += totals_of(warp)[sum * columns + column];
+    job.partials[(blockIdx.y * Epilogue::kSums + sum) * columns + column] = total;
+  }
+
+  // Replaces the rows that are not finite by those of direct.h. Each lane takes a row.
+  KF_INLINE void recompute(WarpRows<T, kWidth>& rows, int count) const {
+    const Widths& widths = job.staging.widths;
+    const int lane = threadIdx.x % 32, left = blockIdx.x * kWidth;
+    // The first column that this lane has yet to look at.
+    int next = lane < count && !isfinite(widen(*rows.at(lane, 0))) ? left : INT_MAX;
+    KF_UNROLL_BY(1)
+    for (int first = left; first < left + kWidth; first += 32) {
+      const bool is_open = first + lane < widths.columns && !direct.has_nan_weight(first + lane);
+      KF_UNROLL_BY(1)
+      for (unsigned open = __ballot_sync(~0u, is_open); open; open &= open - 1) {
+        const int column = first + __ffs(open) - 1;
+        if (column < next) continue;
+        const auto element = direct(prologue, rows.rows[lane], column);
+        *rows.at(lane, column - left) = narrow<T>(element.value);
+        if (element.reads_nan) next = (column / widths.group_columns + 1) * widths.group_columns;
+      }
+    }
+    __syncwarp();
   }
 
   // A beat has both of a warp's 16-row blocks, or for a wide tile one. Then a step takes two
@@ -268,16 +301,18 @@ struct ConvolveBlock {
   const ConvolveJob& job;
   const Prologue& prologue;
   const Epilogue& epilogue;
+  const Direct<T>& direct;
   char* const memory;
 };
 
-template <class Block, class Prologue, class Epilogue>
+template <class T, class Block, class Prologue, class Epilogue>
 __global__ void __launch_bounds__(Block::kThreads, 1)
     convolve_kernel(const __grid_constant__ ConvolveJob job,
                     const __grid_constant__ Prologue prologue,
-                    const __grid_constant__ Epilogue epilogue) {
+                    const __grid_constant__ Epilogue epilogue,
+                    const __grid_constant__ Direct<T> direct) {
   if constexpr (kCompiles<Block>) {
-    Block{job, prologue, epilogue, held_shared_memory()}.run();
+    Block{job, prologue, epilogue, direct, held_shared_memory()}.run();
   } else {
     __trap();
   }

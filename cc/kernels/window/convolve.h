@@ -5,6 +5,7 @@
 #pragma once
 
 #include "kernels/norm/measure.h"
+#include "kernels/window/direct.h"
 #include "kernels/window/prologues.h"
 
 #ifdef __CUDACC__
@@ -57,6 +58,7 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
   if (device.planning() || walk.positions() == 0) return partials;
   const Tiling tiling = twin_tiling(walk);
   const std::vector<float> weights = twin_weights<T>(walk, call.data<float>("weight"));
+  const Direct<T> direct(walk, call.data<float>("weight"));
 
   auto finish = [&](int row, int column, const Lanes<float, V>& values, double* totals) {
     Lanes<float, V> sums[kSums + 1] = {};
@@ -79,7 +81,8 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
       for (int column = 0; row >= 0 && column < columns; column += V) {
         Lanes<float, V> values;
         for (int j = 0; j < V; ++j) {
-          const float exact = twin_element(walk, tiling, corner, weights.data(), phase, column + j);
+          float exact = twin_element(walk, tiling, corner, weights.data(), phase, column + j);
+          if (!std::isfinite(exact)) exact = direct(prologue, row, column + j).value;
           values[j] = widen(narrow<T>(exact));
         }
         finish(row, column, values, totals + column);

@@ -10,7 +10,7 @@ struct ConvolveGate {
     return {"ConvolveGate",
             Denormalizing<float>::with({{"x"}, optional("addend"), optional("mask", Role::kByte)}),
             {{"gated"}, {"grad_y"}},
-            with_slides({"slope", "ceiling", "halved"})};
+            with_slides({"slope", "ceiling", "passes_zero", "halved"})};
   }
 
   static void infer(Call& call) {

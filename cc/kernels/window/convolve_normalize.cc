@@ -7,15 +7,16 @@ namespace {
 
 struct ConvolveNormalize {
   static Kernel declare() {
-    return {"ConvolveNormalize",
-            {{"x"},
-             {"weight", Role::kWide},
-             optional("x_norm", Role::kWide),
-             {"norm", Role::kWide},
-             optional("x2"),
-             optional("norm2", Role::kWide)},
-            {{"out"}},
-            with_slides(Activating<float>::with({"activation", "slope", "ceiling"}))};
+    return {
+        "ConvolveNormalize",
+        {{"x"},
+         {"weight", Role::kWide},
+         optional("x_norm", Role::kWide),
+         {"norm", Role::kWide},
+         optional("x2"),
+         optional("norm2", Role::kWide)},
+        {{"out"}},
+        with_slides(Activating<float>::with({"activation", "slope", "ceiling", "passes_zero"}))};
   }
 
   static void infer(Call& call) {

@@ -66,9 +66,9 @@ class Finisher {
     }
   }
 
-  KF_INLINE void finish(const float (&acc)[2][kWidth / 2], int row) {
+  // Takes so many rows from shared memory.
+  KF_INLINE void finish(int count) {
     const int own = threadIdx.x % kAcross * V, column = blockIdx.x * kWidth + own;
-    const int count = shared_.fill(acc, row);
     if (count == 0 || column >= columns_) return;
     if (kShifts && rows_ == 0) shift_ = fetch<V>(shared_.at(0, own));
     rows_ += count;
@@ -100,25 +100,24 @@ class Finisher {
     run(epilogue_, Width<1>{});
   }
 
-  // Leaves [kSums][kWidth] totals in the rows' place. In float64, statistics need no shift.
-  KF_INLINE void write_totals() const {
-    double* totals = reinterpret_cast<double*>(&shared_);
-    __syncwarp();
+  // Writes the warp's part of [kSums][columns] totals. In float64, statistics need no shift.
+  KF_INLINE void write_totals(double* totals) const {
+    const int lane = threadIdx.x % 32, column = blockIdx.x * kWidth + lane * V;
+    Lanes<double, V> sums[kSums + 1];
     KF_LANES (i, V) {
-      Lanes<double, kSums + 1> sums;
       KF_LANES (s, kSums) {
-        sums[s] = sums_[s][i];
+        sums[s][i] = sums_[s][i];
         for (int other = kAcross; other < 32; other *= 2) {
-          sums[s] += __shfl_xor_sync(~0u, sums[s], other);
+          sums[s][i] += __shfl_xor_sync(~0u, sums[s][i], other);
         }
       }
       if constexpr (kShifts) {
         const double shift = unpack(shift_)[i], all = shift * rows_;
-        sums[1] += shift * (2 * sums[0] + all), sums[0] += all;
+        sums[1][i] += shift * (2 * sums[0][i] + all), sums[0][i] += all;
       }
-      if (threadIdx.x % 32 >= kAcross) continue;
-      KF_LANES (s, kSums) totals[s * kWidth + threadIdx.x % 32 * V + i] = sums[s];
     }
+    if (lane >= kAcross || column >= columns_) return;
+    KF_LANES (s, kSums) store(totals + s * columns_ + column, sums[s]);
   }
 
  private:

@@ -72,8 +72,9 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
                           const Prologue& prologue, const Epilogue& epilogue) {
   const int columns = walk.widths.columns;
   T* packed = device.take<T>(most_packed<T>(walk));
-  const int most = std::max(1, kMostBlocks * 128 / columns);
+  const int most = std::clamp(kMostBlocks * 128 / columns, 1, kMostBlocks);
   Partials<double> partials = {device.take<double>(most * Epilogue::kSums * columns), 0, columns};
+  double* warp_totals = device.take<double>(most * kWarps * Epilogue::kSums * columns);
   if (device.planning() || walk.positions() == 0) return partials;
   expect_window_kernels(call);
 
@@ -86,12 +87,16 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
     device.for_each(pack.count(), pack);
     const int across = ceil_div(columns, kWidth);
     const int filling = std::max(1, current_limits().multiprocessors / across);
-    partials.parts = std::min({filling, most, job.staging.tiling.tiles});
+    const int down = partials.parts = std::min({filling, most, job.staging.tiling.tiles});
     job.weights = reinterpret_cast<const char*>(packed), job.partials = partials.data;
-    job.tiles_each = job.staging.tiling.tiles / partials.parts;
-    job.tiles_over = job.staging.tiling.tiles % partials.parts;
-    device.launch(convolve_kernel<Block, Prologue, Epilogue>, dim3(across, partials.parts),
-                  Block::kThreads, bytes, job, prologue, epilogue);
+    job.warp_totals = warp_totals;
+    job.tiles_each = job.staging.tiling.tiles / down;
+    job.tiles_over = job.staging.tiling.tiles % down;
+    job.has_zero_weights =
+        walk.convolution.groups > 1 || walk.convolution.halved_axis >= 0 || job.steps.has_fillers();
+    device.launch(convolve_kernel<T, Block, Prologue, Epilogue>, dim3(across, down),
+                  Block::kThreads, bytes, job, prologue, epilogue,
+                  Direct<T>(walk, call.data<float>("weight")));
   };
   const bool hopper = generation_for(call) == Generation::kHopper;
   // A third sum needs the registers that a wide tile would take.

@@ -1,7 +1,7 @@
 // Stages a tile's pixels in shared memory, a chunk of the channels at a time.
 #pragma once
 
-#include "kernels/window/cores.cuh"
+#include "kernels/matrix/cores.cuh"
 #include "kernels/window/tiling.h"
 
 namespace kf {

@@ -28,7 +28,7 @@ struct Activating {
         activation(call, "x_") {}
 
   static std::vector<const char*> with(std::vector<const char*> attributes) {
-    attributes.insert(attributes.end(), {"x_activation", "x_slope", "x_ceiling"});
+    attributes.insert(attributes.end(), {"x_activation", "x_slope", "x_ceiling", "x_passes_zero"});
     return attributes;
   }
 

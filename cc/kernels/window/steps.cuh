@@ -22,6 +22,9 @@ struct Steps {
   KF_ANYWHERE int of_chunk() const { return first_step[phases]; }  // in all phases
   KF_ANYWHERE int of_tile() const { return of_chunk() * chunks; }
 
+  // Whether some phase's pieces do not fill its last step.
+  bool has_fillers() const { return 8 * of_chunk() > first_tap[phases] << log_planes; }
+
   // Starting on a chunk takes about as long as two steps.
   int cost() const { return of_tile() + 2 * phases * chunks; }
 

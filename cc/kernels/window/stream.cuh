@@ -1,7 +1,7 @@
 // A block's weights on their way through a ring, the same steps for each of its tiles.
 #pragma once
 
-#include "kernels/window/ring.cuh"
+#include "kernels/matrix/ring.cuh"
 
 namespace kf {
 inline namespace on_cuda {

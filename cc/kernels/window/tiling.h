@@ -42,7 +42,7 @@ class Tiling {
 
   // Strips of so many positions along each axis, and tiles of `rows`.
   Tiling(const Walk& walk, const std::array<int, kAxes>& widths, int rows) : rows(rows) {
-    int64_t count = walk.batch, volume = 1, anchor = 0, last = 0;
+    int64_t count = walk.convolution.batch, volume = 1, anchor = 0, last = 0;
     for (int i = 0; i < kAxes; ++i) {
       const Course& axis = axes_[i] = walk.axes[i];
       const int width = widths[i];
@@ -130,7 +130,7 @@ class Tiling {
     for (int i = 0; i < kAxes; ++i) {
       const Course& axis = axes_[i];
       const unsigned at = (strip.at[i] * axis.step + place.at[i]) * axis.pitch + axis.origin;
-      exists &= at < unsigned(axis.source);
+      exists &= at < unsigned(axis.covered);
       owned &= unsigned(place.at[i] + axis.origin) < unsigned(widths_[i].divisor);
       row = row * axis.source + at;
     }

@@ -13,9 +13,9 @@ inline namespace KF_PLATFORM {
 constexpr int kMostPhases = 1 << kAxes;
 
 // One axis. Position p reads the source at origin + (p * step + tap's offset) * pitch, and gives
-// the result at p * phases + phase.
+// the result at p * phases + phase. No result depends on the source from `covered` on.
 struct Course {
-  int source, result, positions;
+  int source, covered, result, positions;
   int origin = 0, step = 1, pitch = 1, span = 1, phases = 1;
 };
 
@@ -59,10 +59,10 @@ struct Widths {
 
 struct Walk {
   static Walk forward(const Convolution& c) {
-    Walk walk = {c.batch, {c.channels, c.filters, c.channels / c.groups, c.filters / c.groups}};
+    Walk walk = {c, {c.channels, c.filters, c.channels / c.groups, c.filters / c.groups}};
     for (int i = 0; i < kAxes; ++i) {
       const Slide& s = c.axes[i];
-      walk.axes[i] = {s.input, s.output, s.output, -s.before, s.stride, 1, s.span()};
+      walk.axes[i] = {s.input, s.covered(), s.output, s.output, -s.before, s.stride, 1, s.span()};
       // A window of one pixel leaves out those between.
       if (s.size == 1) std::swap(walk.axes[i].step, walk.axes[i].pitch);
     }
@@ -71,11 +71,10 @@ struct Walk {
   }
 
   static Walk backward(const Convolution& c) {
-    Walk walk = {c.batch,
-                 {c.filters, c.channels, c.filters / c.groups, c.channels / c.groups, true}};
+    Walk walk = {c, {c.filters, c.channels, c.filters / c.groups, c.channels / c.groups, true}};
     for (int i = 0; i < kAxes; ++i) {
       const Slide& s = c.axes[i];
-      Course& axis = walk.axes[i] = {s.output, s.input, int(ceil_div(s.input, s.stride))};
+      Course& axis = walk.axes[i] = {s.output, s.output, s.input, int(ceil_div(s.input, s.stride))};
       axis.origin = -((s.span() - 1 - s.before) / s.stride);
       axis.span = (s.stride - 1 + s.before) / s.stride - axis.origin + 1;
       axis.phases = s.stride;
@@ -91,10 +90,10 @@ struct Walk {
   int phases() const { return axes[0].phases * axes[1].phases * axes[2].phases; }
   int taps_of(int phase) const { return first_tap[phase + 1] - first_tap[phase]; }
   int64_t positions() const {
-    return int64_t{batch} * axes[0].positions * axes[1].positions * axes[2].positions;
+    return int64_t{convolution.batch} * axes[0].positions * axes[1].positions * axes[2].positions;
   }
 
-  int batch;
+  Convolution convolution;
   Widths widths;
   Course axes[kAxes];
   std::vector<Tap> taps;  // sorted by phase, and then by offset

@@ -9,7 +9,6 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_fused import native
 from keras_fused.frontend import kinds, stock
 from keras_fused.frontend.spellings.table import Use, refuse, rounded, spelling
 from keras_fused.ir import nodes
@@ -68,9 +67,10 @@ def _activation(c: Computation, use: Use) -> Value:
         found = None if kinds.sublayers(op) else stock.known_activation(op)
     elif name := _ACTIVATION_OPS.get(type(op).__name__):
         found = stock.known_activation(keras.activations.get(name))
+    elif hasattr(op, "max_value"):
+        found = stock.rectifier(op.negative_slope, op.max_value, op.threshold)
     else:
-        ceiling, threshold = getattr(op, "max_value", None), getattr(op, "threshold", 0)
-        found = stock.rectifier(op.negative_slope, ceiling, threshold)
+        found = stock.leaky(op.negative_slope)
     return stock.activate(c, found or refuse("the kernels lack this activation"), use.x)
 
 
@@ -108,8 +108,6 @@ def _rrelu(c: Computation, use: Use) -> Value:
     lower, upper = use.op.lower, use.op.upper
     if not use.training:
         return stock.activate(c, Function("mean_rrelu", (lower + upper) / 2), use.x)
-    if native.backend().shards() > 1:
-        refuse("a shard cannot draw its part of the whole batch's slopes")
     function = Function("rrelu", lower, upper)
     return c.pointwise(nodes.Activation, use.x, function=function, seed=_seed(c, use))
 

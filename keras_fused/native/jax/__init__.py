@@ -1,11 +1,13 @@
 """The `Adapter` for JAX."""
 
+import random
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental import io_callback
 
 from keras_fused.native import settings
 from keras_fused.native.adapter import Tensor
@@ -43,6 +45,10 @@ def allows_tf32() -> bool:
     return jax.config.jax_default_matmul_precision in (None, "default", "high", "tensorfloat32")
 
 
+def checks_numerics() -> bool:
+    return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
+
+
 def has_float64() -> bool:
     return bool(jax.config.jax_enable_x64)
 
@@ -56,6 +62,13 @@ def seed_operand(words: Any) -> Tensor:
     if isinstance(words, list):
         return jnp.asarray(np.array(words, "<u8").view("<u4").reshape(2, 2))
     return jnp.pad(words.astype("uint32")[:, None], ((0, 0), (0, 1)))
+
+
+def fresh_seed() -> Tensor:
+    """A compiled step has no state but its arguments, so it asks the host at each run."""
+    generator = np.random.default_rng(random.getrandbits(64))
+    words = jax.ShapeDtypeStruct((2,), "uint32")
+    return io_callback(lambda: generator.integers(1 << 32, size=2, dtype="uint32"), words)
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:

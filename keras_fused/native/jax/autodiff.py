@@ -2,38 +2,13 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from keras_fused.native.adapter import Forward, Reference, Tensor
-
-
-def _refuse(*_: Any) -> NoReturn:
-    raise NotImplementedError(
-        "keras-fused's kernels have no forward-mode derivative. "
-        'Trace this function inside `keras_fused.kernels("reference")`.'
-    )
-
-
-# Marks a tangent. Reverse mode transposes the mark away, so only forward mode ever runs it.
-_mark = Primitive("keras_fused_reverse_only")
-_mark.def_abstract_eval(lambda tangent: tangent)
-_mark.def_impl(_refuse)
-mlir.register_lowering(_mark, _refuse)
-ad.deflinear2(_mark, lambda cotangent, _: [cotangent])
-batching.defvectorized(_mark)
-
-
-@jax.custom_jvp
-def reverse_only(x: Tensor) -> Tensor:
-    """Returns `x`. Forward mode then names its cure, which a `jax.custom_vjp` would not."""
-    return x
-
-
-reverse_only.defjvp(lambda primals, tangents: (primals[0], _mark.bind(tangents[0])))
+from keras_fused.native.jax.linear import with_backward
+from keras_fused.native.jax.sharding import varying_alike
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
@@ -51,6 +26,7 @@ def _derive(reference: Callable[..., Any], primals: Any, tangents: Any) -> tuple
 
 
 def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: Any) -> list[Tensor]:
+    inputs = varying_alike(inputs)
     outputs = list(compute(*jax.lax.stop_gradient(inputs)))
     return _derived_as(lambda *x: list(reference(*x)), outputs, tuple(inputs))
 
@@ -75,25 +51,26 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
     def output_of(*tensors: Tensor) -> Tensor:
         return reference(*tensors)[0]
 
-    @jax.custom_vjp
-    def run(*tensors: Tensor) -> tuple[Tensor, Any]:
-        output, _, side = forward(*tensors)
-        return output, side
+    def run(*tensors: Tensor) -> tuple[list[Tensor], Any]:
+        outputs, _, side = forward(*tensors)
+        return outputs, side
 
-    def run_forward(*tensors: Tensor) -> tuple[Any, Any]:
-        output, backward, side = forward(*jax.lax.stop_gradient(tensors))
-        kept = _with_residuals(backward, output)
-        return (_derived_as(output_of, output, tensors), side), (kept, tensors)
+    def run_forward(*tensors: Tensor) -> tuple[list[Tensor], Any, Any]:
+        outputs, backward, side = forward(*jax.lax.stop_gradient(tensors))
+        kept = _with_residuals(backward, outputs)
+        return _derived_as(output_of, outputs, tensors), side, (kept, tensors, outputs)
 
-    def run_backward(residuals: Any, grads: tuple[Tensor, Any]) -> tuple[Tensor, ...]:
-        backward, tensors = residuals
+    def run_backward(residuals: Any, grads: list[Tensor], wanted: list[int]) -> list[Tensor]:
+        backward, tensors, outputs = residuals
+        dense = [
+            jax.numpy.zeros_like(y) if g is None else g for g, y in zip(grads, outputs, strict=True)
+        ]
         found = with_gradient_of(
             lambda g, *primals: vjp(output_of, primals, g),
-            [grads[0], *tensors],
-            lambda g, *_: backward(g),
+            [dense, *tensors],
+            lambda g, *_: jax.lax.stop_gradient(backward)(g),
         )
-        return tuple(found)
+        return [found[i] for i in wanted]
 
-    run.defvjp(run_forward, run_backward)
-    output, side = run(*map(reverse_only, inputs))
-    return output, jax.lax.stop_gradient(side)
+    outputs, side = with_backward(run, run_forward, run_backward, varying_alike(inputs))
+    return outputs, jax.lax.stop_gradient(side)

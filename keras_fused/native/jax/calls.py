@@ -1,4 +1,4 @@
-"""Each kernel as an FFI call, with its gradient rule as a `jax.custom_vjp`."""
+"""Each kernel as an FFI call, differentiated by its gradient rule."""
 
 import collections
 import functools
@@ -9,11 +9,10 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.custom_derivatives import SymbolicZero
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.jax import sharding
-from keras_fused.native.jax.autodiff import reverse_only
+from keras_fused.native.jax.linear import with_backward
 
 _TARGET = "KerasFused"
 _loaded = SimpleNamespace()
@@ -87,43 +86,48 @@ def _launch(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) ->
         present=np.int64(sum(1 << order.index(operand) for operand in inputs)),
         **{attribute: np.int64(value) for attribute, value in attributes.items()},
     )
-    return dict(zip(needed, found[:-1], strict=False))  # the last is the workspace
+    outputs = dict(zip(needed, found[:-1], strict=False))  # the last is the workspace
+    return sharding.varying_alike((inputs, outputs))[1]
 
 
 def _on_shards(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> Any:
-    """Runs a pointwise kernel, on each device's own rows unless it mixes them."""
-    if attributes.get("axis") == 0 and "y" not in inputs:
-        return _differentiable(name, attributes, inputs)
-
-    def run(rows: dict[str, Tensor], whole: dict[str, Tensor]) -> tuple[Any, None]:
-        if "seed" in whole:
-            whole = whole | {"seed": whole["seed"].at[0, 1].add(sharding.index())}
-        return _differentiable(name, attributes, rows | whole), None
-
+    """Runs a pointwise kernel on each device's own rows."""
     whole = {operand: x for operand, x in inputs.items() if operand == "seed" or not x.ndim}
     rows = {operand: x for operand, x in inputs.items() if operand not in whole}
-    shards = sharding.shards()
-    divides = all(x.ndim > 1 and x.size and len(x) % shards == 0 for x in rows.values())
-    if shards == 1 or not rows or not divides:
-        return _differentiable(name, attributes, inputs)
-    return sharding.per_shard(run, rows, whole)[0]
+    axes = sharding.batch_axes(list(rows.values()))
+
+    def run(rows: dict[str, Tensor], whole: dict[str, Tensor]) -> tuple[Any, None]:
+        if "seed" in whole and axes:
+            index = jax.lax.axis_index(axes).astype("uint32")
+            whole = whole | {"seed": whole["seed"].at[0, 1].add(index)}
+        return _differentiable(name, attributes, sharding.varying_alike(rows | whole)), None
+
+    return sharding.per_shard(run, rows, whole)[0] if rows else run(rows, whole)[0]
 
 
 def _differentiable(name: str, attributes: dict[str, int], inputs: dict[str, Tensor]) -> Any:
-    run = jax.custom_vjp(functools.partial(_launch, name, attributes))
+    kernel, names, produced = _loaded.kernels[name], list(inputs), list[str]()
 
-    def forward(primals: dict[str, Any]) -> tuple[Any, Any]:
-        values = {operand: primal.value for operand, primal in primals.items()}
-        wanted = {operand: () for operand, primal in primals.items() if primal.perturbed}
-        return _differentiable(name, attributes, values), (values, wanted)
+    def run(*tensors: Tensor) -> tuple[list[Tensor], None]:
+        found = _launch(name, attributes, dict(zip(names, tensors, strict=True)))
+        produced[:] = found
+        return list(found.values()), None
 
-    def backward(kept: Any, grads: dict[str, Tensor]) -> tuple[dict[str, Tensor]]:
-        (values, wanted), kernel = kept, _loaded.kernels[name]
+    def forward(*tensors: Tensor) -> tuple[list[Tensor], None, Any]:
+        found = _differentiable(name, attributes, dict(zip(names, tensors, strict=True)))
+        produced[:] = found
+        return list(found.values()), None, tensors
+
+    def backward(tensors: Any, grads: list[Tensor], wanted: list[int]) -> list[Tensor]:
+        values, given = (
+            dict(zip(names, tensors, strict=True)),
+            dict(zip(produced, grads, strict=True)),
+        )
         op = SimpleNamespace(**{o.name: values.get(o.name) for o in kernel.inputs}, **attributes)
-        given = {output: g for output, g in grads.items() if not isinstance(g, SymbolicZero)}
         upstream = SimpleNamespace(**{o.name: given.get(o.name) for o in kernel.outputs})
-        found = GRADIENT_RULES[name](op, upstream, set(wanted) - {"seed"}) if given else {}
-        return ({operand: found.get(operand) for operand in values},)
+        reached = any(grad is not None for grad in grads)
+        found = GRADIENT_RULES[name](op, upstream, {names[i] for i in wanted}) if reached else {}
+        return [found.get(names[i]) for i in wanted]
 
-    run.defvjp(forward, backward, symbolic_zeros=True)
-    return run({key: x if key == "seed" else reverse_only(x) for key, x in inputs.items()})
+    outputs, _ = with_backward(run, forward, backward, list(inputs.values()))
+    return dict(zip(produced, outputs, strict=True))

@@ -16,7 +16,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 
-#include "kernels/window/ring.cuh"
+#include "kernels/matrix/ring.cuh"
 
 namespace kf {
 inline namespace on_cuda {

@@ -1,7 +1,8 @@
-"""The `Adapter` for TensorFlow: custom ops, their gradients, and autodiff."""
+"""The `Adapter` for TensorFlow: custom ops, and their gradients."""
 
 import ctypes
 import functools
+import operator
 import re
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -9,12 +10,13 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.eager.forwardprop_util import pack_tangents
+from tensorflow.python.eager import context
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.adapter import GRADIENT_RULES, Forward, Reference, Tensor
+from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.exporting import ADVICE, called_by_exporter
+from keras_fused.native.tensorflow.autodiff import custom_gradient, vjp, with_gradient_of
 from keras_fused.native.tensorflow_abi import abi_of
 
 deterministic = is_op_determinism_enabled
@@ -47,6 +49,10 @@ def compiling() -> bool:
     return tf.__internal__.get_enclosing_xla_context() is not None
 
 
+def checks_numerics() -> bool:
+    return bool(context.context().op_callbacks)
+
+
 def has_float64() -> bool:
     return True
 
@@ -62,15 +68,18 @@ def seed_operand(words: Any) -> Tensor:
     return words + tf.cast(number, "int64") * tf.constant([_REPLICA_STRIDE, 0], "int64")
 
 
-def shards() -> int:
+def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
     """Returns 1, since a strategy has split the batch already."""
     return 1
 
 
+per_shard = operator.call
+
+
 def replica() -> Tensor:
-    context = tf.distribute.get_replica_context()
-    is_one_of_many = context and context.num_replicas_in_sync > 1
-    return context.replica_id_in_sync_group if is_one_of_many else None
+    own = tf.distribute.get_replica_context()
+    is_one_of_many = own and own.num_replicas_in_sync > 1
+    return own.replica_id_in_sync_group if is_one_of_many else None
 
 
 def all_reduce(x: Tensor) -> Tensor:
@@ -82,7 +91,11 @@ def gpus() -> dict[int, int]:
     tf.config.list_logical_devices()  # TensorFlow must be the first to set up each GPU
     found = {}
     for gpu in tf.config.get_visible_devices("GPU"):
-        major, minor = tf.config.experimental.get_device_details(gpu)["compute_capability"]
+        details = tf.config.experimental.get_device_details(gpu)
+        if not all(isinstance(n, int) for n in details.get("compute_capability") or [None]):
+            cause = f"TensorFlow runs on a {details.get('device_name', 'GPU')} without CUDA"
+            raise KernelsUnavailableError(cause, "use a CPU or an NVIDIA GPU")
+        major, minor = details["compute_capability"]
         found[int(gpu.name.rpartition(":")[2])] = 10 * major + minor
     return found
 
@@ -152,59 +165,6 @@ def _gradient(name: str, op: Any, *grads: Tensor) -> list[Tensor]:
     wanted = {operand for i, operand in enumerate(given) if i not in skipped}
     found = GRADIENT_RULES[name](arguments, upstream, wanted)
     return [found.get(operand) for operand in given]
-
-
-def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
-    # The copies keep apart two inputs that are one tensor, or of which one stems from the other.
-    copies = [tf.identity(tensor) for tensor in inputs]
-    with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(copies)
-        outputs = function(*copies)
-    return tape.gradient(outputs, copies, upstream, unconnected_gradients="zero")
-
-
-def _in_forward_mode(inputs: Sequence[Tensor]) -> bool:
-    """Forward mode gives zeros for a `tf.custom_gradient`, so it gets the reference."""
-    return bool(pack_tangents(list(inputs))[1])
-
-
-def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: Any) -> list[Tensor]:
-    if _in_forward_mode(inputs):
-        return reference(*inputs)
-
-    @tf.custom_gradient
-    def run(*tensors: Tensor) -> Any:
-        def backward(*upstream: Tensor) -> list[Tensor]:
-            pairs = zip(upstream, outputs, strict=True)
-            return vjp(reference, tensors, [tf.zeros_like(y) if g is None else g for g, y in pairs])
-
-        outputs = list(compute(*tensors))
-        return outputs, backward
-
-    return run(*inputs)
-
-
-def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
-    if _in_forward_mode(inputs):
-        return reference(*inputs)
-    side = []
-
-    @tf.custom_gradient
-    def run(*tensors: Tensor) -> Any:
-        outputs, backward, extras = forward(*tensors)
-        side.append(extras)
-        count = len(outputs)
-
-        def differentiable_backward(*upstream: Tensor) -> list[Tensor]:
-            return with_gradient_of(
-                lambda *given: vjp(lambda *x: reference(*x)[0], given[count:], list(given[:count])),
-                [*map(tf.convert_to_tensor, upstream), *tensors],
-                lambda *given: backward(given[:count]),
-            )
-
-        return outputs, differentiable_backward
-
-    return run(*inputs), side[0]
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:
