@@ -1,15 +1,17 @@
 """Runs one model before and after `fuse`, from the same state."""
 
+import functools
 from unittest import mock
 
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import UNIT, assert_accurate, f64, graph_ops, kernels_in, normal, with_gradients
+from helpers import UNIT, f64, graph_ops, in_tf32, kernels_in, normal, with_gradients
 from keras import layers
 from samples import randomize
 
 import keras_fused as kf
+from keras_fused import runtime
 from keras_fused.frontend.kinds import runs_user_code
 from keras_fused.runtime import regions
 
@@ -59,12 +61,32 @@ def assert_same(ours, stock, tolerance=1e-9):
         np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=f"result {index}")
 
 
-def assert_as_accurate(build, policy, training):
-    """Holds a fused model's output to the accuracy rule, and its gradients to the same by median.
+def round_to_tf32(model):
+    """Makes the stock convolutions round their operands, as tensor cores do and a CPU does not."""
 
-    Each side's rounding flips other ReLUs and pools, and one flip can outweigh the rest of a norm.
-    So each gradient by itself is only held to being near. In float32 stock is measured in float16,
-    which rounds as TF32 does.
+    def convolve(layer, x, kernel):
+        return in_tf32(functools.partial(type(layer).convolution_op, layer), x, kernel)
+
+    def separately(layer, x):
+        settings = layer.strides, layer.padding, layer.data_format, layer.dilation_rate
+        x = keras.ops.depthwise_conv(x, layer.depthwise_kernel, *settings)
+        y = in_tf32(keras.ops.conv, x, layer.pointwise_kernel)
+        return layer.activation(y + layer.bias if layer.use_bias else y)
+
+    for layer in model._flatten_layers():
+        if hasattr(layer, "convolution_op"):
+            layer.convolution_op = functools.partial(convolve, layer)
+        elif hasattr(layer, "pointwise_kernel"):
+            layer.call = functools.partial(separately, layer)
+    return model
+
+
+def assert_as_accurate(build, policy, training):
+    """Holds a fused model's output, and each of its gradients, to the accuracy rule.
+
+    Each side's rounding flips other ReLUs and pools, and one flip can outweigh the rest of an
+    error. A fault shows in every batch, and a rare flip does not. So our median error over a few
+    batches is set against stock's mean square.
     """
 
     def built(policy):
@@ -80,27 +102,34 @@ def assert_as_accurate(build, policy, training):
         return model
 
     def run(model, weights):
+        """Returns, for each result, a row for each batch."""
         model.set_weights([a.astype(b.dtype) for a, b in zip(weights, model.weights, strict=True)])
-        x = tf.cast(normal((32, *model.input_shape[1:]), "bfloat16"), model.input.dtype)
-        return results(model, x, training)
+        batches = [normal((32, *model.input_shape[1:]), "bfloat16", seed) for seed in range(5)]
+        found = [results(model, tf.cast(x, model.input.dtype), training) for x in batches]
+        return [np.stack(each).reshape(len(batches), -1) for each in zip(*found, strict=True)]
 
+    precision = policy.removeprefix("mixed_")
+    if precision == "float32" and runtime.current_target(True).multiplies("float32"):
+        precision = "tf32"
     weights = (model := built(policy)).get_weights()
     found = run(kf.fuse(model), weights)
-    stock = run(built("mixed_float16" if policy == "float32" else policy), weights)
+    stock = run(round_to_tf32(built(policy)) if precision == "tf32" else built(policy), weights)
     with tf.device("CPU"):
         exact = run(built("float64"), weights)
-    precision = "bfloat16" if "bfloat16" in policy else "float16"
-    assert_accurate(found[0], exact[0], precision, stock[0])
-    ours, theirs = (
-        [(a - b).ravel() for a, b in zip(side, exact, strict=True)][1:] for side in (found, stock)
-    )
-    medians = [np.median(np.abs(np.concatenate(errors))) for errors in (ours, theirs)]
-    assert medians[0] <= 2 * medians[1]
-    sizes = [np.linalg.norm(each) for each in exact[1:]]
-    for index, (a, b, size) in enumerate(zip(ours, theirs, sizes, strict=True)):
-        assert np.linalg.norm(a) <= max(
-            2 * np.linalg.norm(b), 0.2 * size, UNIT[precision] * max(sizes)
-        ), index
+
+    def norms(rows):
+        return np.linalg.norm(rows, axis=1)
+
+    largest = max(norms(each).mean() for each in exact[1:])
+    for index, (ours, theirs, true) in enumerate(zip(found, stock, exact, strict=True)):
+        error, stock_error = (
+            np.median(norms(ours - true)),
+            np.mean(norms(theirs - true) ** 2) ** 0.5,
+        )
+        # A gradient that batch norm cancels is zero, up to the rounding of its terms.
+        size = norms(true).mean() if norms(true).mean() > 1e-9 * largest else largest / 2
+        bound = 2 * max(stock_error, UNIT[precision] * size)
+        assert error <= bound, f"result {index}: error {error:.3g}, bound {bound:.3g}"
 
 
 def kernels_of(model, x, training=True, backward=False):

@@ -34,6 +34,17 @@ def f64(x):
     return np.asarray(x).astype("float64")
 
 
+def to_tf32(x):
+    return tf.bitcast((tf.bitcast(x, "int32") + 0x1000) & ~0x1FFF, "float32")
+
+
+def in_tf32(product, x, kernel):
+    """Returns `product(x, kernel)`, with the operands of both passes rounded to TF32."""
+    forward = tf.custom_gradient(lambda x: (to_tf32(x), lambda g: g))
+    backward = tf.custom_gradient(lambda x: (tf.identity(x), to_tf32))
+    return backward(product(forward(x), forward(tf.identity(kernel))))
+
+
 def assert_accurate(ours, exact, precision, stock=None, name="", zero=0.0):
     """The error is at most twice stock's, or twice the unit roundoff, by the 2-norm.
 

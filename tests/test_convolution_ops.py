@@ -10,9 +10,9 @@ from helpers import (
     kernels_in,
     normal,
     paddle,
+    to_tf32,
     with_gradients,
 )
-from twin import to_tf32
 
 import keras_fused as kf
 

@@ -6,7 +6,7 @@ from unittest import mock
 import keras
 import numpy as np
 import tensorflow as tf
-from helpers import UNIT, assert_accurate, f64, with_gradients
+from helpers import UNIT, assert_accurate, f64, in_tf32, with_gradients
 from keras import layers
 from samples import randomize
 
@@ -19,17 +19,11 @@ from keras_fused.runtime.reference import activate
 POLICIES = {"float16": "mixed_float16", "bfloat16": "mixed_bfloat16", "tf32": "float32"}
 
 
-def to_tf32(x):
-    return tf.bitcast((tf.bitcast(x, "int32") + 0x1000) & ~0x1FFF, "float32")
-
-
 class Tf32:
     """Rounds as tensor cores do, which a CPU does not, nor cuDNN on every small shape."""
 
     def convolution_op(self, inputs, kernel):
-        forward = tf.custom_gradient(lambda x: (to_tf32(x), lambda g: g))
-        backward = tf.custom_gradient(lambda x: (tf.identity(x), to_tf32))
-        return backward(super().convolution_op(forward(inputs), forward(tf.identity(kernel))))
+        return in_tf32(super().convolution_op, inputs, kernel)
 
 
 class StockBlock:

@@ -1,62 +1,104 @@
-"""What `fuse` leaves because the framework runs it as fast."""
+"""Wherever `fuse` sees no gain, it leaves the stock layers whole, and says so.
 
-import dataclasses
+Which patterns gain is a matter of speed, which the benchmarks judge. These tests hold for any
+choice.
+"""
+
+import collections
 
 import keras
 import pytest
 import tensorflow as tf
-from fusing import assert_same, batch_for, kernels_of, model_of, patterns, reasons, results
-from helpers import HAS_GPU, ops_that_run
+from fusing import assert_same, batch_for, model_of, results
+from helpers import HAS_GPU, graph_ops, kernels_in, ops_that_run
 from keras import layers, ops
 from linked_networks import excited
 from samples import conv_norm
 
 import keras_fused as kf
 from keras_fused.bench.kits import stock_shuffle, stock_swiglu
-from keras_fused.native import library
 
 pytestmark = pytest.mark.usefixtures("float64")
 
 
-def norm(x):
-    return layers.BatchNormalization()(x)
+def norm(x, **options):
+    return layers.BatchNormalization(**options)(x)
 
 
-def test_what_xla_runs_as_fast_is_left_to_it(monkeypatch):
-    loaded = dataclasses.replace(library.load(), gpus=[library.Gpu("A100", 80, 80, 164)])
-    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+def depthwise(x, size=3):
+    return norm(layers.DepthwiseConv2D(size, padding="same")(x))
 
-    def network(x):
-        return stock_swiglu(stock_shuffle(ops.relu(conv_norm(x, 8, 3)), 4))
 
-    model = kf.fuse(model_of(network))
-    model.layers[2].trainable = False
+def gated(x):
+    return x * ops.max(x, (1, 2), keepdims=True)
+
+
+NETWORKS = {
+    "a lone gate": stock_swiglu,
+    "a lone shuffle": lambda x: stock_shuffle(x, 4),
+    "a frozen norm": lambda x: ops.relu(norm(layers.Conv2D(8, 3)(x), trainable=False)),
+    "a convolution": conv_norm,
+    "a depthwise one": lambda x: ops.relu(depthwise(conv_norm(x))),
+    "a wide window": lambda x: ops.silu(depthwise(x, 5)),
+    "a gate that is no link": lambda x: gated(ops.silu(depthwise(ops.silu(conv_norm(x)), 2))),
+    "a link": lambda x: excited(ops.relu(depthwise(x))),
+    "a norm of one row": lambda x: layers.LayerNormalization()(layers.Flatten()(x)),
+}
+TARGETS = {  # where stock layers are at their best, and whether that is in training
+    "XLA on a GPU": ({"gpu": True, "xla": True, "onednn": False}, True),
+    "inference with oneDNN": ({"gpu": False, "xla": False, "onednn": True}, False),
+}
+
+
+def layers_in(entries):
+    return {name for entry in entries for name in entry.layers}
+
+
+def traced(model, training):
+    return graph_ops(tf.function(lambda x: model(x, training=training)), batch_for(model))
+
+
+def counted(nodes):
+    return collections.Counter(node.op for node in nodes)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_what_is_left_runs_as_in_stock(target, pretend):
+    """A model in which nothing is fused has the very ops of the stock one, and not one more."""
+    fields, training = TARGETS[target]
+    pretend(**fields)
+    has_kernels = []
+    for name, network in NETWORKS.items():
+        model = model_of(network)
+        stock, nodes = results(model, batch_for(model), training), traced(model, training)
+        assert_same(results(kf.fuse(model), batch_for(model), training, jit=False), stock)
+        has_kernels.append(bool(kernels_in(fused := traced(model, training))))
+        assert has_kernels[-1] or counted(fused) == counted(nodes), name
+    assert set(has_kernels) == {False, True}
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_the_report_accounts_for_what_xla_keeps(name, pretend):
+    model = kf.fuse(model_of(NETWORKS[name]))
+    pretend(gpu=True, xla=False, onednn=False)
+    everything = kf.fusion_report(model)
+    assert everything.fused
+    assert kernels_in(traced(model, True))
+    pretend(gpu=True, xla=True, onednn=False)
     report = kf.fusion_report(model)
-    assert not report.fused
-    assert ["XLA runs it" in reason for reason in reasons(report)] == [True] * 3
-    model.compile(jit_compile=False)
-    assert len(kf.fusion_report(model).fused) == 3
+    assert bool(report.fused) == bool(kernels_in(traced(model, True)))
+    kept = layers_in(everything.fused) - layers_in(report.fused)
+    assert kept <= layers_in(entry for entry in report.left if "XLA" in entry.note)
 
 
-@pytest.mark.parametrize(
-    ("size", "pattern"),
-    [
-        (3, "2 convolutions, 2 batch norms, 2 activations"),
-        (2, "2 convolutions, batch norm, activation"),
-    ],
-)
-def test_a_gate_that_is_no_link_ends_a_chain(size, pattern, pretend):
-    """XLA keeps the batch norm before it, unless that follows a depthwise kernel of ours."""
-
-    def network(x):
-        x = ops.silu(norm(layers.DepthwiseConv2D(size, use_bias=False)(ops.silu(conv_norm(x)))))
-        return x * ops.max(x, (1, 2), keepdims=True)
-
-    model = model_of(network)
-    stock = results(model, batch_for(model), True)
-    pretend(gpu=True, xla=True)
-    assert patterns(kf.fusion_report(model)) == [pattern]
-    assert_same(results(kf.fuse(model), batch_for(model), True, jit=True), stock)
+@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
+def test_the_report_warns_of_what_inference_on_a_cpu_leaves():
+    keras.config.set_dtype_policy("float32")
+    for name, network in NETWORKS.items():
+        model = kf.fuse(model_of(network))
+        has_norm = any(isinstance(layer, layers.BatchNormalization) for layer in model.layers)
+        if has_norm and not kernels_in(traced(model, False)):
+            assert "In inference on a CPU" in str(kf.fusion_report(model)), name
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
@@ -72,35 +114,3 @@ def test_an_unknown_batch_runs_no_convolution_twice():
         return tape.gradient(y, model.trainable_weights)
 
     assert ops_that_run(step, batch_for(model)).count("Conv2D") == 2
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-def test_inference_on_a_cpu_is_fused_only_around_depthwise_convolutions():
-    dense = kf.fuse(model_of(conv_norm))
-    mobile = kf.fuse(model_of(lambda x: norm(layers.DepthwiseConv2D(3)(conv_norm(x)))))
-    assert kernels_of(dense, batch_for(dense), training=True)
-    assert not kernels_of(dense, batch_for(dense), training=False)
-    assert "Depthwise" in kernels_of(mobile, batch_for(mobile), training=False)
-    assert "In inference on a CPU" in str(kf.fusion_report(dense))
-
-
-def depthwise(x, size=3):
-    return norm(layers.DepthwiseConv2D(size, padding="same")(x))
-
-
-SLOWER_IN_INFERENCE = {
-    "an exponential": (lambda x: ops.silu(depthwise(x)), "Depthwise"),
-    "a wide window": (lambda x: ops.relu(depthwise(x, 5)), "Depthwise"),
-    "a link": (lambda x: excited(ops.relu(depthwise(x))), "Squeeze"),
-    "a plain MLP": (lambda x: layers.Dense(8)(layers.Dense(16, "gelu")(x)), "Activate"),
-}
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-@pytest.mark.parametrize("name", SLOWER_IN_INFERENCE)
-def test_inference_on_a_cpu_leaves_what_onednn_runs_faster(name):
-    body, kernel = SLOWER_IN_INFERENCE[name]
-    keras.config.set_dtype_policy("float32")
-    model = kf.fuse(model_of(body))
-    assert kernel in kernels_of(model, batch_for(model), training=True)
-    assert kernel not in kernels_of(model, batch_for(model), training=False)

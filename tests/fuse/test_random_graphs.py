@@ -1,17 +1,18 @@
 """Random graphs of every node equal their stock selves. The seed of each is its test's name."""
 
 import random
-import warnings
+from unittest import mock
 
 import keras
-import numpy as np
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, kernels_of, model_of, results
 from keras import layers, ops
+from samples import conv_norm
 
 import keras_fused as kf
 from keras_fused.bench.kits import stock_shuffle
+from keras_fused.runtime import regions
 
 pytestmark = pytest.mark.usefixtures("float64")
 
@@ -135,20 +136,31 @@ def draw_nested(rng, depth, shared):
     return [layer], lambda x, _: layer(x)
 
 
+def norms_in_sight(layer):
+    """Yields the name of each batch norm that some code calls which `fuse` can trace."""
+    for child in layer._flatten_layers(include_self=False, recursive=False):
+        if isinstance(child, layers.BatchNormalization) and getattr(layer, "traces", True):
+            yield child.name
+        yield from norms_in_sight(child)
+
+
 @pytest.mark.parametrize(
     "seed", [*range(30), *(pytest.param(n, marks=pytest.mark.release) for n in range(30, 200))]
 )
 def test_random_graph(seed, pretend):
     rng = random.Random(seed)
-    model = model_of(draw_network(rng, 0, [])[1], SHAPE)
+    network = draw_network(rng, 0, [])[1]
+    # The last batch norm gives every graph something that must be fused.
+    model = model_of(lambda x: conv_norm(network(x), 4), SHAPE)
     x, training = batch_for(model), rng.random() < 0.7
     stock = results(model, x, training)
-    pretend(xla=rng.random() < 0.3, onednn=False)
-    with warnings.catch_warnings(action="ignore"):
-        kf.fuse(model)
+    pretend(xla=(xla := rng.random() < 0.3), onednn=False)
+    kf.fuse(model)
     rounds = "float32" in {layer.dtype for layer in model._flatten_layers()}
     for jit in (False, None):
         assert_same(results(model, x, training, jit), stock, 1e-4 if rounds else 1e-7)
-    if np.any([entry.note != "max-pool as a slice" for entry in kf.fusion_report(model).fused]):
+    with mock.patch.object(regions, "run", wraps=regions.run) as run:
         assert kernels_of(model, x)
+    fused = {node.name.rpartition("/")[2] for c in run.call_args_list for node in c.args[0].nodes}
+    assert fused >= ({model.layers[-1].name} if xla else set(norms_in_sight(model)))
     assert not kernels_of(kf.unfuse(model), x) - {"ShuffleChannel"}
