@@ -1,6 +1,16 @@
-# Turns the `wanted` compute capabilities into KF_ARCHITECTURES and KF_PTX, for the nvcc at KF_NVCC.
+# Turns the `wanted` compute capabilities into KF_ARCHITECTURES, KF_PTX and KF_COMPILED_AS, for the
+# nvcc at KF_NVCC.
 execute_process(COMMAND ${KF_NVCC} --list-gpu-code OUTPUT_VARIABLE known)
 string(REGEX MATCHALL "[0-9]+" known "${known}")
+
+set(KF_COMPILED_AS)
+if(wanted MATCHES "^compute_(75|80|86|89)$")
+  set(KF_COMPILED_AS ${CMAKE_MATCH_1})
+  set(wanted 90)
+elseif(wanted MATCHES "compute_")
+  message(FATAL_ERROR "KERAS_FUSED_CUDA_ARCHITECTURES takes one of compute_75, compute_80, "
+                      "compute_86 and compute_89 by itself. Received: ${wanted}")
+endif()
 
 if(NOT wanted)
   execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader

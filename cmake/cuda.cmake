@@ -3,7 +3,10 @@
 #
 # KERAS_FUSED_CUDA_ARCHITECTURES in the environment lists compute capabilities, such as "80;90", or
 # is "none". The default is the local GPUs, or without one every supported generation.
-string(REGEX MATCHALL "[0-9]+|none" wanted "$ENV{KERAS_FUSED_CUDA_ARCHITECTURES}")
+#
+# It may also be one virtual architecture, such as "compute_80", which becomes KF_COMPILED_AS. The
+# sources then take that card's branches, and only the last step makes machine code for a Hopper.
+string(REGEX MATCHALL "compute_[0-9]+|[0-9]+|none" wanted "$ENV{KERAS_FUSED_CUDA_ARCHITECTURES}")
 if(wanted STREQUAL "none")
   return()
 endif()
@@ -28,7 +31,7 @@ if(NOT KF_ARCHITECTURES AND NOT KF_PTX)
   return()
 endif()
 
-# Capability 9.0 is always sm_90a, for wgmma.
+# Capability 9.0 is sm_90a, for wgmma.
 list(TRANSFORM KF_ARCHITECTURES REPLACE "^90$" "90a" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
 list(TRANSFORM CMAKE_CUDA_ARCHITECTURES APPEND "-real")
 if(KF_PTX)
@@ -38,6 +41,10 @@ if(KF_PTX)
   else()
     list(APPEND CMAKE_CUDA_ARCHITECTURES ${KF_PTX}-virtual)
   endif()
+endif()
+if(KF_COMPILED_AS)
+  set(CMAKE_CUDA_ARCHITECTURES OFF)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-gencode=arch=compute_${KF_COMPILED_AS},code=sm_90>)
 endif()
 set(CMAKE_CUDA_COMPILER ${KF_NVCC})
 set(CMAKE_CUDA_STANDARD 17)

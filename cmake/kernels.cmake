@@ -6,7 +6,8 @@ list(TRANSFORM sources PREPEND cc/ OUTPUT_VARIABLE cpu_sources)
 add_library(kernels SHARED ${cpu_sources})
 
 # Two different builds may be tried in one process, where one name would mean one library.
-string(MD5 variant "${KF_CUDA_VERSION} ${KF_ARCHITECTURES} ${KF_PTX} ${CMAKE_CXX_COMPILER_VERSION}")
+string(MD5 variant
+       "${KF_CUDA_VERSION} ${KF_ARCHITECTURES} ${KF_PTX} ${KF_COMPILED_AS} ${CMAKE_CXX_COMPILER_VERSION}")
 string(SUBSTRING ${variant} 0 8 variant)
 set(KF_LIBRARY libkeras_fused_kernels-${variant}.so)
 set_target_properties(kernels PROPERTIES OUTPUT_NAME keras_fused_kernels-${variant})

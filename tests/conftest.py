@@ -14,6 +14,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import dataclasses
+import re
 
 import keras
 import pytest
@@ -114,7 +115,10 @@ def generation(request, monkeypatch):
     if not kf.native.load().gpus:
         monkeypatch.setattr(matrix, "architectures", lambda: {80})
     if min(matrix.architectures()) < 80:
-        pytest.skip("needs sm_80")
+        # A T4 has the 1x1 kernels in float16 alone.
+        in_float16 = re.search(r"(?<!b)float16", request.node.name)
+        if not in_float16 or request.node.get_closest_marker("window_kernels"):
+            pytest.skip("needs sm_80")
     monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
     if BACKEND == "tensorflow":
         tf.config.experimental.enable_tensor_float_32_execution(True)
@@ -133,7 +137,8 @@ def limits():
 
     def impose(kib, multiprocessors):
         if kf.native.load().gpus:
+            kib = min(filter(None, (kib, kf.native.load().limits.shared_kib)), default=0)
             kf.native.load().module.impose_limits(kib << 10, multiprocessors)
 
     yield impose
-    impose(0, 0)
+    impose(*kf.native.load().limits)

@@ -28,7 +28,7 @@ WINDOWS = [
 ]
 
 
-def sweep(dtype, tilings, many_rows):
+def sweep(dtype, tilings, many_rows, architecture):
     """Yields `(kernel, arguments, offset)` for empty, ragged and whole tiles."""
     for size, width, offset in [
         ((0, 3, 3), 8, 0),
@@ -58,42 +58,66 @@ def sweep(dtype, tilings, many_rows):
         if not tiling.get("turing"):
             calls = window_calls(x, weight, dtype, same=1, **slides)
             yield from ((name, call | tiling, 0) for name, call in calls)
-    if lanes(dtype) == 8 and tilings[-1].get("hopper", 1):
+    if lanes(dtype) == 8 and architecture == 90:
         yield from ((*call, 0) for shape in shapes for call in dense_calls(*shape))
+
+
+def tight_calls(module, dtype, architecture):
+    """Yields calls under limits that a GPU of its own size would never meet."""
+    if dtype == "float64" or (architecture < 80 and dtype != "float16"):
+        return
+    module.impose_limits(64 << 10, 4)  # a T4's shared memory leaves each ring one slot
+    yield from matrix_calls((3, 9, 7), 72, 136, dtype)
+    module.impose_limits(0, 1)  # so that a block goes round its rings
+    calls = [*matrix_calls((3, 20, 21), 40, 128, dtype)]
+    if architecture >= 80:
+        calls += window_calls((5, 16, 16, 32), (3, 3, 32, 32), dtype, same=1)
+    for (kernel, arguments), hopper in itertools.product(calls, {0, int(architecture == 90)}):
+        yield kernel, arguments | {"hopper": hopper}
+
+
+def spoiled_calls(dtype):
+    """Yields the calls that compute some elements again if an input is NaN."""
+    yield from window_calls((1, 5, 6, 7, 16), (3, 2, 3, 4, 8), dtype, same=1, stride0=2)
+    yield from window_calls((2, 9, 15, 72), (3, 3, 8, 72), dtype, same=1)
+    yield from window_calls((2, 9, 8, 8), (7, 4, 8, 40), dtype, same=1, halved_tap=1)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="the folder of the pybind11 module")
     parser.add_argument("--gpu", action="store_true")
+    parser.add_argument("--limits", nargs=2, type=int, default=[0, 0], help="KiB, multiprocessors")
     parser.add_argument("--dtypes", nargs="+", default=DTYPES)
     options = parser.parse_args()
     sys.path.insert(0, options.folder)
-    module, xp, tilings = importlib.import_module("_kernels"), np, [{}]
+    module, xp, tilings, architecture = importlib.import_module("_kernels"), np, [{}], 90
     if options.gpu:
         xp = importlib.import_module("cupy")
         xp.cuda.set_allocator(None)  # a pool would hide each tensor's bounds
-        generations = [{"turing": 1}, {"hopper": 0}]
-        generations += [{"hopper": 1}] * (module.probe_gpu(0).code_architecture == 90)
-        tilings = [each | {"tile": tile} for each in generations for tile in (32, 64, 128)]
+        architecture = module.probe_gpu(0).code_architecture
+        # Each build runs the loop of its own card. Hopper's also has those that the settings force.
+        loops = {75: {"turing": 1}, 80: {"hopper": 0}, 90: {"hopper": 1}}
+        own = loops.values() if architecture == 90 else [loops.get(architecture, loops[80])]
+        tilings = [each | {"tile": tile} for each in own for tile in (32, 64, 128)]
     called = []
+
+    def run(kernel, arguments, dtype, **settings):
+        called.append(kernel)
+        return run_directly(module, kernel, arguments, dtype, xp=xp, **settings)
+
     for dtype in options.dtypes:
-        for kernel, arguments, offset in sweep(dtype, tilings, options.gpu):
-            outputs = run_directly(module, kernel, arguments, dtype, offset, xp=xp)
+        if options.gpu:
+            module.impose_limits(options.limits[0] << 10, options.limits[1])
+        for kernel, arguments, offset in sweep(dtype, tilings, options.gpu, architecture):
+            outputs = run(kernel, arguments, dtype, offset=offset)
             assert not any(np.isnan(x).any() for x in outputs.values()), (kernel, arguments, dtype)
-            called.append(kernel)
-    if options.gpu:  # a T4's shared memory leaves each ring one slot
-        module.impose_limits(64 << 10, 4)
-        for dtype in set(options.dtypes) - {"float64"}:
-            for kernel, arguments in matrix_calls((3, 9, 7), 72, 136, dtype):
-                run_directly(module, kernel, arguments, dtype, xp=xp)
-                called.append(kernel)
-        module.impose_limits(0, 1)  # so that a block goes round its rings
-        for dtype, hopper in itertools.product(set(options.dtypes) - {"float64"}, (0, 1)):
-            calls = [*window_calls((5, 16, 16, 32), (3, 3, 32, 32), dtype, same=1)]
-            for kernel, arguments in [*calls, *matrix_calls((3, 20, 21), 40, 128, dtype)]:
-                run_directly(module, kernel, arguments | {"hopper": hopper}, dtype, xp=xp)
-                called.append(kernel)
+        for kernel, arguments in (
+            spoiled_calls(dtype) if dtype != "float64" and architecture >= 80 else ()
+        ):
+            run(kernel, arguments | {"hopper": 1}, dtype, spoils=True)
+        for kernel, arguments in tight_calls(module, dtype, architecture) if options.gpu else ():
+            run(kernel, arguments, dtype)
     print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")
 
 

@@ -52,12 +52,23 @@ def test_a_cache_that_cannot_be_written_is_named(compiler):
         ("86", "86", ""),
         ("80;90", "80;90", "80"),
         ("90;130", "90", "80"),
+        ("compute_80", "90", ""),
     ],
 )
 def test_no_gpu_fails_the_build(wanted, machine_code, ptx, tmp_path):
+    assert re.findall(r"\[(.*?)\]", architectures(wanted, tmp_path).stdout) == [machine_code, ptx]
+
+
+@pytest.mark.parametrize("wanted", ["compute_70", "compute_80;90"])
+def test_a_bad_virtual_architecture_is_named(wanted, tmp_path):
+    done = architectures(wanted, tmp_path)
+    assert done.returncode
+    assert re.search(rf"Received:\s+{wanted}", done.stdout)
+
+
+def architectures(wanted, tmp_path):
     nvcc = tmp_path / "nvcc"
     nvcc.write_text("#!/bin/sh\necho sm_70 sm_75 sm_80 sm_86 sm_90\n")
     nvcc.chmod(0o755)
     script = ["-DCMAKE_POLICY_DEFAULT_CMP0057=NEW", "-P", ROOT / "cmake/architectures.cmake"]
-    said = python("-m", "cmake", f"-DKF_NVCC={nvcc}", f"-Dwanted={wanted}", *script).stdout
-    assert re.findall(r"\[(.*?)\]", said) == [machine_code, ptx]
+    return python("-m", "cmake", f"-DKF_NVCC={nvcc}", f"-Dwanted={wanted}", *script, check=False)

@@ -26,6 +26,8 @@ from keras_fused.planner import Target, folded
 def test_a_stage_meets_the_accuracy_rule(
     kernels, precision, sizes, rows_per_channel, limits, monkeypatch
 ):
+    if HAS_GPU and min(matrix.architectures()) < int(kernels[2:]):
+        pytest.skip("needs sm_80")
     limits(*sizes)
     monkeypatch.setenv("KERAS_FUSED_MATRIX", kernels)
     monkeypatch.setattr(folded, "ROWS_PER_CHANNEL", rows_per_channel)

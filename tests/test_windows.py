@@ -21,6 +21,8 @@ from keras_fused import native
 from keras_fused.native import matrix
 from keras_fused.planner import windowed
 
+pytestmark = pytest.mark.window_kernels
+
 SEEDS = [*range(24), *(pytest.param(n, marks=pytest.mark.release) for n in range(24, 120))]
 
 

@@ -52,7 +52,8 @@ def _reusable() -> Build | None:
     for folder in reversed(builds.folders()):
         with contextlib.suppress(KernelsUnavailableError):
             build = Build.read(folder)
-            if build.library.exists() and all(map(build.has_machine_code, wanted)):
+            is_real = build.library.exists() and not build.compiled_as
+            if is_real and all(map(build.has_machine_code, wanted)):
                 return build
     return None
 

@@ -29,6 +29,7 @@ class Build(NamedTuple):
         cuda: The version of nvcc, or an empty text if there is no GPU code.
         architectures: The compute capabilities that have machine code.
         ptx: The one whose PTX the driver can compile for any later GPU.
+        compiled_as: The earlier one whose branches the machine code takes, in a build for testing.
     """
 
     folder: Path
@@ -36,14 +37,15 @@ class Build(NamedTuple):
     cuda: str
     architectures: tuple[int, ...]
     ptx: int | None
+    compiled_as: int | None
 
     @classmethod
     def read(cls, folder: Path) -> "Build":
         try:
             facts = json.loads((folder / "build.json").read_text())
             architectures = tuple(int(each) for each in facts["architectures"].split(";") if each)
-            ptx = int(facts["ptx"]) if facts["ptx"] else None
-            return cls(folder, folder / facts["library"], facts["cuda"], architectures, ptx)
+            virtual = (int(facts[name]) if facts[name] else None for name in ("ptx", "compiled_as"))
+            return cls(folder, folder / facts["library"], facts["cuda"], architectures, *virtual)
         except (OSError, ValueError, KeyError):
             raise KernelsUnavailableError(f"there is no build in {folder}", REBUILD) from None
 
