@@ -1,4 +1,4 @@
-"""`python -m keras_fused info | demo | bench | build`."""
+"""`python -m keras_fused info | check | demo | bench | build`."""
 
 import argparse
 import sys
@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from keras_fused.bench import command as bench
 from keras_fused.bench import demo
+from keras_fused.check import command as check
 from keras_fused.native import build, info
 
 
 def _info(_: argparse.Namespace) -> None:
-    for label, text in info.report():
-        print(f"{label + ':':18}{text}")
+    print(info.formatted(info.report()))
 
 
 def _build(arguments: argparse.Namespace) -> None:
@@ -29,6 +29,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return command
 
     add("info", _info, "Say which kernels are in use, or why none are and the cure.")
+    add("check", check.run, "Compare every family of kernels with the reference, on each device.")
     demo.add_arguments(add("demo", demo.run, "Train a small model beside its stock twin."))
     bench.add_arguments(add("bench", bench.run, "Time ops and models beside stock Keras."))
     building = add("build", _build, "Compile what this TensorFlow, Python or GPU lacks.")

@@ -3,8 +3,10 @@
 import dataclasses
 import functools
 import json
+import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 import tensorflow as tf
@@ -12,7 +14,7 @@ from helpers import graph_ops, kernels_in, normal
 from processes import python
 
 import keras_fused as kf
-from keras_fused.native import backend, builds, info, library, matrix, mode
+from keras_fused.native import backend, binding, builds, info, library, matrix, mode
 from keras_fused.native.tensorflow_abi import abi_of
 
 
@@ -50,10 +52,42 @@ def assert_falls_back(cause):
     ("prefix", "other", "cause"),
     [("libkeras_fused_tensorflow-", "2.9", "TensorFlow 2.9"), ("_kernels.", "cp27", "Python cp27")],
 )
-def test_another_abi(prefix, other, cause, build):
-    for binding in list(build.glob(f"{prefix}*")):
-        binding.replace(build / f"{prefix}{other}.so")
+def test_another_abi(prefix, other, cause, build, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/compiler")
+    for each in list(build.glob(f"{prefix}*")):
+        each.replace(build / f"{prefix}{other}.so")
     assert_falls_back(f"built for {cause}")
+
+
+def without_binding(build):
+    for each in build.glob("libkeras_fused_tensorflow-*"):
+        each.unlink()
+    return builds.Build.read(build)
+
+
+def test_a_compiler_that_fails_is_tried_once(build, monkeypatch, tmp_path):
+    without_binding(build)
+    (compiler := tmp_path / "c++").write_text('#!/bin/sh\necho . >>"$0.calls"\necho no >&2\nexit 1')
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    assert_falls_back("Compiling a binding failed")
+    with pytest.raises(kf.KernelsUnavailableError) as caught:
+        binding.op_library(builds.Build.read(build))
+    assert Path(re.search(r"as (\S+) says", caught.value.cause)[1]).read_text() == "no\n"
+    assert (tmp_path / "c++.calls").read_text() == ".\n"
+
+
+@pytest.mark.release
+def test_a_missing_binding_is_compiled_on_first_use(build):
+    without_binding(build)
+    script = """
+import sys, pathlib, keras_fused as kf
+kf.native.builds.SHIPPED = pathlib.Path(sys.argv[1])
+print(kf.native.backend().compiled(lambda x: kf.ops.clip(x, 0, 1))([2.0]).numpy())
+"""
+    first, second = (python("-c", script, build).stdout for _ in range(2))
+    assert ["compiling its binding" in each for each in (first, second)] == [True, False]
+    assert [each.strip().endswith("[1.]") for each in (first, second)] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -128,6 +162,32 @@ def test_a_gpu_that_the_build_has_no_code_for(build, monkeypatch):
     monkeypatch.setattr(backend(), "gpus", lambda: {0: 120})
     change_facts(build, cuda="12.9", architectures="90", ptx="")
     assert_falls_back("no code for GPU 0, an sm_120")
+
+
+@pytest.mark.parametrize("details", [{}, {"device_name": "Radeon", "compute_capability": "gfx90a"}])
+def test_a_gpu_that_is_not_nvidias(details, build, monkeypatch):
+    gpu = tf.config.PhysicalDevice("/physical_device:GPU:0", "GPU")
+    monkeypatch.setattr(tf.config, "get_visible_devices", lambda *_: [gpu])
+    monkeypatch.setattr(tf.config.experimental, "get_device_details", lambda _: details)
+    with kf.kernels("auto"), pytest.warns(RuntimeWarning, match="without CUDA.*NVIDIA") as caught:
+        outputs = [kf.ops.clip([-1.0, 2.0], 0) for _ in range(2)]
+    assert len(caught) == 1
+    assert outputs[1].numpy().tolist() == [0, 2]
+
+
+@pytest.mark.parametrize(
+    ("error", "cause", "cure"),
+    [
+        ("AttributeError('no attribute _tf_api_names')", "with NumPy", '"numpy<2.6"'),
+        ("ImportError('libfoo.so is missing')", "libfoo.so is missing", "pip check"),
+    ],
+)
+def test_info_explains_a_backend_that_does_not_import(error, cause, cure, tmp_path):
+    (tmp_path / "tensorflow.py").write_text(f"raise {error}")
+    path = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    done = python("-m", "keras_fused", "info", check=False, PYTHONPATH=path)
+    assert done.returncode == 1
+    assert re.fullmatch(f"Cause: .*{cause}.*\nCure: .*{cure}.*\n", done.stdout)
 
 
 def test_a_gpu_that_is_too_old(build, monkeypatch):

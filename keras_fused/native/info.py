@@ -1,5 +1,7 @@
 """The report of `python -m keras_fused info`."""
 
+import importlib
+import platform
 from importlib import metadata
 
 import keras
@@ -27,7 +29,7 @@ def report() -> list[tuple[str, str]]:
     """Returns labelled lines that say which kernels are in use, or why none are and the cure."""
     lines = [
         ("keras-fused", metadata.version("keras-fused")),
-        ("Keras", f"{keras.__version__} on {keras.backend.backend()}"),
+        ("Keras", f"{keras.__version__} on {_backend()}, Python {platform.python_version()}"),
         ("Mode", mode.current_mode()),
     ]
     if mode.current_mode() == "reference":
@@ -45,12 +47,23 @@ def report() -> list[tuple[str, str]]:
     for gpu in loaded.gpus:
         native = loaded.build.has_machine_code(gpu.capability)
         code = "machine code" if native else f"PTX for sm_{loaded.build.ptx}"
+        if loaded.build.compiled_as:
+            code += f" compiled as for sm_{loaded.build.compiled_as}"
         lines.append(("GPU", f"{gpu.name}, sm_{gpu.capability}, runs {code}"))
     if any(limits := loaded.limits):
         count = f", {limits.multiprocessors} multiprocessors" if limits.multiprocessors else ""
         lines.append(("Imposed limits", f"{limits.shared_kib} KiB of shared memory{count}"))
     kernels = "; ".join(_MATRIX_KERNELS[each] for each in sorted(matrix.generations() or {0}))
     return [*lines, ("1x1 convolutions", kernels), *(("Note", note) for note in _notes(loaded))]
+
+
+def formatted(lines: list[tuple[str, str]]) -> str:
+    return "\n".join(f"{label + ':':18}{text}" for label, text in lines)
+
+
+def _backend() -> str:
+    name = keras.backend.backend()
+    return f"{name} {importlib.import_module(name).__version__}"
 
 
 def _build(loaded: library.Library) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fused.native import builds, settings
+from keras_fused.native import binding, builds, settings
 from keras_fused.native.adapter import KERNEL_BACKENDS, KernelsUnavailableError, backend
 from keras_fused.native.builds import REBUILD, REBUILD_FOR_GPU, Build
 
@@ -82,7 +82,7 @@ def _import(path: Path) -> Any:
 def _open(folder: Path, limits: settings.Limits) -> Library:
     build, capabilities = Build.read(folder), backend().gpus()
     _check_gpus(build, capabilities)
-    module_path, op_library = build.module(), build.op_library()
+    module_path, op_library = build.module(), binding.op_library(build)
     try:
         module = _import(module_path)
         gpus = [_probe(build, module, index, limits) for index in capabilities]

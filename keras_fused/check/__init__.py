@@ -1,0 +1,1 @@
+"""`python -m keras_fused check`: every family of kernels against the reference, on each device."""
