@@ -14,7 +14,8 @@ from processes import ROOT
 
 pytestmark = pytest.mark.release
 WARNING = "cannot use its compiled kernels"
-COLAB = ("3.13", "tensorflow==2.20.0", "keras==3.13.2", "jax==0.7.2")
+NUMPY = "numpy<2.6"  # as in the `tensorflow` extra
+COLAB = ("3.13", NUMPY, "tensorflow==2.20.0", "keras==3.13.2", "jax==0.7.2")
 
 
 def run(*command, cwd=None, **environment):
@@ -58,8 +59,8 @@ class Environment:
     def command(self, *arguments, **environment):
         return run(self.python, "-m", "keras_fused", *arguments, cwd=self.folder, **environment)
 
-    def check_demo(self, kernels):
-        output = self.command("demo", "--epochs", "2")
+    def check_demo(self, kernels, **environment):
+        output = self.command("demo", "--epochs", "2", **environment)
         assert f"Kernels: {kernels}" in output
         assert output.count(WARNING) == (kernels == "the reference")
         first, second = map(float, re.findall(r"^ +\d +[\d.]+ +([\d.]+)$", output, re.MULTILINE))
@@ -70,6 +71,13 @@ class Environment:
 def create(tmp_path):
     yield lambda *arguments: Environment(tmp_path / "environment", *arguments)
     shutil.rmtree(tmp_path / "environment")
+
+
+@pytest.fixture
+def clone():
+    if not (ROOT / ".git").exists():
+        pytest.skip("needs a clone")
+    return ROOT
 
 
 @pytest.fixture
@@ -88,11 +96,10 @@ def test_the_wheel_is_for_every_python_and_holds_no_paths(wheel):
     "versions",
     [
         COLAB,
-        ("3.12", "tensorflow==2.21.*", "keras==3.14.*", "jax==0.8.*"),
+        ("3.12", NUMPY, "tensorflow==2.21.*", "keras==3.14.*", "jax==0.8.*"),
         ("3.11", "tensorflow==2.22.0", "keras==3.15.*", "jax==0.9.*"),
-        ("3.13", "tensorflow", "keras", "jax", "scipy"),
     ],
-    ids=["Colab", "2.21", "2.22.0", "newest"],
+    ids=["Colab", "2.21", "2.22.0"],
 )
 def test_the_wheel_serves_what_is_installed(versions, wheel, create):
     environment = create(*versions)
@@ -103,6 +110,38 @@ def test_the_wheel_serves_what_is_installed(versions, wheel, create):
         said = environment.command("info", KERAS_BACKEND=backend)
         assert re.search(r"Kernels: +compiled.*\n.*nvcc 12.9 for sm_75 sm_80 sm_90", said)
         environment.test(backend, "fit", *["benchmark"] * (versions is COLAB))
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.13"])
+def test_the_newest_of_everything(version, wheel, create):
+    environment = create(version, f"keras-fused[demo,jax,tensorflow] @ {wheel.as_uri()}")
+    environment.check_demo("compiled")
+    for backend in ("tensorflow", "jax"):
+        assert "All passed" in environment.command("check", KERAS_BACKEND=backend)
+        environment.test(backend, "fit", "kinks")
+
+
+@pytest.mark.parametrize("version", ["3.11", "3.12", "3.13"])
+def test_the_demo_in_a_fresh_clone(version, clone, tmp_path):
+    run("git", "clone", clone, tmp_path / "clone")
+    python = ROOT / f"build/release/python{version}/bin/python"
+    said = run(tmp_path / "clone/scripts/demo", "--epochs", "2", PYTHON=str(python))
+    assert re.search("Kernels: compiled.*x the speed", said, re.DOTALL)
+    shutil.rmtree(tmp_path / "clone")
+
+
+def test_a_git_url_in_one_command_with_an_earlier_tensorflow(clone, create):
+    environment = create("3.11")
+    requirements = ("tensorflow==2.20.0", f"git+{clone.as_uri()}")
+    run(
+        environment.python,
+        "-m",
+        "pip",
+        "install",
+        *requirements,
+        KERAS_FUSED_CUDA_ARCHITECTURES="none",
+    )
+    assert re.search("Kernels: +compiled", environment.command("info"))
 
 
 def test_a_notebook_installs_the_wheel_on_colab(wheel, create):
@@ -121,7 +160,7 @@ def test_a_notebook_installs_the_wheel_on_colab(wheel, create):
 
 def test_kerashub(wheel, create):
     hub = "keras-hub==0.32.*", "huggingface-hub", "safetensors"
-    environment = create("3.12", "keras==3.15.*", *hub, "tensorflow", "jax", "scipy", wheel)
+    environment = create("3.12", "keras==3.15.*", *hub, NUMPY, "tensorflow", "jax", "scipy", wheel)
     for backend in ("tensorflow", "jax"):
         environment.test(backend, "hub")
 
@@ -139,7 +178,7 @@ def test_a_later_tensorflow_needs_only_its_binding(wheel, create):
     environment = create("3.11", f"keras-fused[build,demo,tensorflow] @ {wheel.as_uri()}")
     for binding in environment.folder.rglob("libkeras_fused_tensorflow-2.2[2-9].so"):
         binding.unlink()
-    environment.check_demo("the reference")
+    environment.check_demo("the reference", CXX="/no/compiler")
     said = environment.command("build")
     assert "cc/tensorflow/ops.cc" in said
     assert "cc/kernels" not in said
@@ -157,10 +196,8 @@ def test_the_source_archive_without_nvcc(create):
     assert "TensorFlow 2.21, no CUDA" in environment.command("info")
 
 
-def test_a_git_url_without_a_compiler(create):
-    if not (ROOT / ".git").exists():
-        pytest.skip("needs a clone")
+def test_a_git_url_without_a_compiler(clone, create):
     environment = create("3.11")
-    environment.install(f"keras-fused[demo,tensorflow] @ git+{ROOT.as_uri()}", CXX="/no/compiler")
+    environment.install(f"keras-fused[demo,tensorflow] @ git+{clone.as_uri()}", CXX="/no/compiler")
     environment.check_demo("the reference")
     assert "keras_fused build" in environment.command("info")
