@@ -52,6 +52,26 @@ def every_layer():
     )
 
 
+def every_family(size=16, **options):
+    """Stock layers that take every family of kernels. `options` are those of the batch norms."""
+
+    def norm(x):
+        return layers.BatchNormalization(momentum=0.5, **options)(x)
+
+    def unit(x, filters, size):
+        return norm(layers.Conv2D(filters, size, padding="same", use_bias=False)(x))
+
+    x = keras.Input((size, size and 16, 8))
+    y = ops.relu(unit(ops.relu(unit(x, 16, 3)), 16, 3))
+    y = ops.relu(norm(layers.DepthwiseConv2D(3, padding="same")(ops.relu(unit(y, 32, 1)))))
+    for _ in range(2):
+        y = layers.Concatenate()([y, layers.Conv2D(8, 1)(ops.relu(norm(y)))])
+    y = unit(layers.AveragePooling2D(2)(ops.relu(norm(y))), 16, 1)
+    y = ops.silu(layers.GroupNormalization(4)(y))
+    hidden = layers.Dense(32, "gelu")(layers.LayerNormalization()(y))
+    return keras.Model(x, layers.GlobalAveragePooling2D()(y + layers.Dense(16)(hidden)))
+
+
 def other_ranks():
     return keras.Sequential(
         [

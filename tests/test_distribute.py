@@ -19,7 +19,7 @@ from helpers import assert_accurate, assert_close, f64, normal, with_gradients
 from keras import layers, ops
 from linked_networks import NETWORKS
 from processes import ROOT
-from samples import every_layer, randomize
+from samples import every_family, every_layer, randomize
 from twin import make_block, watch_units
 
 import keras_fused as kf
@@ -68,6 +68,32 @@ def test_a_fused_model_trains_as_the_stock_one(synchronized, strategy):
         weights.append(model.get_weights())
     assert seen
     assert_close(*weights, 1e-6)
+
+
+@pytest.mark.release
+def test_every_family_of_kernels_equals_one_replica(strategy, generation):
+    keras.config.set_dtype_policy("mixed_float16")
+    x, y = normal((32, 16, 16, 8)), normal((32, 16))
+    steps = []
+    for scope, change in [
+        (contextlib.nullcontext(), lambda model: model),
+        (strategy.scope(), kf.fuse),
+    ]:
+        keras.utils.set_random_seed(0)
+        with scope:
+            model = change(every_family(synchronized=True))
+            model.compile(
+                keras.optimizers.SGD(0.1), "mse", jit_compile=False, auto_scale_loss=False
+            )
+        start = model.get_weights()
+        model.fit(x, y, 32, verbose=0, shuffle=False)
+        steps.append(
+            np.concatenate(
+                [(a - b).ravel() for a, b in zip(model.get_weights(), start, strict=True)]
+            )
+        )
+    stock, ours = steps
+    assert np.linalg.norm(ours - stock) < 0.02 * np.linalg.norm(stock)
 
 
 @pytest.mark.parametrize("name", ["dense", "dropped", "excited"])

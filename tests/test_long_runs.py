@@ -16,7 +16,7 @@ from kernel_calls import (
     shapes_in,
     window_calls,
 )
-from processes import python
+from processes import ROOT, python
 
 from keras_fused import native
 from keras_fused.native import matrix
@@ -24,21 +24,23 @@ from keras_fused.native import matrix
 SOAK = """
 import ctypes, gc, json, sys, keras, numpy as np, psutil, tensorflow as tf, keras_fused as kf
 gpu = bool(tf.config.list_physical_devices("GPU"))
-keras.config.set_dtype_policy("mixed_bfloat16" if gpu else "float32")
+keras.config.set_dtype_policy("mixed_float16" if gpu else "float32")
+sys.path.insert(0, sys.argv[2])
+from samples import every_family
 model = keras.Sequential([
     keras.Input((None, None, 8)),
     kf.FusedConvBNReLUBlock([8, 32], [3, 1], shortcut=True),
     kf.ShuffleChannel(2),
     keras.layers.Conv2D(16, 1), keras.layers.BatchNormalization(), keras.layers.ReLU(),
     kf.SwiGLU(), kf.RReLU(), kf.Clip(-1, 1),
-    keras.layers.GlobalAveragePooling2D(),
+    every_family(None),
 ])
 kf.fuse(model).compile("sgd", "mse")
 heights = range(4, 4 + int(sys.argv[1]))
 batches = [np.random.normal(size=(2, height, 4, 8)).astype("float32") for height in heights]
 used = []
 for step in range(1, 5001):
-    loss = model.train_on_batch(batches[step % len(batches)], np.zeros((2, 8), "float32"))
+    loss = model.train_on_batch(batches[step % len(batches)], np.zeros((2, 16), "float32"))
     if step in (500, 5000):
         # Tracing leaves some 10 MB of garbage and free heap, which go at no fixed step.
         gc.collect()
@@ -55,7 +57,7 @@ print(json.dumps(used))
 @pytest.mark.release
 @pytest.mark.parametrize("sizes", [1, 20])
 def test_memory_stays_flat(sizes):
-    early, late = json.loads(python("-c", SOAK, sizes).stdout.splitlines()[-1])
+    early, late = json.loads(python("-c", SOAK, sizes, ROOT / "tests").stdout.splitlines()[-1])
     np.testing.assert_allclose(late, early, rtol=0.01)
 
 

@@ -4,20 +4,31 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from fusing import kernels_of
 from helpers import HAS_GPU, assert_close, graph_ops, kernels_in, normal
 from keras import layers
-from processes import python
-from samples import every_layer
+from processes import ROOT, python
+from samples import every_family, every_layer
 
-from keras_fused.bench import demo, kits, networks
+import keras_fused as kf
+from keras_fused.bench import demo, kits
+from keras_fused.native import matrix
 
 LOSS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 KERNELS = {"Statistics", "Normalize", "NormalizeSums", "NormalizeGrad"}
 KERNELS |= {op + suffix for op in ("SwiGLU", "RReLU", "ShuffleChannel") for suffix in ("", "Grad")}
 
 
+def digit_classifier(kit, x):
+    x = kit.shuffle(kit.block(x, [32], [3], [1]), 4)
+    x = kit.block(x, [32, 32, 128], [1, 3, 1], [1, 2, 1], shortcut=True, repeats=2)
+    x = kit.swiglu(kit.apply(layers.Dense(256), layers.GlobalAveragePooling2D()(x)))
+    x = kit.rrelu(kit.apply(layers.Dense(64), x))
+    return kit.apply(layers.Dense(10), x)
+
+
 def test_fit_runs_the_kernels_inside_xla():
-    model = kits.twins(networks.digit_classifier, (8, 8, 1))["fused"]
+    model = kits.twins(digit_classifier, (8, 8, 1))["fused"]
     model.compile("adam", LOSS, jit_compile="auto" if HAS_GPU else True)
     assert model.jit_compile
     (x, y), _ = demo.digits()
@@ -136,21 +147,66 @@ np.save("{tmp_path}/y.npy", tf.function(model, jit_compile=True)(np.load("{tmp_p
 
 
 @pytest.mark.release
-def test_determinism():
+@pytest.mark.skipif(not HAS_GPU, reason="takes an hour without a GPU")
+def test_resnet50_follows_its_twins_loss_in_fit():
+    """A default `fit`, so with XLA, on digits that are enlarged to 64x64."""
+    keras.config.set_dtype_policy(
+        "mixed_bfloat16" if min(matrix.generations()) >= 80 else "mixed_float16"
+    )
+    (x, y), _ = demo.digits()
+    x = tf.image.resize(np.repeat(x, 3, -1), (64, 64))
+    data = tf.data.Dataset.from_tensor_slices((x, y)).batch(64, drop_remainder=True)
+    curves = {}
+    for name, seed in [("stock", 0), ("fused", 0), ("other seed", 1)]:
+        keras.utils.set_random_seed(seed)
+        model = keras.applications.ResNet50(
+            weights=None, input_shape=(64, 64, 3), classes=10, classifier_activation=None
+        )
+        # Each block starts near the identity. Otherwise rounding parts two runs as a seed does.
+        for layer in model.layers:
+            if layer.name.endswith("_3_bn"):
+                layer.gamma.assign(0.1 * layer.gamma)
+        (kf.fuse(model) if name == "fused" else model).compile(keras.optimizers.SGD(2e-3), LOSS)
+        assert model.jit_compile
+        curves[name] = losses = []
+        noting = keras.callbacks.LambdaCallback(
+            on_train_batch_end=lambda _, logs, losses=losses: losses.append(logs["loss"])
+        )
+        model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[noting])
+    print({name: np.round(curve[::8], 3).tolist() for name, curve in curves.items()})
+    assert curves["fused"][-1] < 0.5 * curves["fused"][0]
+    assert distances(curves)["fused"] < 0.5 * distances(curves)["other seed"]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("policy", ["mixed_float16", "float32"])
+def test_determinism(policy):
     script = """
-import keras, numpy as np, tensorflow as tf, keras_fused as kf
+import sys, keras, numpy as np, tensorflow as tf, keras_fused as kf
+sys.path.insert(0, sys.argv[2])
+from samples import every_family
 tf.config.experimental.enable_op_determinism()
+keras.config.set_dtype_policy(sys.argv[1])
 def run():
     keras.utils.set_random_seed(0)
     block = kf.FusedConvBNReLUBlock(
-        [8, 8, 32], [1, 3, 1], shortcut=True, repeats=2, exhaustive_search=True
+        [8, 8, 8], [1, 3, 1], shortcut=True, repeats=2, exhaustive_search=True
     )
-    model = keras.Sequential([keras.Input((16, 16, 8)), block, kf.RReLU()])
+    model = kf.fuse(keras.Sequential([keras.Input((16, 16, 8)), block, kf.RReLU(), every_family()]))
     block.norms[1].trainable = block.norms[3].trainable = False
     model.compile("sgd", "mse")
-    model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16, 16, 32)), 16, 25, 0)
+    model.fit(np.random.normal(size=(64, 16, 16, 8)), np.ones((64, 16)), 16, 25, 0)
+    assert all(np.isfinite(weight).all() for weight in model.get_weights())
     return b"".join(weight.tobytes() for weight in model.get_weights())
 assert run() == run()
 assert not (kf.native.builds.cache_folder() / "search").exists()
 """
-    assert python("-c", script).returncode == 0
+    assert python("-c", script, policy, ROOT / "tests").returncode == 0
+
+
+def test_the_model_of_the_long_runs_has_every_family(generation):
+    keras.config.set_dtype_policy("mixed_float16")
+    model = kf.fuse(every_family())
+    found = kernels_of(model, normal((16, 16, 16, 8)), backward=True)
+    assert found >= {"FoldGrad", "Depthwise", "Accumulate", "Pool", "GroupNorm", "LayerNorm"}
+    assert found >= {"ConvolveSums", "WeightGrad", "FeedForwardGateGrad"}

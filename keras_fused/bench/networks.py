@@ -1,18 +1,9 @@
-"""The networks of the demo and the benchmark."""
+"""The networks of the benchmark."""
 
 from keras import layers, ops
 
 from keras_fused.bench.kits import StockKit
 from keras_fused.native import Tensor
-
-
-def digit_classifier(kit: StockKit, x: Tensor) -> Tensor:
-    """A small network that uses all four layers."""
-    x = kit.shuffle(kit.block(x, [32], [3], [1]), 4)
-    x = kit.block(x, [32, 32, 128], [1, 3, 1], [1, 2, 1], shortcut=True, repeats=2)
-    x = kit.swiglu(kit.apply(layers.Dense(256), layers.GlobalAveragePooling2D()(x)))
-    x = kit.rrelu(kit.apply(layers.Dense(64), x))
-    return kit.apply(layers.Dense(10), x)
 
 
 def resnet50(kit: StockKit, x: Tensor) -> Tensor:

@@ -114,7 +114,7 @@ def test_a_mask_runs_the_stock_batch_norm(mode):
 
 @pytest.mark.release
 def test_demo(capsys):
-    main(["demo", "--epochs", "4"])
+    main(["demo"])
     found = re.findall(r"(\w+): test accuracy ([\d.]+)%, [\d.]+ ms a step", capsys.readouterr().out)
     assert [(side, float(each) > 90) for side, each in found] == [("stock", True), ("fused", True)]
 
