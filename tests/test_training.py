@@ -166,7 +166,9 @@ def test_resnet50_follows_its_twins_loss_in_fit():
         for layer in model.layers:
             if layer.name.endswith("_3_bn"):
                 layer.gamma.assign(0.1 * layer.gamma)
-        (kf.fuse(model) if name == "fused" else model).compile(keras.optimizers.SGD(2e-3), LOSS)
+        (kf.fuse(model) if name == "fused" else model).compile(
+            keras.optimizers.SGD(2e-3, 0.9), LOSS
+        )
         assert model.jit_compile
         curves[name] = losses = []
         noting = keras.callbacks.LambdaCallback(
