@@ -9,6 +9,7 @@ from keras import layers
 from keras_fused import native, ops
 from keras_fused.frontend import hooks, kinds
 from keras_fused.native import Tensor
+from keras_fused.native.adapter import KERNEL_BACKENDS
 from keras_fused.ops.clip import constant_bounds
 from keras_fused.ops.swiglu import halved_shape
 from keras_fused.ops.symbolic import symbolic
@@ -51,9 +52,8 @@ for _kind in (layers.Activation, layers.Dense, layers.EinsumDense, *kinds.CONVOL
 def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
     """Multiplies negative elements by random slopes in training, and otherwise by their mean.
 
-    It is in training whenever the layer that calls it is. On JAX it has no variable for its seed,
-    and asks the host for one in each step. The `keras_fused.RReLU` layer is faster there, and also
-    works under `jax.checkpoint`.
+    It is in training whenever the layer that calls it is. It has no variable for its seed, so
+    prefer the `keras_fused.RReLU` layer for slopes that repeat from run to run.
     """
     return rrelu_activation(x, lower, upper)
 
@@ -61,7 +61,7 @@ def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
 @symbolic
 def rrelu_activation(x: Tensor, lower: float, upper: float) -> Tensor:
     training = bool((hooks.context() or {}).get("training"))
-    needs_seed = training and keras.backend.backend() == "jax"
+    needs_seed = training and keras.backend.backend() in KERNEL_BACKENDS
     return ops.rrelu(
         x, lower, upper, training, Drawn(native.backend().fresh_seed()) if needs_seed else None
     )

@@ -199,7 +199,9 @@ def test_a_gpu_that_is_too_old(build, monkeypatch):
 
 def test_two_different_gpus_each_have_their_kernels(monkeypatch):
     gpus = [library.Gpu("T4", 75, 75, 64), library.Gpu("Next", 130, 80, 100)]
-    code = library.load().build._replace(cuda="12.9", architectures=(75, 80), ptx=80)
+    code = library.load().build._replace(
+        cuda="12.9", architectures=(75, 80), ptx=80, compiled_as=None
+    )
     loaded = dataclasses.replace(library.load(), build=code, gpus=gpus)
     monkeypatch.setattr(library, "_outcome", lambda: loaded)
     monkeypatch.delenv("KERAS_FUSED_MATRIX", raising=False)

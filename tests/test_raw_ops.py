@@ -1,5 +1,7 @@
 """The kernels check their own operands."""
 
+import contextlib
+
 import pytest
 import tensorflow as tf
 from helpers import ones_for
@@ -7,6 +9,7 @@ from kernel_calls import SMALL_CALLS, dense_calls, shapes_in, window_calls
 
 import keras_fused as kf
 from keras_fused import native
+from keras_fused.native import matrix
 
 # The form of each kernel that has the most operands.
 FORMS = [*SMALL_CALLS, *dense_calls((2, 4, 4), 8, 8)]
@@ -15,10 +18,12 @@ CALLS = dict(sorted(FORMS, key=lambda form: len(shapes_in(form[1]))))
 
 
 def call(kernel, arguments):
-    if "matrix" not in arguments and kernel != "ConvolveWeightGrad":
-        return native.call(kernel, **arguments | ones_for(arguments))
-    with tf.device("CPU"):
-        return native.call(kernel, **arguments | ones_for(arguments, "bfloat16"))
+    needs_16_bits = "matrix" in arguments or kernel == "ConvolveWeightGrad"
+    # The CPU has every kernel. Only some GPUs have these, or any product in float32.
+    on_cpu = needs_16_bits or min(matrix.architectures(), default=80) < 80
+    with tf.device("CPU") if on_cpu else contextlib.nullcontext():
+        tensors = ones_for(arguments, "bfloat16" if needs_16_bits else "float32")
+        return native.call(kernel, **arguments | tensors)
 
 
 def test_every_kernel_is_listed():

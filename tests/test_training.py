@@ -149,7 +149,10 @@ np.save("{tmp_path}/y.npy", tf.function(model, jit_compile=True)(np.load("{tmp_p
 @pytest.mark.release
 @pytest.mark.skipif(not HAS_GPU, reason="takes an hour without a GPU")
 def test_resnet50_follows_its_twins_loss_in_fit():
-    """A default `fit`, so with XLA, on digits that are enlarged to 64x64."""
+    """A default `fit`, so with XLA, of 44 steps on digits that are enlarged to 64x64.
+
+    The loss is the mean so far. Two runs of the stock model part by about half of the last bound.
+    """
     keras.config.set_dtype_policy(
         "mixed_bfloat16" if min(matrix.generations()) >= 80 else "mixed_float16"
     )
@@ -157,12 +160,12 @@ def test_resnet50_follows_its_twins_loss_in_fit():
     x = tf.image.resize(np.repeat(x, 3, -1), (64, 64))
     data = tf.data.Dataset.from_tensor_slices((x, y)).batch(64, drop_remainder=True)
     curves = {}
-    for name, seed in [("stock", 0), ("fused", 0), ("other seed", 1)]:
-        keras.utils.set_random_seed(seed)
+    for name in ("stock", "fused"):
+        keras.utils.set_random_seed(0)
         model = keras.applications.ResNet50(
             weights=None, input_shape=(64, 64, 3), classes=10, classifier_activation=None
         )
-        # Each block starts near the identity. Otherwise rounding parts two runs as a seed does.
+        # Each block starts near the identity. Otherwise rounding parts two runs at once.
         for layer in model.layers:
             if layer.name.endswith("_3_bn"):
                 layer.gamma.assign(0.1 * layer.gamma)
@@ -174,10 +177,11 @@ def test_resnet50_follows_its_twins_loss_in_fit():
         noting = keras.callbacks.LambdaCallback(
             on_train_batch_end=lambda _, logs, losses=losses: losses.append(logs["loss"])
         )
-        model.fit(data, epochs=2, verbose=0, shuffle=False, callbacks=[noting])
-    print({name: np.round(curve[::8], 3).tolist() for name, curve in curves.items()})
-    assert curves["fused"][-1] < 0.5 * curves["fused"][0]
-    assert distances(curves)["fused"] < 0.5 * distances(curves)["other seed"]
+        model.fit(data.repeat(2), verbose=0, shuffle=False, callbacks=[noting])
+    print({name: np.round(curve[::6], 3).tolist() for name, curve in curves.items()})
+    assert curves["fused"][-1] < 0.65 * curves["fused"][0]
+    for steps, bound in [(1, 0.005), (16, 0.04), (44, 0.08)]:
+        np.testing.assert_allclose(curves["fused"][:steps], curves["stock"][:steps], bound)
 
 
 @pytest.mark.release

@@ -113,7 +113,7 @@ class Adapter(Protocol):
         """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
 
     def fresh_seed(self) -> Tensor:
-        """Returns two words that differ at each run, with no variable. Only JAX needs it."""
+        """Returns two words that differ at each run, and that need no variable."""
 
     def uniform(self, shape: Any, seed: Tensor, low: float, high: float, dtype: str) -> Tensor:
         """Draws from a seed operand. Only a backend that has replicas needs it."""

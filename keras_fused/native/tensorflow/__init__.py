@@ -68,6 +68,11 @@ def seed_operand(words: Any) -> Tensor:
     return words + tf.cast(number, "int64") * tf.constant([_REPLICA_STRIDE, 0], "int64")
 
 
+def fresh_seed() -> Tensor:
+    """Keras's global generator is a variable, which a replica's trace may not create."""
+    return tf.random.uniform((2,), 0, 2**31 - 1, "int64")
+
+
 def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
     """Returns 1, since a strategy has split the batch already."""
     return 1
