@@ -94,6 +94,12 @@ def norms_and_gates():
     return keras.Model(x, layers.Flatten()(kf.GeGLU(approximate=False)(y)))
 
 
+def activation_functions():
+    x = keras.Input((6,))
+    y = kf.activations.rrelu(layers.Dense(12, kf.activations.swiglu)(x), 0.1, 0.5)
+    return keras.Model(x, layers.Dense(3)(y))
+
+
 def mobile_network():
     """Stock layers in each pattern that `fuse` finds."""
 

@@ -104,8 +104,9 @@ def has_rows(name, shape):
 
 def calls_of_every_kernel():
     """Yields each call, and how often its batch must double for a tensor to pass 2**31 elements."""
-    products = list(matrix_calls(SIZE, WIDTH, WIDTH, "bfloat16"))
-    if min(matrix.generations()) >= 80:
+    products = []
+    if min(matrix.generations()) >= 80:  # a T4 has none in bfloat16
+        products += matrix_calls(SIZE, WIDTH, WIDTH, "bfloat16")
         products += window_calls((*SIZE, WIDTH), (3, 3, WIDTH, WIDTH), "bfloat16", same=1)
     if matrix.generations() == {90}:
         products += [(k, arguments | {"hopper": 1}) for k, arguments in products if k != "FoldGrad"]

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _memory(model: keras.Model, batch: list[np.ndarray]) -> int | None:
     """Returns the most GPU memory that a training step takes, where the backend can tell."""
     held = [*model.variables, *model.optimizer.variables]
-    return measure.driver().peak_bytes(lambda: model.train_on_batch(*batch), held)
+    return measure.driver().peak_bytes(lambda: model.fit(*batch, BATCH, verbose=0).history, held)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -75,13 +75,13 @@ def run(arguments: argparse.Namespace) -> None:
     for side in ("stock", "fused"):
         print(f"Training the {side} model on {len(train[0])} digits ...", flush=True)
         keras.utils.set_random_seed(0)
-        model = network(zoom=32 if on_gpu else 4)
+        model = network(zoom=16 if on_gpu else 4)
         if side == "fused":
             fuse(model)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         model.compile("adam", loss, metrics=["accuracy"])
         losses[side], steps[side] = _fit(model, train, arguments.epochs)
-        accuracy = model.evaluate(*test, BATCH, verbose=0)[1]
+        accuracy = model.evaluate(*test, len(test[0]), verbose=0)[1]
         sizes[side] = _memory(model, [each[:BATCH] for each in train]) if on_gpu else None
         memory = f", {size / 2**30:.2f} GiB" if (size := sizes[side]) else ""
         summaries.append(

@@ -17,6 +17,7 @@ if keras.backend.backend() != "jax":
     pytest.skip("needs KERAS_BACKEND=jax", allow_module_level=True)
 
 import jax
+from jax.experimental import sparse
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 from keras_fused.native.jax import calls
@@ -235,6 +236,14 @@ def test_model_parallel_gathers_nothing_that_stock_does_not():
         x = jax.device_put(normal((20, 6, 16)), NamedSharding(mesh.backend_mesh, ROWS))
         compare_on_devices(model, [variable.value for variable in model.trainable_variables], x)
         assert "ModelParallel" in str(kf.fusion_report(model))
+
+
+def test_a_sparse_input_runs_the_stock_layers():
+    x = keras.Input((8,), sparse=True)
+    model = keras.Model(x, keras.layers.BatchNormalization()(keras.layers.Dense(8)(x)))
+    batch = sparse.BCOO.fromdense(normal((4, 8)))
+    stock = model(batch)
+    assert_near(kf.fuse(model)(batch), stock)
 
 
 def test_each_shard_draws_its_own_slopes(distribution):

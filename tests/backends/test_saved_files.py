@@ -7,12 +7,17 @@ import numpy as np
 import pytest
 from portable import assert_near, normal
 from processes import ROOT, python
-from samples import every_layer, norms_and_gates, other_ranks, randomize
+from samples import activation_functions, every_layer, norms_and_gates, other_ranks, randomize
 
 import keras_fused as kf
 
 DATA = ROOT / "tests/data"
-STORED = {"0.1.0": every_layer, "0.2.0": other_ranks, "0.3.0": norms_and_gates}
+STORED = {
+    "0.1.0": every_layer,
+    "0.2.0": other_ranks,
+    "0.3.0": norms_and_gates,
+    "0.4.0": activation_functions,
+}
 
 
 def assert_gives_the_stored_outputs(model, release):

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import jax
 import keras
+from jax.experimental import sparse
 from jax.sharding import PartitionSpec
 
 from keras_fused.native.adapter import Tensor
@@ -25,6 +26,7 @@ class _Layout(NamedTuple):
 
 def _layout(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> _Layout | None:
     """Returns `None` if anything but the first axis of `rows` may be split."""
+    rows = [x for x in rows if not isinstance(x, sparse.JAXSparse)]  # which no kernel reads
     if not all(isinstance(size, int) for x in rows for size in x.shape):  # as Keras infers shapes
         return None
     own = jax.sharding.get_abstract_mesh()
