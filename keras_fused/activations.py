@@ -30,8 +30,10 @@ def swiglu(x: Tensor, axis: int = -1) -> Tensor:
 
 
 def _teach_shape(kind: type[keras.Layer]) -> None:
-    """Keras infers these layers' shapes without calling their activation, and has no hook for one
-    that changes a shape. So their method is wrapped, and gives the same for any other activation.
+    """Makes a stock class halve its symbolic width under `swiglu`, and under nothing else.
+
+    Keras infers these layers' shapes without calling their activation, and has no hook for one that
+    changes a shape.
     """
     stock = kind.compute_output_shape
 
@@ -60,11 +62,11 @@ def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
 
 @symbolic
 def rrelu_activation(x: Tensor, lower: float, upper: float) -> Tensor:
+    """A Functional model saves this name, and asks whether it is training at each call."""
     training = bool((hooks.context() or {}).get("training"))
     needs_seed = training and keras.backend.backend() in KERNEL_BACKENDS
-    return ops.rrelu(
-        x, lower, upper, training, Drawn(native.backend().fresh_seed()) if needs_seed else None
-    )
+    seed = Drawn(native.backend().fresh_seed()) if needs_seed else None
+    return ops.rrelu(x, lower, upper, training, seed)
 
 
 @keras.saving.register_keras_serializable("keras_fused")

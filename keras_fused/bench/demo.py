@@ -32,13 +32,16 @@ def network(zoom: int) -> keras.Model:
     return keras.Model(digit, layers.Dense(10)(x))
 
 
-def _fit(model: keras.Model, data: Any, epochs: int) -> tuple[list[float], float]:
-    """Returns the losses, and a step's milliseconds. Only a whole epoch waits for a GPU."""
-    ends = [time.perf_counter()]
-    clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    losses = model.fit(*data, BATCH, epochs, 0, [clock], shuffle=False).history["loss"]
-    steps = np.diff(ends) * 1000 / (len(data[0]) // BATCH)
-    return losses, np.median(steps[1:] if epochs > 1 else steps)
+def _epoch(model: keras.Model, data: Any) -> tuple[float, float]:
+    """Returns the loss, and a step's milliseconds. Only a whole epoch waits for a GPU."""
+    times: list[float] = []
+
+    def note(*_: Any) -> None:
+        times.append(time.perf_counter())
+
+    clock = keras.callbacks.LambdaCallback(on_epoch_begin=note, on_epoch_end=note)
+    (loss,) = model.fit(*data, BATCH, verbose=0, callbacks=[clock], shuffle=False).history["loss"]
+    return loss, (times[1] - times[0]) * 1000 / (len(data[0]) // BATCH)
 
 
 def digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarray]]:
@@ -54,7 +57,7 @@ def digits() -> tuple[tuple[np.ndarray, np.ndarray], tuple[np.ndarray, np.ndarra
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declares the command's options."""
-    parser.add_argument("--epochs", type=measure.positive, default=4)
+    parser.add_argument("--epochs", type=measure.positive, default=5)
 
 
 def _memory(model: keras.Model, batch: list[np.ndarray]) -> int | None:
@@ -71,26 +74,29 @@ def run(arguments: argparse.Namespace) -> None:
     # A GPU needs larger images to have any work, and is used in mixed precision.
     on_gpu = "CUDA" in kernels
     keras.config.set_dtype_policy("mixed_float16" if on_gpu else "float32")
-    losses, steps, sizes, summaries = {}, {}, {}, []
+    models = {}
     for side in ("stock", "fused"):
-        print(f"Training the {side} model on {len(train[0])} digits ...", flush=True)
         keras.utils.set_random_seed(0)
-        model = network(zoom=16 if on_gpu else 4)
-        if side == "fused":
-            fuse(model)
+        models[side] = model = network(zoom=16 if on_gpu else 4)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        model.compile("adam", loss, metrics=["accuracy"])
-        losses[side], steps[side] = _fit(model, train, arguments.epochs)
+        (fuse(model) if side == "fused" else model).compile("adam", loss, metrics=["accuracy"])
+    print(f"Training both models on {len(train[0])} digits. The first epoch compiles them.")
+    print("\nepoch  stock loss  fused loss", flush=True)
+    times = []
+    for epoch in range(1, arguments.epochs + 1):
+        # The models take turns, so that whatever else the machine does falls on both alike.
+        losses, milliseconds = zip(*(_epoch(each, train) for each in models.values()), strict=True)
+        print("{:5}  {:10.4f}  {:10.4f}".format(epoch, *losses), flush=True)
+        times.append(milliseconds)
+    steps = np.median(times[1:] or times, axis=0)
+    batch = [each[:BATCH] for each in train]
+    sizes = [_memory(model, batch) if on_gpu else None for model in models.values()]
+    print()
+    for (side, model), step, size in zip(models.items(), steps, sizes, strict=True):
         accuracy = model.evaluate(*test, len(test[0]), verbose=0)[1]
-        sizes[side] = _memory(model, [each[:BATCH] for each in train]) if on_gpu else None
-        memory = f", {size / 2**30:.2f} GiB" if (size := sizes[side]) else ""
-        summaries.append(
-            f"{side}: test accuracy {accuracy:.1%}, {steps[side]:.1f} ms a step{memory}, "
-            f"XLA {'on' if model.jit_compile else 'off'}"
-        )
-    print("\nepoch  stock loss  fused loss")
-    for epoch, (stock, fused) in enumerate(zip(*losses.values(), strict=True), 1):
-        print(f"{epoch:5}  {stock:10.4f}  {fused:10.4f}")
-    before, after = sizes.values()
-    memory = f", in {after / before:.2f} of the memory" if before and after else ""
-    print("", *summaries, f"{steps['stock'] / steps['fused']:.2f}x the speed{memory}.", sep="\n")
+        memory = f", {size / 2**30:.2f} GiB" if size else ""
+        xla = "on" if model.jit_compile else "off"
+        print(f"{side}: test accuracy {accuracy:.1%}, {step:.1f} ms a step{memory}, XLA {xla}")
+    before, after = sizes
+    share = f", in {after / before:.2f} of the memory" if before and after else ""
+    print(f"{steps[0] / steps[1]:.2f}x the speed{share}.")

@@ -60,11 +60,8 @@ class FusedCall:
         self.options, self._eager = options, _EagerPlans(self.layer)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if (
-            hooks.is_listening()
-            or not self.layer.built
-            or not native.enabled(*_inputs((args, kwargs)))
-        ):
+        may_fuse = self.layer.built and not hooks.is_listening()
+        if not (may_fuse and native.enabled(*_inputs((args, kwargs)))):
             return self.stock(*args, **kwargs)
         tracing = native.backend().tracing()
         if self.sample is None and not kinds.is_graph(self.layer):
