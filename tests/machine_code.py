@@ -82,7 +82,10 @@ def control_flow(code):
     for callee, blocks in callers.items():
         called = opcodes_in(graph, {callee, *nx.descendants(graph, callee)})
         for block in blocks:
-            graph.nodes[block]["opcodes"] |= called
+            if any(opcode.startswith("RET") for opcode in called):
+                graph.nodes[block]["opcodes"] |= called
+            else:  # before Hopper, a long loop is left by a call that never returns
+                graph.add_edge(block, callee)
     return graph
 
 
