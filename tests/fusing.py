@@ -12,7 +12,6 @@ from samples import randomize
 
 import keras_fused as kf
 from keras_fused import runtime
-from keras_fused.frontend.kinds import runs_user_code
 from keras_fused.runtime import regions
 
 
@@ -146,12 +145,12 @@ def check_fused(model, x=None, inside=(), tolerance=1e-9):
     x = batch_for(model) if x is None else x
     stock = [results(model, x, training) for training in (True, False)]
     assert kf.fuse(model, inside) is model
-    # An eager call runs a subclass as it is written.
-    jit = False if any(map(runs_user_code, model._flatten_layers())) else None
-    for training, expected in zip((True, False), stock, strict=True):
+    # An eager call fuses no layer that a subclass calls.
+    is_stock = all(type(x).__module__.startswith("keras") for x in model._flatten_layers())
+    for training, jit in [(True, False), (True, None), (False, None if is_stock else False)]:
         with mock.patch.object(regions, "run", wraps=regions.run) as run:
-            assert_same(results(model, x, training, jit), expected, tolerance)
-        assert run.called, f"no kernel ran with training={training}"
+            assert_same(results(model, x, training, jit), stock[not training], tolerance)
+        assert run.called or (jit is None and not is_stock), f"no kernel ran: {training=}, {jit=}"
     if not model.compiled:
         model.compile(jit_compile=False)
     return kf.fusion_report(model)

@@ -13,13 +13,6 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
 UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21, "float64": 2**-44}
 
 
-def seeds(quick, released):
-    return [
-        *range(quick),
-        *(pytest.param(n, marks=pytest.mark.release) for n in range(quick, released)),
-    ]
-
-
 def normal(shape, dtype="float32", seed=0):
     return tf.constant(np.random.default_rng(seed).normal(size=shape).astype(dtype))
 

@@ -2,9 +2,17 @@
 
 import keras
 import numpy as np
+import pytest
 from keras import ops
 
 from keras_fused import native
+
+
+def seeds(quick, released):
+    return [
+        *range(quick),
+        *(pytest.param(n, marks=pytest.mark.release) for n in range(quick, released)),
+    ]
 
 
 def normal(shape, seed=0):

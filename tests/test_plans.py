@@ -95,8 +95,8 @@ def plan_of(name):
     network, shape, policy, target = CASES[name]
     keras.config.set_dtype_policy(policy)
     x = keras.Input(shape, 128, dtype=keras.config.dtype_policy().compute_dtype)
-    (part,) = survey(keras.Model(x, network(x)), Options(), target.training)
-    return describe(planner.plan(part.recording.graph(), target)) + "\n"
+    (plan,) = survey(keras.Model(x, network(x)), Options(), target).plans
+    return describe(plan) + "\n"
 
 
 @pytest.mark.parametrize("name", CASES)

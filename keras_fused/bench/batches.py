@@ -6,7 +6,10 @@ import keras
 import numpy as np
 from keras import ops, tree
 
-from keras_fused.frontend.shapes import abstractly
+from keras_fused import native
+from keras_fused.bench import measure
+from keras_fused.frontend import kinds
+from keras_fused.frontend.shapes import abstractly, is_dense, spec_of
 from keras_fused.frontend.survey import sample_of
 
 DEFAULT_BATCH = 32
@@ -14,7 +17,7 @@ DEFAULT_BATCH = 32
 
 def batch_of(model: keras.Model, x: Any, y: Any, batch_size: int | None) -> tuple[Any, Any, Any]:
     """Returns the inputs, the targets and the sample weights, on the device."""
-    weights = None
+    weights, x, y = None, _as_array(x), _as_array(y)
     if x is None:
         x = random_inputs(model, batch_size)
     elif not all(hasattr(each, "shape") for each in tree.flatten(x) if each is not None):
@@ -25,16 +28,74 @@ def batch_of(model: keras.Model, x: Any, y: Any, batch_size: int | None) -> tupl
     def on_device(array: Any) -> Any:
         if array is None:
             return None
+        if ops.is_tensor(array) and not is_dense(array):
+            return array if batch_size is None else array[:batch_size]
         array = np.asarray(array[:batch_size])
         return ops.convert_to_tensor(array, keras.config.floatx() if array.dtype == float else None)
 
     batch = tree.map_structure(on_device, (x, y, weights))
-    rows = {len(each) for each in tree.flatten(batch) if each is not None}
+    rows = {each.shape[0] for each in tree.flatten(batch) if each is not None}
     if len(rows) != 1 or 0 in rows:
         raise ValueError(
             f"All the data must have the same rows, and some. Received: {sorted(rows)}"
         )
     return batch[0], batch[1], batch[2]
+
+
+def _as_array(data: Any) -> Any:
+    """A list of numbers, or of such lists, is one array and not a structure of many."""
+    if isinstance(data, dict):
+        return {name: _as_array(each) for name, each in data.items()}
+    is_plain = isinstance(data, list) and data and all(map(np.isscalar, tree.flatten(data)))
+    return np.array(data) if is_plain else data
+
+
+def has_own_step(model: keras.Model, training: bool) -> bool:
+    """Returns whether a step may do anything with a batch, and need not call the model on it."""
+    name = "train_step" if training else "predict_step"
+    return getattr(type(model), name) is not getattr(keras.Model, name)
+
+
+def checked(model: keras.Model, x: Any, y: Any, weights: Any, training: bool) -> tuple[Any, ...]:
+    """Returns a batch that a step takes, with random targets if it needs any and has none.
+
+    It builds whatever such a step would.
+    """
+
+    def fails(data: str, error: Exception) -> ValueError:
+        given = (x, y)[data == "y"]
+        shapes = tree.map_structure(lambda each: getattr(each, "shape", each), given)
+        return ValueError(
+            f"`{data}` does not fit `{model.name}`. Received: {data} of shape {shapes}"
+        )
+
+    if has_own_step(model, training):
+        batch = (x, y, weights) if training else (x,)
+        try:
+            measure.driver().Stepper(model, batch).start()
+        except Exception as error:
+            if native.backend().out_of_memory(error):
+                return batch
+            if not training or y is not None or type(model).call is keras.Model.call:
+                raise fails("x", error) from error
+        else:
+            return batch
+    try:
+        if not all(layer.built for layer, _ in kinds.nested_layers(model)):
+            model(tree.map_structure(spec_of, x))
+        outputs = abstractly(model, (x,), {})
+    except Exception as error:
+        raise fails("x", error) from error
+    if not training:
+        return (x,)
+    if y is None:
+        return x, None if model.loss is None else random_targets(model, outputs), weights
+    try:
+        abstractly(lambda x, y, w: model.compute_loss(x, y, model(x), w), (x, y, weights), {})
+    except Exception as error:
+        if not has_own_step(model, training):
+            raise fails("y", error) from error
+    return x, y, weights
 
 
 def _first_batch(dataset: Any) -> Any:
@@ -48,7 +109,7 @@ def _first_batch(dataset: Any) -> Any:
 
 def random_inputs(model: keras.Model, batch_size: int | None, side: int | None = None) -> Any:
     """Draws inputs of the model's shapes. `side` stands for any unknown size but the batch."""
-    sample, rng = sample_of(model, training=True), np.random.default_rng(0)
+    sample, rng = sample_of(model), np.random.default_rng(0)
     if sample is None:
         raise ValueError(f"`{model.name}` does not know its input shapes. Pass a batch as `x`.")
 
@@ -64,13 +125,16 @@ def random_inputs(model: keras.Model, batch_size: int | None, side: int | None =
             return rng.normal(size=shape).astype(spec.dtype)
         return np.ones(shape, spec.dtype)  # a valid token, which masks nothing
 
-    return tree.map_structure(draw, [*sample.args, *sample.kwargs.values()][0])
+    return tree.map_structure(draw, [*sample[0], *sample[1].values()][0])
 
 
-def random_targets(model: keras.Model, x: Any) -> Any:
-    """Draws a target for each output, in the form that its loss takes."""
-    outputs, rng = abstractly(model, (x,), {}), np.random.default_rng(1)
-    specs, losses = tree.flatten(outputs), tree.flatten(model.loss)
+def random_targets(model: keras.Model, outputs: Any) -> Any:
+    """Draws a target for each of some symbolic outputs, in the form that its loss takes."""
+    specs, losses, rng = tree.flatten(outputs), model.loss, np.random.default_rng(1)
+    if isinstance(losses, dict):
+        names = sorted(outputs) if isinstance(outputs, dict) else getattr(model, "output_names", ())
+        losses = [losses.get(name) for name in names] if len(names) == len(specs) else losses
+    losses = tree.flatten(losses)
 
     def draw(spec: Any, loss: Any) -> Any:
         name = loss if isinstance(loss, str) else getattr(loss, "__name__", type(loss).__name__)

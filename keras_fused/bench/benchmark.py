@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -12,8 +13,7 @@ from keras import ops, tree
 
 from keras_fused import arguments, native
 from keras_fused.bench import batches, measure
-from keras_fused.frontend import api, hooks, kinds
-from keras_fused.frontend.state import Snapshot
+from keras_fused.frontend import api, hooks, kinds, preserving, references
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -70,10 +70,10 @@ def benchmark(
     an interrupt. A model that is not compiled gets a stand-in loss and SGD.
 
     Args:
-        model: A built model, fused or not.
+        model: A model, fused or not. One that is not built needs `x`.
         x: One batch as `fit` takes it, or a dataset, of which the first batch is used. Without it,
             random inputs of the model's shapes are drawn.
-        y: The targets. Without them, random ones are drawn.
+        y: The targets. Without them, random ones are drawn if the step needs any.
         batch_size: The most rows to take. Drawn inputs have 32 by default.
         training: Whether to time the step of `fit`, or that of `predict`.
         verbose: 0 hides the progress bar.
@@ -101,10 +101,9 @@ def benchmark(
             if training and not model.compiled:
                 compile_stand_in(model)
             model.steps_per_execution = 1
-            api.install(model, api.options_of(model) or options)
-            draws = training and y is None and model.loss is not None
-            targets = batches.random_targets(model, x) if draws else y
-            return _compare(model, (x, targets, weights) if training else (x,), sides, progress)
+            batch = batches.checked(model, x, y, weights, training)
+            api.switch(model, api.options_of(model) or options)
+            return _compare(model, batch, sides, progress)
 
     progress.update(0)
     try:
@@ -120,17 +119,22 @@ def compile_stand_in(model: keras.Model) -> None:
     model.compile(keras.optimizers.SGD(1e-6), lambda _, output: ops.mean(ops.square(output)))
 
 
+def _variables(model: keras.Model) -> list[Any]:
+    """Returns all that a step may change: Keras's, and the backend's own that the model holds."""
+    held = list(references.contents(preserving.state_of(model)))
+    found = [x for x in held if isinstance(x, keras.Variable)] + measure.driver().variables_in(held)
+    return list({id(x): x for x in found}.values())
+
+
 @contextlib.contextmanager
 def _restored(model: keras.Model) -> Iterator[None]:
-    snapshot = Snapshot(model, bookkeeping=True)
-    variables = [*snapshot.variables, *hooks.global_seeds()]
-    values = [variable.numpy().copy() for variable in variables]
-    try:
+    with contextlib.ExitStack() as stack:
+        for variable in [*_variables(model), *hooks.global_seeds()]:
+            stack.callback(variable.assign, variable.numpy().copy())
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(preserving.preserved(model))
         yield
-    finally:
-        snapshot.undo()
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
 
 
 def _switch(model: keras.Model) -> Callable[[str], None]:
@@ -140,7 +144,8 @@ def _switch(model: keras.Model) -> Callable[[str], None]:
 
     def switch(side: str) -> None:
         for layer, call in calls:
-            vars(layer).update(call=call) if side == "fused" else vars(layer).pop("call", None)
+            own = call if side == "fused" else call.own
+            vars(layer).update(call=own) if own else vars(layer).pop("call", None)
 
     return switch
 
@@ -149,17 +154,23 @@ def _compare(
     model: keras.Model, batch: tuple[Any, ...], sides: tuple[str, ...], progress: Any
 ) -> BenchmarkResult:
     driver, switch, training = measure.driver(), _switch(model), len(batch) > 1
-    stepper, steps, outputs = driver.Stepper(model, batch), {}, {}
-    for side in sides:
+    stepper, steps = driver.Stepper(model, batch), {}
+
+    def outputs(side: str, jit: bool) -> tuple[Any, bool]:
         switch(side)
-        with _restored(model):
-            outputs[side] = _outputs(model, batch)
+        with _restored(model), driver.seeded() as unseeded:
+            model.jit_compile = jit
+            return _outputs(model, batch), bool(unseeded)
+
+    found = {side: outputs(side, model.jit_compile) for side in sides}
+    if model.jit_compile and any(draws for _, draws in found.values()):
+        found = {side: outputs(side, False) for side in sides}  # since XLA ignores those seeds
     progress.update(1)
     for count, side in enumerate(sides, 2):
         switch(side)
         steps[side] = stepper.start()
         progress.update(count)
-    held, peaks = [*batch, *Snapshot(model, bookkeeping=True).variables], {}
+    held, peaks = [*batch, *_variables(model)], {}
     for side, step in steps.items():
         switch(side)
         peaks[side] = driver.peak_bytes(step, [x for x in tree.flatten(held) if x is not None])
@@ -168,15 +179,15 @@ def _compare(
         f"{model.name}: {'training' if training else 'inference'} on a batch of "
         f"{len(tree.flatten(batch[0])[0])}, XLA {'on' if model.jit_compile else 'off'}"
     )
-    difference = _distance(outputs["fused"], outputs["stock"]) if "stock" in sides else None
+    difference = _distance(found["fused"][0], found["stock"][0]) if "stock" in sides else None
     return BenchmarkResult(
         ms.get("stock"), ms["fused"], peaks.get("stock"), peaks["fused"], difference, setting
     )
 
 
 def _outputs(model: keras.Model, batch: tuple[Any, ...]) -> Any:
-    """Those of a model without a `call` are what a step logs."""
-    if type(model).call is keras.Model.call:
+    """Those of a model with a step of its own are what that step logs or returns."""
+    if batches.has_own_step(model, len(batch) > 1):
         step = measure.driver().Stepper(model, batch).start()
         return tree.map_structure(ops.convert_to_numpy, step())
     variables, training = model.variables, len(batch) > 1

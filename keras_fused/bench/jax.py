@@ -1,5 +1,6 @@
 """How the benchmark runs a step on JAX."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,16 @@ from keras_fused.native import Tensor
 def compiled(function: Callable[..., Any], jit: bool) -> Callable[..., Any]:
     """Returns a compiled function, or without `jit` the function as it is."""
     return jax.jit(function) if jit else function
+
+
+def variables_in(objects: list[Any]) -> list[Any]:
+    """Returns none, since all of a JAX model's are Keras's."""
+    return []
+
+
+def seeded() -> contextlib.AbstractContextManager[Any]:
+    """Does nothing: JAX draws only from seeds that it is given."""
+    return contextlib.nullcontext()
 
 
 class Stepper:

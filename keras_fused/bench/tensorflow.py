@@ -1,13 +1,17 @@
 """How the benchmark runs a step on TensorFlow."""
 
+import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_callbacks
 
 from keras_fused.bench import measure
 from keras_fused.native import Tensor
@@ -16,6 +20,34 @@ from keras_fused.native import Tensor
 def compiled(function: Callable[..., Any], jit: bool) -> Callable[..., Any]:
     """Returns a traced function."""
     return tf.function(function, jit_compile=jit, autograph=False)
+
+
+def variables_in(objects: list[Any]) -> list[Any]:
+    """Returns TensorFlow's own variables among or in some objects, and its global generator's."""
+    generators = [x for x in objects if isinstance(x, tf.random.Generator)]
+    modules = [x for x in objects if isinstance(x, tf.Module)]
+    found = [x for x in objects if isinstance(x, tf.Variable)]
+    found += [each.state for each in (tf.random.get_global_generator(), *generators)]
+    return found + [x for module in modules for x in module.variables]
+
+
+@contextlib.contextmanager
+def seeded() -> Iterator[list[str]]:
+    """Makes `tf.random` repeat its draws. Yields the ops that drew, which XLA would not repeat."""
+
+    def note(kind: str, *_: Any, graph: Any = None, **__: Any) -> None:
+        if graph and re.match("Random|Multinomial|(Parameterized)?TruncatedNormal", kind):
+            draws.append(kind)
+
+    draws: list[str] = []
+    before = {name: getattr(context.context(), name, None) for name in ("_seed", "_rng")}
+    tf.random.set_seed(0)
+    op_callbacks.add_op_callback(note)
+    try:
+        yield draws
+    finally:
+        op_callbacks.remove_op_callback(note)
+        vars(context.context()).update(before)
 
 
 class Stepper:

@@ -1,6 +1,6 @@
 """From a Keras model to a graph, and `fuse` on top of that.
 
-`recorder` runs a model's `call` on `symbols`. `understanding` hands each call that it sees to one
-of the `spellings`, which turns it into nodes. `fused_call` plans that graph and runs it, and
-`report` plans it and says what it found.
+While the backend traces, `tracer` runs a model's `call` once and defers its stock layers.
+`lowering` turns those and the ops between them into a graph, with the `converters`. Without a
+trace, `eager` walks a Functional model. `survey` and `report` say what either would do.
 """

@@ -1,6 +1,7 @@
 """The public functions."""
 
 import dataclasses
+import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any, TypeAlias
@@ -9,10 +10,10 @@ import keras
 
 from keras_fused import native, planner, runtime
 from keras_fused.frontend import behaviour, kinds
-from keras_fused.frontend.fused_call import FusedCall, complaint, installed
+from keras_fused.frontend.fused_call import install, installed
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.report import FusionReport, report_on
-from keras_fused.frontend.survey import UNSEEN, survey
+from keras_fused.frontend.survey import survey
 
 Skip: TypeAlias = Iterable[keras.Layer | type | str] | keras.Layer | type | str
 _NO_KERNELS = (
@@ -25,13 +26,13 @@ _NEW_KERAS = "This release of Keras does not behave as `fuse` expects, so the mo
 def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()) -> keras.Model:
     """Makes a model compute with the fused kernels, in place, and returns it.
 
-    It looks into every nested model and subclassed layer that can be traced safely. Nothing else
-    about the model changes: its class, layers, weights, `train_step` and saved files are the stock
-    model's, and `export` writes standard ops. Call `fuse` again after loading it.
+    It fuses the stock layers in every nested model and subclass, whose own code runs as ever.
+    Nothing else about the model changes: its class, layers, weights, `train_step` and saved files
+    are the stock model's, and `export` writes standard ops. Call `fuse` again after loading it.
 
     Args:
-        model: A built model, or one that holds built models and has no `call`.
-        inside: Classes of layers or models that must be traced. It is an error if one cannot be.
+        model: Any model. One that is not built yet is fused when it is first called.
+        inside: Classes of layers or models. It is an error if `fuse` cannot see into one.
         skip: Layers, their classes or their names. They stay stock, with all that they hold.
 
     Example:
@@ -42,23 +43,32 @@ def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
     options = checked(model, inside, skip)
     if not behaviour.is_as_expected():
         return model
-    _check_inside(model, options)
-    parts = survey(model, options)
-    plans = (planner.plan(p.recording.graph(), planner.Target()) for p in parts if p.recording)
-    if not any(plan.regions for plan in plans) and not any(p.refusal is UNSEEN for p in parts):
+    if _has_nothing_to_fuse(model, options):
         warnings.warn(
             f"`fuse` found nothing to fuse in `{model.name}`. To see why, print "
             "`keras_fused.fusion_report(model)`.",
             stacklevel=2,
         )
-    install(model, options)
+    switch(model, options)
+    if not model.built and (call := installed(model)):
+        call.once_built = lambda: install(model, checked(model, options.inside, options.skip))
     return model
+
+
+def _has_nothing_to_fuse(model: keras.Model, options: Options) -> bool:
+    """Judges only a model of stock layers, since `fuse` must not run the user's code."""
+    held = [layer for layer, _ in kinds.nested_layers(model)]
+    is_users = any(not kinds.is_stock(type(x)) or isinstance(x, keras.layers.Lambda) for x in held)
+    if is_users or not model.built or any(isinstance(x, kinds.NORMS) for x in held):
+        return False
+    dry = survey(model, options, planner.Target(), is_eager=True)
+    return not any(plan.regions for plan in dry.plans)
 
 
 def unfuse(model: keras.Model) -> keras.Model:
     """Undoes `fuse`, in place, and returns the model."""
     _check_model(model)
-    install(model, None)
+    switch(model, None)
     return model
 
 
@@ -67,10 +77,10 @@ def fusion_report(
 ) -> FusionReport:
     """Says what is or would be fused in training, and why the rest is not.
 
-    On a GPU it takes XLA to be on, unless the model was compiled without.
+    It traces the model once, as it is compiled. One that is not compiled is taken to have XLA on.
 
     Args:
-        model: A built model, fused or not. It is not changed.
+        model: A model, fused or not. Its weights and attributes are not changed.
         inside: As in `fuse`, as is `skip`. What the model was fused with is skipped too.
 
     Example:
@@ -85,29 +95,30 @@ def fusion_report(
         return FusionReport([], [], [_NEW_KERAS])
     if fused_with := options_of(model):
         options = options.joined(fused_with)
-    _check_inside(model, options)
-    target, has_kernels = planner.Target(), native.enabled()
+    target, has_kernels, is_eager = planner.Target(), native.enabled(), _steps_eagerly(model)
     if has_kernels:
-        compiling = not model.compiled or bool(model.jit_compile and not model.run_eagerly)
+        compiling = not is_eager and bool(not model.compiled or model.jit_compile)
         target = runtime.current_target(True, (), compiling)
-    report = report_on(model, survey(model, options), options, target)
+    report = report_on(model, survey(model, options, target, is_eager), options)
     if not has_kernels:
         is_split = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
         report.remarks.append(_SPLIT_MODEL if is_split else _NO_KERNELS)
     return dataclasses.replace(report, active=fused_with is not None)
 
 
-def install(model: keras.Model, options: Options | None) -> None:
-    """Fuses a model with these options, or with `None` makes it stock."""
+def _steps_eagerly(model: keras.Model) -> bool:
+    """Only TensorFlow traces a step without XLA. Keras turns XLA off if any layer asks it to."""
+    backend = keras.backend.backend()
+    if model.compiled and (model.run_eagerly or backend == "jax"):
+        return bool(model.run_eagerly or not model.jit_compile)
+    has_xla = all(layer.supports_jit for layer, _ in kinds.nested_layers(model))
+    return backend != "tensorflow" and not (backend == "jax" and has_xla)
+
+
+def switch(model: keras.Model, options: Options | None) -> None:
+    """Fuses a model or makes it stock, and has its steps traced again."""
+    install(model, options)
     for layer, _ in kinds.nested_layers(model):
-        call = installed(layer)
-        if options is None or options.skips(layer) or not kinds.can_open(layer):
-            if call:
-                del vars(layer)["call"]
-        elif call:
-            call.configure(options)
-        else:
-            vars(layer)["call"] = FusedCall(layer, options)
         if isinstance(layer, keras.Model):
             layer.train_function = layer.test_function = layer.predict_function = None
 
@@ -129,17 +140,12 @@ def _check_model(model: Any) -> None:
 def checked(model: Any, inside: Any, skip: Any) -> Options:
     """Checks the arguments of `fuse`."""
     _check_model(model)
-    has_call = type(model).call is not keras.Model.call
-    if not model.built and (has_call or not any(each.built for each in model.layers)):
-        advice = "Call it on a batch first, or start it with `keras.Input`."
-        raise ValueError(
-            f"`{model.name}` is not built yet. {advice if has_call else 'Build the models in it.'}"
-        )
-    return Options.checked(model, inside, skip)
-
-
-def _check_inside(model: keras.Model, options: Options) -> None:
-    for training in (False, True) if options.inside else ():
-        for layer, _, _, refusal, _ in survey(model, options, training, vets=False):
-            if refusal and refusal.by_nature and isinstance(layer, options.inside):
-                raise ValueError(complaint(layer, refusal.reason)) from refusal.__cause__
+    options = Options.checked(model, inside, skip)
+    for layer, _ in kinds.nested_layers(model):
+        is_compiled = not inspect.isfunction(inspect.getattr_static(type(layer), "call"))
+        if is_compiled and isinstance(layer, options.inside):
+            raise ValueError(
+                f"`fuse` cannot see into `{type(layer).__name__}`, whose `call` is compiled by "
+                "itself. Leave it out of `inside`, or take the decorator off its `call`."
+            )
+    return options

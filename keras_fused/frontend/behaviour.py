@@ -10,10 +10,9 @@ import numpy as np
 from keras import layers, ops
 
 from keras_fused import native, planner
-from keras_fused.frontend import hooks
+from keras_fused.frontend.fused_call import install
 from keras_fused.frontend.options import Options
-from keras_fused.frontend.recorder import Recorder
-from keras_fused.frontend.symbols import Untraceable
+from keras_fused.frontend.survey import survey
 
 NEWEST_TESTED = (3, 16)
 
@@ -25,9 +24,8 @@ def is_as_expected() -> bool:
     if release <= NEWEST_TESTED or not native.enabled():
         return True
     try:
-        for training in (True, False):
-            _compare(training)
-    except (Exception, Untraceable) as error:
+        _compare()
+    except Exception as error:
         warnings.warn(
             f"Keras {keras.__version__} does not behave as `fuse` expects ({error}), so models "
             "stay stock. Upgrade keras-fused, or install Keras {}.{}.".format(*NEWEST_TESTED),
@@ -57,16 +55,22 @@ def _model() -> keras.Model:
     return keras.Model(x, masked + y, name="check")
 
 
-def _compare(training: bool) -> None:
+def _compare() -> None:
+    """Calls a fused model and its twin, eagerly and in a traced step."""
     stock, ours = _model(), _model()
-    x = ops.convert_to_tensor(np.sin(np.arange(96, dtype="float32")).reshape(3, 4, 4, 2))
-    expected = stock(x, training=training)
-    with hooks.within({}):
-        recording = Recorder(Options()).record_call(ours, (x,), {"training": training})
-        plan = planner.plan(recording.graph(), planner.Target())
-        found = recording.run(plan, [x])
-    if not plan.regions:
-        raise RuntimeError("it finds nothing to fuse")
-    for a, b in zip([found, *ours.variables], [expected, *stock.variables], strict=True):
+    for is_eager in (False, True):
+        if not any(
+            each.regions for each in survey(ours, Options(), planner.Target(), is_eager).plans
+        ):
+            raise RuntimeError("it finds nothing to fuse")
+    install(ours, Options())
+    x = np.sin(np.arange(96, dtype="float32")).reshape(3, 4, 4, 2)
+
+    def results(model: keras.Model) -> list[Any]:
+        outputs = [model(x, training=training) for training in (True, False)]
+        model.compile(keras.optimizers.SGD(1e-3), "mse")
+        return [*outputs, model.train_on_batch(x, x), *model.variables]
+
+    for a, b in zip(results(ours), results(stock), strict=True):
         if not np.allclose(ops.convert_to_numpy(a), ops.convert_to_numpy(b), 1e-2, 1e-2):
-            raise RuntimeError(f"a small model differs with training={training}")
+            raise RuntimeError("a small model differs from its twin")

@@ -4,32 +4,20 @@ import contextlib
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import keras
+
+from keras_fused.native import Tensor
+
+T = TypeVar("T")
 
 # The values of `training` and any other argument that Keras hands down, or `None` outside any call.
 Context = dict[str, Any] | None
 
-_VARIABLE_OPERATORS = {
-    "add": keras.ops.add,
-    "sub": keras.ops.subtract,
-    "mul": keras.ops.multiply,
-    "truediv": keras.ops.true_divide,
-    "pow": keras.ops.power,
-    "matmul": keras.ops.matmul,
-}
-
-
-class Listener(Protocol):
-    """Sees the calls of one thread. `proceed()` does what Keras would have done."""
-
-    def on_layer(self, layer: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        """A layer is called."""
-
-    def on_symbolic_call(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        """Keras has prepared a layer's or an op's arguments, and found some of them symbolic."""
+# Is given a layer or an op, its arguments as Keras has prepared them, and what runs it.
+Listener = Callable[[Any, Any, Any, Callable[[], Any]], Any]
 
 
 class _Thread(threading.local):
@@ -37,70 +25,74 @@ class _Thread(threading.local):
 
 
 _thread, _lock = _Thread(), threading.Lock()
-_patches = contextlib.ExitStack()
-_listeners: list[Listener] = []
+_stock_calls: list[Any] = []  # one entry for each block that listens, in any thread
 
 
-def is_listening() -> bool:
-    return _thread.listener is not None
+def listener() -> Listener | None:
+    return _thread.listener
 
 
 @contextlib.contextmanager
-def listening(listener: Listener) -> Iterator[None]:
-    """Wraps a few of Keras's methods for as long as any thread listens. Others see no change."""
+def listening(listener: Listener | None) -> Iterator[None]:
+    """Wraps `Operation.__call__` for as long as any thread listens. Others see no change."""
     with _lock:
-        if not _listeners:
-            _patch_keras()
-        _listeners.append(listener)
+        _stock_calls.append(_stock_calls[0] if _stock_calls else keras.Operation.__call__)
+        if len(_stock_calls) == 1:
+            keras.Operation.__call__ = _wrapped(_stock_calls[0])
     previous, _thread.listener = _thread.listener, listener
     try:
         yield
     finally:
         _thread.listener = previous
         with _lock:
-            _listeners.remove(listener)
-            if not _listeners:
-                _patches.close()
+            stock = _stock_calls.pop()
+            if not _stock_calls:
+                keras.Operation.__call__ = stock
 
 
-def _patch_keras() -> None:
-    def patch(owner: type, name: str, handler: Callable[..., Any]) -> None:
-        stock = getattr(owner, name)
+def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not _thread.listener or isinstance(self, _Probe):
+            return stock(self, *args, **kwargs)
+        return _thread.listener(self, args, kwargs, functools.partial(stock, self, *args, **kwargs))
 
-        @functools.wraps(stock)
-        def wrapper(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            proceed = functools.partial(stock, self, *args, **kwargs)
-            return handler(self, args, kwargs, proceed) if _thread.listener else proceed()
+    return call
 
-        inherited = name not in vars(owner)
-        _patches.callback(*(delattr, owner, name) if inherited else (setattr, owner, name, stock))
-        setattr(owner, name, wrapper)
 
-    def event(name: str) -> Callable[..., Any]:
-        return lambda *given: getattr(_thread.listener, name)(*given)
+class _Prepared(BaseException):
+    """Leaves `Layer.__call__` before it runs the layer or adds to its history."""
 
-    def operate(op: Any, variable: Any, args: Any, _: Any, proceed: Any) -> Any:
-        return op(variable, *args) if isinstance(args[0], keras.KerasTensor) else proceed()
 
-    patch(keras.Layer, "__call__", event("on_layer"))
-    patch(keras.Layer, "symbolic_call", event("on_symbolic_call"))
-    patch(keras.Operation, "symbolic_call", event("on_symbolic_call"))
-    for name, op in _VARIABLE_OPERATORS.items():
-        patch(keras.Variable, f"__{name}__", functools.partial(operate, op))
+def prepared(call: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]:
+    """Lets Keras check a layer's call, and update the context. Returns the keywords for it."""
+
+    def stop(op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
+        if isinstance(op, keras.Layer):
+            raise _Prepared(kwargs)
+        return proceed()  # a cast of the inputs
+
+    try:
+        with listening(stop):
+            call(*args, **kwargs)
+    except _Prepared as stopped:
+        return stopped.args[0]
+    raise RuntimeError("Keras did not hand the call to `Operation.__call__`")
 
 
 class _Probe(keras.Layer):
-    """Calls a function with its inputs' masks. Variables are read uncast meanwhile."""
+    """Calls a function with its inputs' masks, and gives its outputs the masks that it is told."""
 
     def __init__(self) -> None:
         super().__init__(name="fused", dtype="float32", autocast=False)
         self.supports_masking = self.built = True
+        self._remat_mode, self._convert_input_args = None, False
 
     def call(self, inputs: Any, function: Any, mask: Any = None) -> Any:
         return function(mask)
 
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> None:
-        return None
+    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
+        return previous_mask
 
 
 @functools.cache
@@ -108,15 +100,24 @@ def _probe(purpose: str = "asking") -> _Probe:
     return _Probe()
 
 
-def uncast(function: Callable[[], Any]) -> Any:
+def uncast(function: Callable[[], T]) -> T:
     """Calls a function where variables have their own dtype."""
-    return _probe()(None, function=lambda _: function())
+    found = []
+    _probe()(None, function=lambda _: found.append(function()))
+    return found[0]
 
 
-def has_mask(tensors: list[Any]) -> bool:
-    """Returns whether any of these tensors carries a Keras mask."""
-    masks = _probe()(tensors, function=lambda mask: mask) if tensors else None
-    return any(mask is not None for mask in keras.tree.flatten(masks))
+def masks_of(tensors: Sequence[Tensor]) -> list[Tensor | None]:
+    found: list[Any] = []
+    if tensors:
+        _probe()(list(tensors), function=lambda masks: found.extend(masks) or ())  # type: ignore[func-returns-value]
+    return found
+
+
+def set_masks(tensors: Sequence[Tensor], masks: Sequence[Tensor | None]) -> None:
+    """Gives each tensor a mask, unless it has one."""
+    if any(mask is not None for mask in masks):
+        _probe()(None, function=lambda _: list(tensors), mask=list(masks))
 
 
 def context() -> Context:
@@ -138,43 +139,69 @@ def restore(saved: Context) -> None:
 
 
 @contextlib.contextmanager
-def within(saved: Context) -> Iterator[None]:
-    """Makes the layers that are called meanwhile see a context again."""
-    opens = saved is not None and context() is None
-    if opens:
+def within(values: dict[str, Any]) -> Iterator[None]:
+    """Makes the layers that are called meanwhile see a context of their own."""
+    if (before := context()) is None:
         _probe("holding")._get_call_context()
-    restore(saved)
+    restore(values)
     try:
         yield
     finally:
-        if opens:
+        restore(before)
+        if before is None:
             _probe("holding")._maybe_reset_call_context()
 
 
-@contextlib.contextmanager
-def unmarked(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """Takes back what Keras notes on a layer at its first call."""
-    names = ("_called", "_parent_path")
-    saved = [(layer, {name: vars(layer)[name] for name in names}) for layer in layers]
-    try:
-        yield
-    finally:
-        for layer, values in saved:
-            vars(layer).update(values)
+def copy_of(layer: T, **changes: Any) -> T:
+    """Returns a layer that keeps the settings that this one has now, and shares its variables."""
+    copy = object.__new__(type(layer))
+    lists = {k: list(v) for k, v in vars(layer).items() if k[0] != "_" and isinstance(v, list)}
+    vars(copy).update(vars(layer), **lists | changes)
+    return copy
+
+
+def state_of(layers: Iterable[keras.Layer]) -> list[Any]:
+    """Returns the containers in which Keras keeps new values of variables, and losses."""
+    with keras.StatelessScope(initialize_variables=False) as inner:
+        scope = inner.original_scope
+    return [
+        *(each._losses for each in layers),
+        *([scope.state_mapping, scope.losses] if scope else []),
+    ]
+
+
+def rename_losses(layers: Iterable[keras.Layer], names: dict[int, int]) -> None:
+    """In a stateless scope, a layer knows its losses by their ids."""
+    for layer in layers:
+        if old := layer._loss_ids & names.keys():
+            vars(layer)["_loss_ids"] = layer._loss_ids - old | {names[each] for each in old}
+
+
+def graph_of(model: keras.Model) -> Any:
+    """Returns the Functional model that a Functional or Sequential one runs, if there is one."""
+    return model._functional if isinstance(model, keras.Sequential) else model
+
+
+def calls_of(graph: Any) -> list[Any]:
+    """Returns a Functional model's calls, in the order in which Keras makes them."""
+    by_depth = sorted(graph._nodes_by_depth.items(), reverse=True)
+    return [node for _, nodes in by_depth for node in nodes if node.operation and not node.is_input]
+
+
+def with_walk(model: keras.Model, walk: Callable[[list[Tensor], Any], list[Tensor]]) -> Any:
+    """Returns a copy of a model that checks its inputs as ever, and then has `walk` make its calls.
+
+    That is given the inputs, and what wraps each operation. It returns the outputs.
+    """
+
+    def run(inputs: Any, operation_fn: Any = lambda op: op) -> Any:
+        outputs = walk(keras.tree.flatten(inputs), operation_fn)
+        return keras.tree.pack_sequence_as(graph._outputs_struct, outputs)
+
+    copy = copy_of(graph := graph_of(model), _run_through_graph=run)
+    return copy if graph is model else copy_of(model, _functional=copy)
 
 
 def global_seeds() -> list[keras.Variable]:
     """Returns the state that `keras.random` draws from when it is given no seed."""
     return [inspect.getmodule(keras.random.SeedGenerator).global_seed_generator().state]  # type: ignore[union-attr]
-
-
-def is_rematerialized(layer: keras.Layer) -> bool:
-    return bool(layer._remat_mode)
-
-
-@functools.cache
-def bookkeeping() -> frozenset[str]:
-    """Returns the attributes that Keras itself keeps on every layer and model."""
-    x = keras.Input((1,), name="x")
-    models = (keras.Model(x, -x, name="model"), keras.Sequential(name="model"))
-    return frozenset({"call"}.union(*map(vars, (_probe(), *models)))) - {"_layers"}

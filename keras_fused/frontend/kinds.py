@@ -1,20 +1,29 @@
 """Whose code a layer runs, and what it holds."""
 
 import builtins
+import functools
+import inspect
+import os
 import sys
 from typing import Any
 
 import keras
+from keras import layers
 
 _LIBRARIES = {"jax", "jaxlib", "keras", "keras_fused", "numpy", "tensorflow", "torch"}
+_LIBRARIES |= {"optree"}  # through which Keras calls back
 _BASES = {each.__name__ for each in keras.Sequential.__mro__} | {"Function", "Functional"}
 
 CONVOLUTIONS = (
-    *(keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D),
-    *(keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D),
-    *(keras.layers.SeparableConv1D, keras.layers.SeparableConv2D),
-    *(keras.layers.Conv1DTranspose, keras.layers.Conv2DTranspose, keras.layers.Conv3DTranspose),
+    *(layers.Conv1D, layers.Conv2D, layers.Conv3D, layers.DepthwiseConv1D, layers.DepthwiseConv2D),
+    *(layers.SeparableConv1D, layers.SeparableConv2D),
+    *(layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose),
 )
+NORMS = (
+    *(layers.BatchNormalization, layers.GroupNormalization),
+    *(layers.LayerNormalization, layers.RMSNormalization),
+)
+ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.Attention)
 
 
 def is_library(module: str | None) -> bool:
@@ -36,15 +45,56 @@ def is_stock(thing: Any) -> bool:
     return is_library(module)
 
 
-def has_foreign_call(layer: Any) -> bool:
-    """Returns whether anyone but `fuse` has put a `call` on the instance."""
-    return "call" in vars(layer) and type(layer.call).__module__ != f"{__package__}.fused_call"
+def foreign_code(op: Any) -> str | None:
+    """Says where code that is not Keras's own has replaced a method of a stock class, if so."""
+    if not any(is_stock(each) and each.__name__ not in _BASES for each in type(op).__mro__):
+        return None
+    if not is_stock(type(op)):
+        return f"`{type(op).__name__}`, {_line_of(type(op).call)}"
+    patched = (x for name, x in vars(op).items() if name in _methods(type(op)) and not _is_own(x))
+    return next(map(_line_of, patched), None) or foreign_method(type(op))
 
 
-def runs_user_code(layer: Any) -> bool:
-    if not is_stock(type(layer)) or has_foreign_call(layer):
-        return True
-    return isinstance(layer, keras.layers.Lambda)
+def foreign_method(kind: type) -> str | None:
+    """Says the same of what has been patched on a class or its bases."""
+    for base in kind.__mro__[: kind.__mro__.index(keras.Operation)]:
+        call = vars(base).get("call")
+        name = getattr(getattr(call, "__code__", None), "co_qualname", None)
+        if call and name != f"{base.__qualname__}.call":
+            return _line_of(call)
+        for x in vars(base).values():
+            if not _is_own(x := x.fget if isinstance(x, property) else x):
+                return _line_of(x)
+    return None
+
+
+@functools.cache
+def _methods(kind: type) -> set[str]:
+    """Keras itself wraps `build` and `quantize` on each instance."""
+    found = inspect.getmembers_static(kind, inspect.isfunction)
+    return {name for name, _ in found} - {"build", "quantize"}
+
+
+def _is_own(x: Any) -> bool:
+    """`functools.wraps` copies a function's module, but not its globals."""
+    if inspect.isfunction(x):
+        return is_library(x.__globals__.get("__name__"))
+    return not callable(x) or isinstance(x, type | staticmethod)
+
+
+def _line_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{os.path.basename(code.co_filename)}:{code.co_firstlineno}" if code else repr(function)
+
+
+def users_line() -> str:
+    """Returns the file and line of the innermost code that is running and is the user's."""
+    frame = inspect.currentframe()
+    while frame and is_library(frame.f_globals.get("__name__")):
+        if frame.f_code.co_name == "abstractly":  # beyond which lies the caller of the report
+            return ""
+        frame = frame.f_back
+    return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
 def is_graph(layer: keras.Layer) -> bool:
@@ -52,17 +102,16 @@ def is_graph(layer: keras.Layer) -> bool:
     return isinstance(layer, keras.Function | keras.Sequential) and is_stock(type(layer).call)
 
 
-def can_open(layer: keras.Layer) -> bool:
-    """Returns whether `fuse` looks into a layer: a graph, or a subclass of `Layer` or `Model`."""
-    if has_foreign_call(layer):
-        return False
+def can_open(layer: Any) -> bool:
+    """Returns whether a layer is a graph, or a subclass of nothing but `Layer` or `Model`."""
     is_plain = all(each.__name__ in _BASES for each in type(layer).__mro__ if is_stock(each))
-    return is_graph(layer) or (is_plain and not is_stock(type(layer).call))
+    has_call = isinstance(layer, keras.Layer) and not is_stock(type(layer).call)
+    return is_graph(layer) or (is_plain and has_call)
 
 
 def is_notable(layer: Any) -> bool:
     """Returns whether the report accounts for a layer even if nothing around it is fused."""
-    return isinstance(layer, (*CONVOLUTIONS, keras.layers.BatchNormalization))
+    return isinstance(layer, (*CONVOLUTIONS, *NORMS, *ATTENTION, layers.Dense, layers.EinsumDense))
 
 
 def sublayers(layer: keras.Layer) -> list[keras.Layer]:

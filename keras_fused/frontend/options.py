@@ -13,7 +13,7 @@ class Options(NamedTuple):
 
     inside: tuple[type, ...] = ()
     skipped: dict[int, keras.Layer] | None = None
-    skipped_classes: tuple[type, ...] = ()
+    skip: tuple[Any, ...] = ()
 
     @classmethod
     def checked(cls, model: keras.Model, inside: Any, skip: Any) -> "Options":
@@ -23,7 +23,7 @@ class Options(NamedTuple):
                 f"`inside` must hold subclasses of `keras.Layer`. Received: {inside!r}"
             )
         held, named = nested_layers(model), []
-        for entry in _as_tuple(skip):
+        for entry in (skip := _as_tuple(skip)):
             if _is_layer_class(entry):
                 named += [layer for layer, _ in held if isinstance(layer, entry)]
                 continue
@@ -32,19 +32,20 @@ class Options(NamedTuple):
                     f"`skip` must hold layers, their classes or their names. Received: {entry!r}"
                 )
             found = [each for each, path in held if entry in (each, each.name, path or each.name)]
-            if not found:
+            if not found and model.built:
                 raise ValueError(f"`skip` names no layer of `{model.name}`. Received: {entry!r}")
             named += found
         skipped = {id(each): each for layer in named for each, _ in nested_layers(layer)}
-        return cls(classes, skipped, tuple(filter(_is_layer_class, _as_tuple(skip))))
+        return cls(classes, skipped, skip)
 
     def skips(self, layer: Any) -> bool:
-        return id(layer) in (self.skipped or ()) or isinstance(layer, self.skipped_classes)
+        classes = tuple(filter(_is_layer_class, self.skip))
+        return id(layer) in (self.skipped or ()) or isinstance(layer, classes)
 
     def joined(self, other: "Options") -> "Options":
         """Returns these options, with all that the others skip."""
         skipped = (self.skipped or {}) | (other.skipped or {})
-        return Options(self.inside, skipped, self.skipped_classes + other.skipped_classes)
+        return Options(self.inside, skipped, self.skip + other.skip)
 
 
 def _as_tuple(value: Any) -> tuple[Any, ...]:

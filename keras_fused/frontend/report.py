@@ -1,25 +1,24 @@
 """What is fused, and why the rest is not, as read from the plans."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import keras
 
-from keras_fused import planner
 from keras_fused.frontend import kinds
 from keras_fused.frontend.options import Options
-from keras_fused.frontend.recording import Recording
-from keras_fused.frontend.survey import Part
+from keras_fused.frontend.planning import DryRun
+from keras_fused.frontend.survey import holds_work
 from keras_fused.ir import printing
-from keras_fused.ir.nodes import Cast, Conv, Node, Norm, Opaque
+from keras_fused.ir.nodes import FLOATS, Bias, Cast, Conv, Node, Norm, Opaque, Reshape
 from keras_fused.ir.plan import Plan, Region
-from keras_fused.planner.gains import ONEDNN_IS_AS_FAST
 
 _INACTIVE = "The model is not fused now. This is what `keras_fused.fuse(model)` would do."
 _NO_PATTERN = (
-    "It has none of the patterns that `fuse` takes: a norm, a gate, an MLP or a channel "
-    "shuffle, in stock layers or `keras.ops`."
+    "It has none of the patterns that `fuse` takes: a norm, a gate, an MLP or a channel shuffle."
 )
 
 
@@ -38,16 +37,18 @@ class Text(str):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class FusionReport:
-    """The result of `fusion_report`. It prints as a table.
+    """The result of `fusion_report`. It prints as a table, in which equal rows are counted.
 
     Attributes:
         fused: An entry for each fused group. The note says what it is made of.
-        left: An entry for whatever stays as it is. The note gives the reason.
+        left: An entry for each heavy part that stays as it is. The note gives the reason.
         remarks: What holds for the model as a whole.
         active: Whether the model is fused now.
         plan: The kernel calls of a training step, with their shapes and the bytes that they move.
         ends: For each entry of `fused`, the layers that read its output and could not join it, and
             why. It has no layers if the group ends with the model or is not a chain.
+        coverage: The share of the model's activation bytes that the fused groups make.
+        kept_bytes: What those groups keep for the backward pass, besides weights.
     """
 
     fused: list[Entry]
@@ -56,52 +57,69 @@ class FusionReport:
     active: bool = dataclasses.field(default=False, compare=False)
     plan: str = dataclasses.field(default=Text(), compare=False)
     ends: list[Entry] = dataclasses.field(default_factory=list, compare=False)
+    coverage: float = 0.0
+    kept_bytes: int = 0
 
     def __repr__(self) -> str:
-        def row(status: str, entry: Entry) -> tuple[str, str, str]:
+        def row(status: str, entry: Entry, count: int = 1) -> tuple[str, str, str]:
             ends = dict.fromkeys([entry.layers[0], entry.layers[-1]])
-            return status, (", " if status == " ends" else " .. ").join(ends), entry.note
+            names = (", " if status == " ends" else " .. ").join(ends)
+            return status, names + f" and {count - 1} more" * (count > 1), entry.note
 
         rows = [("Status", "Layers", "Pattern or reason")]
-        for index, entry in enumerate(self.fused):
-            ends = [end for end in self.ends[index : index + 1] if end.layers]
-            rows += [row("fused", entry), *(row(" ends", end) for end in ends)]
-        rows += [row("left", entry) for entry in self.left]
+        pairs = itertools.zip_longest(self.fused, self.ends, fillvalue=Entry((), ""))
+        groups = [("fused", *pair) for pair in pairs]
+        groups += [("left", entry, Entry((), "")) for entry in self.left]
+        equal = collections.defaultdict(list)
+        for status, entry, end in groups:
+            equal[status, entry.note, end.note].append((entry, end))
+        for (status, *_), ((entry, end), *others) in equal.items():
+            rows += [
+                row(status, entry, 1 + len(others)),
+                *([row(" ends", end)] if end.layers else []),
+            ]
         width = max(len(row[1]) for row in rows)
         lines = [f"{status:8}{names:{width}}  {note}" for status, names, note in rows]
-        total = f"{len(self.fused)} fused, {len(self.left)} left"
-        return "\n".join([*lines, total, *self.remarks, *[_INACTIVE] * (not self.active)])
+        total = (
+            f"{len(self.fused)} fused, {len(self.left)} left. Coverage: {self.coverage:.0%} of the "
+            f"activations. Kept for their backward pass: {self.kept_bytes / 1e6:,.1f} MB."
+        )
+        return "\n".join([*lines, *self.remarks, *[_INACTIVE] * (not self.active), total])
 
 
-def report_on(
-    model: keras.Model, parts: Sequence[Part], options: Options, target: planner.Target
-) -> FusionReport:
-    """Plans each part of a model, and accounts for every convolution and batch norm in it."""
-    report, texts = FusionReport([], []), []
-    for part in parts:
-        if part.recording:
-            own = dataclasses.replace(target, training=part.training)
-            plan = planner.plan(part.recording.graph(), own)
-            texts.append(printing.describe(plan))
-            report.fused.extend(_entry(part.recording, r.nodes, r.pattern) for r in plan.regions)
-            report.ends.extend(_end(plan, region) for region in plan.regions)
-            report.left.extend(_entry(part.recording, *left) for left in plan.left)
-        elif part.refusal:
-            note = f"`{type(part.layer).__name__}` runs as written, since {part.refusal.reason}"
-            report.left.append(Entry((part.path or part.layer.name,), note))
-    report.left.extend(_unseen(model, parts, options))
-    if target.onednn and report.fused:
-        report.remarks.append(ONEDNN_IS_AS_FAST)
+def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport:
+    """Accounts for everything heavy in a model."""
+    report, regions = FusionReport([], []), [r for plan in dry.plans for r in plan.regions]
+    for plan in dry.plans:
+        report.fused.extend(_entry(region.nodes, region.pattern) for region in plan.regions)
+        report.ends.extend(_end(plan, region) for region in plan.regions)
+        report.left.extend(_entry(*left) for left in plan.left)
+    report.left.extend(Entry((name,), note) for name, note in dry.left)
+    report.left.extend(_uncalled(model, dry, options))
     if not report.fused and not report.left:
         report.remarks.append("All of it is in `skip`." if options.skips(model) else _NO_PATTERN)
+    texts = [printing.describe(plan) for plan in dry.plans]
     texts += [printing.GUESSES] * any("?" in text for text in texts)
-    return dataclasses.replace(report, plan=Text("\n".join(texts)))
+    made = _activation_bytes([node for region in regions for node in region.nodes])
+    total = _activation_bytes([node for plan in dry.plans for node in plan.graph.nodes])
+    kept = printing.bytes_of(x for region in regions for x in region.kept if not x.name)
+    return dataclasses.replace(
+        report,
+        plan=Text("\n".join(texts)),
+        coverage=made / (total or 1),
+        kept_bytes=kept,
+    )
 
 
-def _entry(recording: Recording, nodes: Sequence[Node], note: str) -> Entry:
+def _activation_bytes(nodes: Sequence[Node]) -> int:
+    """A bias, a cast and a reshape are parts of another node's activation."""
+    own = (node for node in nodes if not isinstance(node, Bias | Cast | Reshape))
+    return printing.bytes_of(x for node in own for x in node.outputs if x.dtype in FLOATS)
+
+
+def _entry(nodes: Sequence[Node], note: str) -> Entry:
     """A layer is named once for each call, however many nodes that has."""
-    calls = {recording.calls.get(node, node): node.name for node in nodes}
-    return Entry(tuple(calls.values()), note)
+    return Entry(tuple(name for name, _ in itertools.groupby(node.name for node in nodes)), note)
 
 
 def _end(plan: Plan, region: Region) -> Entry:
@@ -124,18 +142,10 @@ def _end(plan: Plan, region: Region) -> Entry:
     return Entry(tuple(names), why)
 
 
-def _unseen(model: keras.Model, parts: Sequence[Part], options: Options) -> Iterator[Entry]:
-    """Yields each convolution and batch norm that is in no graph."""
-    recordings = [part.recording for part in parts if part.recording]
-    called = {id(r.layers.get(node)) for r in recordings for node in r.nodes}
-    opened = {id(layer) for recording in recordings for layer in recording.opened}
-    for holder, path in kinds.nested_layers(model):
-        closed = f"the `{type(holder).__name__}` around it runs as written"
-        if type(holder).__module__.startswith("keras_fused."):
-            continue
-        for layer in filter(kinds.is_notable, kinds.sublayers(holder)):
-            if id(layer) in called or options.skips(holder):
-                continue
-            called.add(id(layer))
-            note = "nothing calls it" if id(holder) in opened else closed
-            yield Entry((f"{path}/{layer.name}".lstrip("/"),), note)
+def _uncalled(model: keras.Model, dry: DryRun, options: Options) -> Iterator[Entry]:
+    explained = {path for path, _ in dry.left}
+    for holder, _ in kinds.nested_layers(model):
+        if id(holder) in dry.called and kinds.can_open(holder) and not options.skips(holder):
+            for layer in filter(holds_work, kinds.sublayers(holder)):
+                if id(layer) not in dry.called and dry.path_of(layer) not in explained:
+                    yield Entry((dry.path_of(layer),), "nothing calls it")

@@ -1,138 +1,126 @@
-"""Records a model as a training step would, on stand-ins for tensors, and changes nothing."""
+"""Plans a model as a training step would run it, without running a kernel."""
 
-import collections
 import inspect
-from typing import Any, NamedTuple
+from typing import Any
 
 import keras
 from keras import KerasTensor, tree
 
-from keras_fused.frontend import hooks, kinds
-from keras_fused.frontend.fused_call import installed, is_training
-from keras_fused.frontend.opaque import Sample, inspect_call
+from keras_fused import planner
+from keras_fused.frontend import hooks, kinds, planning
+from keras_fused.frontend.fused_call import install, installed
 from keras_fused.frontend.options import Options
-from keras_fused.frontend.recorder import MASKED, Recorder, stock_call
-from keras_fused.frontend.recording import Recording
+from keras_fused.frontend.planning import DryRun
+from keras_fused.frontend.preserving import preserved
 from keras_fused.frontend.shapes import abstractly
-from keras_fused.frontend.symbols import Untraceable
-from keras_fused.ir.printing import NOMINAL_BATCH
+from keras_fused.frontend.tracer import SKIPPED
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.printing import nominal_shape
 
-UNSEEN = Untraceable("its arguments are known only once it is called", by_nature=False)
-
-
-class Part(NamedTuple):
-    """A layer whose `call` gets a graph of its own, or else the refusal that it meets."""
-
-    layer: keras.Layer
-    path: str
-    recording: Recording | None
-    refusal: Untraceable | None = None
-    training: bool = True
+_UNSEEN = "its arguments are known only once it is called"
+_EAGER = (
+    "a subclass calls it, and the step is eager. Compile with `jit_compile=True` and without "
+    "`run_eagerly`, or move it into a Functional or Sequential model"
+)
 
 
 def survey(
-    model: keras.Model, options: Options, training: bool = True, vets: bool = True
-) -> list[Part]:
-    """Returns the parts of a model, outermost first."""
+    model: keras.Model, options: Options, target: planner.Target, is_eager: bool = False
+) -> DryRun:
+    """Traces the model once. A step of its own, as a GAN's, is taken to call its other parts too."""
     held = kinds.nested_layers(model)
-    paths = {id(layer): path for layer, path in held}
-    parts: list[Part] = []
-    seen: set[int] = set()
-
-    def visit(start: keras.Layer) -> None:
-        pending = collections.deque([(start, sample_of(start, training))])
-        while pending:
-            layer, sample = pending.popleft()
-            if id(layer) in seen or options.skips(layer):
+    dry = DryRun(target, is_eager, {id(layer): path for layer, path in held})
+    with preserved(model), planning.dry(dry):
+        samples = {id(layer): sample_of(layer) for layer, _ in held if kinds.can_open(layer)}
+        install(model, None)  # so that the model's own `FusedCall`s keep their options
+        install(model, options)
+        for layer, path in held:
+            is_new = id(layer) in samples and id(layer) not in dry.called
+            if not is_new or options.skips(layer) or not (layer is model or holds_work(layer)):
                 continue
-            part, samples = _part(layer, paths.get(id(layer), layer.name), sample, options, vets)
-            parts.append(part)
-            pending += [(inner.layer, inner) for inner in samples]
-            opened = set(map(id, part.recording.opened if part.recording else ()))
-            seen.update({id(layer)} | opened - {id(inner.layer) for inner in samples})
-
-    with hooks.unmarked(layer for layer, _ in held):
-        for layer, _ in held:
-            is_new = id(layer) not in seen and kinds.can_open(layer)
-            if is_new and (layer is model or _holds_any_start(layer)):
-                visit(layer)
-    return parts
+            if reason := _trace(layer, samples[id(layer)], dry, options):
+                dry.left.append((path or layer.name, reason))
+            elif layer is model and type(model).train_step is keras.Model.train_step:
+                break
+    return dry
 
 
-def _holds_any_start(layer: keras.Layer) -> bool:
-    """Returns whether a layer that no graph calls is worth a look of its own."""
-    held = (each for each, _ in kinds.nested_layers(layer) if each.built)
-    return any(kinds.is_notable(each) or isinstance(each, keras.layers.Dense) for each in held)
+def _trace(layer: keras.Layer, sample: Any, dry: DryRun, options: Options) -> str | None:
+    """Returns why it cannot be traced, if so."""
+
+    def note(op: Any, args: Any, kwargs: Any, proceed: Any) -> Any:
+        """Sees the calls that are in no trace."""
+        is_new = id(op) not in dry.called
+        dry.called.add(id(op))
+        if not kinds.is_notable(op):
+            return proceed()
+        if is_new:
+            dry.left.append((dry.path_of(op), SKIPPED if options.skips(op) else _EAGER))
+        with hooks.listening(None):
+            return proceed()
+
+    def call(*args: Any, **kwargs: Any) -> None:
+        with hooks.listening(note), hooks.within({"training": dry.target.training}):
+            layer(*args, **kwargs)
+
+    if sample is None:
+        return _UNSEEN
+    plans, left, called = list(dry.plans), list(dry.left), set(dry.called)
+    for run in (abstractly, _on_ones) if dry.is_eager else (abstractly,):
+        try:
+            run(call, *tree.map_structure(_as_traced, sample))
+            return None
+        except Exception as error:
+            dry.plans[:], dry.left[:], dry.called = plans, left, set(called)
+            cause = type(error).__name__
+    return f"it cannot be traced on the shapes that it knows ({cause}). Call it on a batch first"
 
 
-def sample_of(layer: keras.Layer, training: bool) -> Sample | None:
-    """Returns a call of a layer, from its first one, its inputs or the shapes it was built for."""
+def _on_ones(function: Any, args: Any, kwargs: Any) -> None:
+    """Serves an eager step whose code branches on a tensor's value."""
+
+    def ones(x: Any) -> Any:
+        if not isinstance(x, KerasTensor):
+            return x
+        return keras.ops.ones((2, *nominal_shape(Value(x.shape, x.dtype))[1:])[: x.ndim], x.dtype)
+
+    args, kwargs = tree.map_structure(ones, (args, kwargs))
+    with keras.StatelessScope():
+        function(*args, **kwargs)
+
+
+def holds_work(layer: keras.Layer) -> bool:
+    return any(each.built and kinds.is_notable(each) for each, _ in kinds.nested_layers(layer))
+
+
+def sample_of(layer: keras.Layer) -> tuple[Any, Any] | None:
+    """Returns a call's arguments, from the first one, the inputs or the shapes it was built for."""
     call, config = installed(layer), layer.get_build_config() or {}
     given: tuple[Any, Any]
     if call and call.sample:
-        given = call.sample.args, call.sample.kwargs
+        given = call.sample
     elif isinstance(layer, keras.Function):
         given = (layer.input,), {}
     elif isinstance(layer, keras.Sequential) and hasattr(layer, "outputs"):
         given = (layer.inputs[0],), {}
     elif shapes := config.get("shapes_dict") or config.get("input_shape"):
         dtype = layer.input_dtype
-        specs = tree.map_shape_structure(lambda shape: KerasTensor(shape, dtype, name="x"), shapes)
+        specs = tree.map_shape_structure(lambda s: KerasTensor(tuple(s), dtype, name="x"), shapes)
         given = (specs,), {}
         if "shapes_dict" in config:
             given = (), {name.removesuffix("_shape"): x for name, x in specs.items()}
     else:
         return None
     try:
-        inspect.signature(stock_call(layer)).bind(*given[0], **given[1])
+        inspect.signature(layer.call).bind(*given[0], **given[1])
     except TypeError:
         return None
     kwargs = {name: value for name, value in given[1].items() if name != "training"}
-    return Sample(layer, given[0], kwargs, {"training": training}) if layer.built else None
-
-
-def _part(
-    layer: keras.Layer, path: str, sample: Sample | None, options: Options, vets: bool
-) -> tuple[Part, list[Sample]]:
-    """Returns a part, and the calls within it that are parts of their own."""
-    if sample is None:
-        return Part(layer, path, None, UNSEEN), []
-    recordings: list[Recording] = []
-    args, kwargs = tree.map_structure(_as_traced, (sample.args, sample.kwargs))
-
-    def record(*args: Any, **kwargs: Any) -> None:
-        recorder = Recorder(options, vets)
-        recorder.prefix = f"{path}/" if path else ""
-        recordings.append(recorder.record_call(layer, args, kwargs))
-
-    before = hooks.context()
-    try:
-        if sample.masked:
-            raise Untraceable(MASKED, by_nature=False)
-        with hooks.within(sample.context):
-            abstractly(record, args, kwargs)
-    except Untraceable as refusal:
-        return Part(layer, path, None, refusal), _calls_within(sample, args, kwargs)
-    except Exception as error:
-        reason = f"its inputs cannot be traced ({type(error).__name__})"
-        return Part(layer, path, None, Untraceable(reason, by_nature=False)), []
-    finally:
-        hooks.restore(before)
-    (recording,) = recordings
-    return Part(layer, path, recording, None, is_training(sample.context, kwargs)), recording.closed
-
-
-def _calls_within(sample: Sample, args: Any, kwargs: Any) -> list[Sample]:
-    try:
-        with hooks.within(sample.context):
-            return inspect_call(sample.layer, args, kwargs, None, True).samples
-    except (Exception, Untraceable):
-        return []  # each is then surveyed by the shapes that it was built for
+    return (given[0], kwargs) if layer.built else None
 
 
 def _as_traced(x: Any) -> Any:
-    """TensorFlow traces a training step with an unknown batch, and JAX with a known one."""
-    is_unknown = isinstance(x, KerasTensor) and x.shape[:1] == (None,)
-    if is_unknown and keras.backend.backend() != "tensorflow":
-        return KerasTensor((NOMINAL_BATCH, *x.shape[1:]), x.dtype, name="x")
+    """TensorFlow traces a training step with unknown sizes, and JAX with known ones."""
+    if isinstance(x, KerasTensor) and keras.backend.backend() != "tensorflow":
+        return KerasTensor(tuple(nominal_shape(Value(x.shape, x.dtype))), x.dtype, name="x")
     return x

@@ -212,14 +212,6 @@ class Shift(Node):
     amount: float
 
 
-class Square(Node):
-    """Multiplies a tensor by itself."""
-
-
-class Rsqrt(Node):
-    """One over the square root."""
-
-
 class Dropout(Node):
     """An active dropout. Its mask has `noise_shape`, in which `None` is the input's size."""
 

@@ -59,7 +59,7 @@ def describe(plan: Plan) -> str:
     stock: dict[str, None] = {}
 
     def flush() -> None:
-        lines.extend(_WRAPPER.wrap(", ".join(stock)))
+        lines.extend(_WRAPPER.wrap(", ".join(filter(None, stock))))
         stock.clear()
 
     for node in plan.graph.nodes:

@@ -39,6 +39,8 @@ class KernelsUnavailableError(RuntimeError):
 class Adapter(Protocol):
     """The functions of the modules `native.tensorflow` and `native.jax`."""
 
+    Recorder: Any  # a `recording.Recorder`
+
     def abi(self) -> str | None:
         """Names the op library that this backend needs, if it needs one."""
 
@@ -59,6 +61,9 @@ class Adapter(Protocol):
 
     def compiling(self) -> bool:
         """Returns whether XLA will compile what is being traced."""
+
+    def as_called(self, function: Callable[..., Any], caller: str) -> Callable[..., Any]:
+        """Returns a function as code in the module `caller` would run it: AutoGraph converts it."""
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a function of tensors that XLA compiles."""

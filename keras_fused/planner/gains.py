@@ -10,10 +10,7 @@ from keras_fused.planner.target import Target
 from keras_fused.planner.units import Unit
 from keras_fused.planner.windowed import WindowConvolver
 
-ONEDNN_IS_AS_FAST = (
-    "In inference on a CPU, only chains of 3x3 depthwise convolutions and ReLUs or hard SiLUs "
-    "are fused. The others are as fast in stock layers."
-)
+ONEDNN_IS_AS_FAST = "in inference on a CPU, stock layers run it as fast"
 
 
 class Gains:

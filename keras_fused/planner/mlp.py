@@ -2,10 +2,22 @@
 
 import functools
 import math
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Sequence, Set
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Add, Bias, Conv, Node, Rescale, Value
+from keras_fused.ir.nodes import (
+    Activation,
+    Add,
+    Bias,
+    Cast,
+    Conv,
+    Dropout,
+    Multiply,
+    Node,
+    Opaque,
+    Rescale,
+    Value,
+)
 from keras_fused.ir.plan import Left
 from keras_fused.planner import feed_forward, gated
 from keras_fused.planner.dense import Dense
@@ -37,6 +49,35 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
 def readers(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Reader]:
     """Yields each MLP that gains."""
     return filter(None, (_mlp(graph, target, gate, taken) for gate in _gates(graph, taken)))
+
+
+def why_left(graph: Graph, product: Conv) -> str | None:
+    """Says why a `Dense` is in no region. One with a row for each sample is too light for that."""
+    if len(product.input.shape) < 3:
+        return None
+    later = _elementwise(graph.after(product.output), lambda node: graph.after(node.output))
+    earlier = _elementwise(graph.before(product.input), lambda node: graph.before(node.input))
+    for *between, other in (later, earlier):
+        kinds = {type(node) for node in between}
+        if not isinstance(other, Conv) or kinds <= {Bias, Cast}:
+            continue
+        if Dropout in kinds:
+            return "its MLP has a dropout inside, which the kernels lack"
+        functions = (node.function for node in between if isinstance(node, Activation))
+        if Multiply in kinds or any(each.kind.endswith("gelu") for each in functions):
+            return "its MLP is as fast in the backend's ops"
+        return "its MLP has neither a gate nor a GELU, and the kernels take only those"
+    return "it is a lone matrix product, which the backend computes as fast"
+
+
+def _elementwise(node: Node | None, step: Callable[[Node], Node | None]) -> list[Node | None]:
+    """Returns a run of elementwise nodes, and the node at which it ends."""
+    found = [node]
+    while isinstance(node, Activation | Bias | Cast | Dropout | Multiply) or (
+        isinstance(node, Opaque) and node.kind == "activation" and node.inputs and node.outputs
+    ):
+        found.append(node := step(node))
+    return found
 
 
 def _gates(graph: Graph, taken: Set[Node]) -> Iterator[Gate]:

@@ -61,11 +61,13 @@ def _region(match: Match, target: Target) -> Region:
 
 
 def _why_left(graph: Graph, node: Node, taken: Set[Node]) -> str | None:
-    """Says why a convolution, a batch norm or a notable layer is in no region."""
+    """Says why a convolution, a matrix product or a notable layer is in no region."""
     if isinstance(node, Opaque) and node.kind in ("norm", "notable"):
         return node.reason
-    if not isinstance(node, Conv) or not node.window.size:
+    if not isinstance(node, Conv):
         return None
+    if not node.window.size:
+        return mlp.why_left(graph, node)
     after, output = graph.after(node.output), node.output
     if isinstance(after, Conv) and after.name == node.name:
         return None  # the second half of a separable convolution speaks for both
@@ -74,6 +76,8 @@ def _why_left(graph: Graph, node: Node, taken: Set[Node]) -> str | None:
             return "the backend computes it as fast, and a norm adds its bias"
         output = after.output
         after = graph.after(output)
+    if isinstance(after, Opaque) and after.name == node.name:
+        return "the kernels lack its activation"
     if isinstance(after, Activation):
         output = after.output
         after = graph.after(output)

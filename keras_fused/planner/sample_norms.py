@@ -25,7 +25,7 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
         if isinstance(node, GroupNorm):
             norm: SampleNorm | None = group_norms.norm_at(graph, node, claimed)
         else:
-            norm = row_norms.norm_at(graph, node)
+            norm = row_norms.norm_at(node)
         if not norm or not claimed.isdisjoint(norm.nodes):
             continue
         if target.xla and not (target.insist or _beats_xla(graph, norm)):

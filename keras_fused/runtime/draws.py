@@ -12,6 +12,7 @@ import numpy as np
 from keras import ops
 
 from keras_fused import native
+from keras_fused.arguments import dtype_of
 from keras_fused.ir.nodes import Dropout
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
@@ -21,10 +22,10 @@ class Drawn(keras.random.SeedGenerator):
     """Hands on a seed that was drawn already. `keras.random` takes no tensor for one."""
 
     def __init__(self, seed: Tensor) -> None:
-        self.seed = seed
+        self.state = seed
 
     def next(self, ordered: bool = True) -> Tensor:
-        return self.seed
+        return self.state
 
 
 def _shifts(dtype: str) -> range:
@@ -33,7 +34,7 @@ def _shifts(dtype: str) -> range:
 
 def next_seed(generator: keras.random.SeedGenerator, dtype: str) -> Tensor:
     """Advances a generator, and returns its seed in four rows of pieces."""
-    seed, shifts = generator.next(), _shifts(generator.state.dtype)
+    seed, shifts = generator.next(), _shifts(dtype_of(generator.state))
     pieces = [ops.cast(ops.right_shift(seed, shift) & 0xFFFF, dtype) for shift in shifts]
     return ops.pad(ops.stack(pieces), ((0, 4 - len(pieces)), (0, 0)))
 

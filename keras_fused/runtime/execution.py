@@ -1,5 +1,6 @@
 """Runs a plan: each region at its anchor's turn, and every other node as it was written."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -62,16 +63,25 @@ class Execution:
     def run(self) -> list[Tensor]:
         """Returns the outputs of the graph."""
         for node in self.graph.nodes:
-            if node not in self.owners:
-                self._run_alone(node)
-            elif node is self.owners[node].anchor:
-                self._run_region(self.owners[node])
+            with self.placed(node):
+                if node not in self.owners:
+                    self._run_alone(node)
+                elif node is self.owners[node].anchor:
+                    self._run_region(self.owners[node])
         return [self._read(x) for x in self.graph.outputs]
+
+    def placed(self, node: Node) -> contextlib.AbstractContextManager[Any]:
+        """Returns the scope in which a node runs."""
+        return contextlib.nullcontext()
+
+    def store(self, tensors: Mapping[Value, Tensor]) -> None:
+        """Takes what a node or a region has computed."""
+        self.values.update(tensors)
 
     def _read(self, x: Value) -> Tensor:
         """A cast runs when it is first needed, since a stock layer casts its inputs by itself."""
         if x not in self.values:
-            self.values[x] = ops.cast(self._read(self.computation.casts[x].input), x.dtype)
+            self.store({x: ops.cast(self._read(self.computation.casts[x].input), x.dtype)})
         return self.values[x]
 
     def _run_alone(self, node: Node) -> None:
@@ -79,11 +89,13 @@ class Execution:
             return
         call = self.computation.calls.get(node)
         if call and not any(each in self.owners for each in call.nodes):
-            self.values.update(zip(call.outputs, call.run(self._read), strict=True))
+            self.store(dict(zip(call.outputs, call.run(self._read), strict=True)))
             self.done.update(call.nodes)
             return
         self.values.update({x: self._read(x) for x in node.inputs} | self._weights(node.weights))
         reference.compute(node, self.values)
+        moments = node.moments if isinstance(node, Norm) and node.moments else ()
+        self.store({x: self.values[x] for x in (*node.outputs, *moments)})
         self.done.add(node)
         self._move_statistics(node)
 
@@ -101,7 +113,7 @@ class Execution:
                 self._run_alone(node)
             return
         weights |= self._weights([x for x in region.weights if x not in weights])
-        self.values.update(regions.run(region, inputs, [weights[x] for x in region.weights]))
+        self.store(regions.run(region, inputs, [weights[x] for x in region.weights]))
         for node in region.nodes:
             self._move_statistics(node)
 

@@ -100,10 +100,6 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.LayerNorm():
             y = _standardize(widen(x), [-1], node.epsilon, node.centers) * values[node.gamma]
             return y + values[node.beta] if node.beta else y
-        case nodes.Square():
-            return x * x
-        case nodes.Rsqrt():
-            return ops.rsqrt(x)
         case nodes.Activation(alpha=Value() as alpha):
             z = values.wide(node.input)
             return ops.relu(z) - values[alpha] * ops.relu(-z)

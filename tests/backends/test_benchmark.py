@@ -88,13 +88,11 @@ def test_an_interrupt_leaves_it_as_it_was(monkeypatch):
 
 
 def test_stock_runs_out_of_memory(monkeypatch):
-    def call(self, inputs, training=None, mask=None):
-        if training:
-            raise MemoryError
-        return stock(self, inputs)
+    def moments(*args, **kwargs):
+        raise MemoryError
 
-    model, stock = classifier(), layers.BatchNormalization.call
-    monkeypatch.setattr(layers.BatchNormalization, "call", call)
+    model = classifier()
+    monkeypatch.setattr("keras.src.ops.moments", moments)
     monkeypatch.setattr(native.backend(), "out_of_memory", lambda e: isinstance(e, MemoryError))
     result = kf.benchmark(model, X, Y, verbose=0)
     assert (result.stock_ms, result.speedup, result.difference) == (None, None, None)

@@ -59,7 +59,9 @@ def test_a_model_with_dropout_trains_like_its_twin(build, jit):
         return model, [losses, model.predict(x, verbose=0), *model.get_weights()]
 
     model, ours = trained(kf.fuse)
-    assert all("XLA runs it" in entry.note for entry in kf.fusion_report(model).left)
+    is_eager = keras.backend.backend() != "tensorflow" and not model.jit_compile
+    reason = "the step is eager" if is_eager else "XLA runs it"
+    assert all(reason in entry.note for entry in kf.fusion_report(model).left)
     for found, expected in zip(ours, trained(lambda model: model)[1], strict=True):
         np.testing.assert_allclose(found, expected, rtol=2e-3, atol=2e-4)
 

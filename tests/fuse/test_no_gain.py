@@ -6,7 +6,6 @@ choice.
 
 import collections
 
-import keras
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, model_of, results
@@ -58,8 +57,13 @@ def traced(model, training):
     return graph_ops(tf.function(lambda x: model(x, training=training)), batch_for(model))
 
 
-def counted(nodes):
-    return collections.Counter(node.op for node in nodes)
+def counted(model, training):
+    """Counts the ops that compute something. An `Identity` or a constant costs nothing."""
+    function = tf.function(lambda x: model(x, training=training))
+    found = collections.Counter(
+        op.type for op in function.get_concrete_function(batch_for(model)).graph.get_operations()
+    )
+    return {kind: count for kind, count in found.items() if kind not in ("Identity", "Const")}
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -70,10 +74,10 @@ def test_what_is_left_runs_as_in_stock(target, pretend):
     has_kernels = []
     for name, network in NETWORKS.items():
         model = model_of(network)
-        stock, nodes = results(model, batch_for(model), training), traced(model, training)
+        stock, nodes = results(model, batch_for(model), training), counted(model, training)
         assert_same(results(kf.fuse(model), batch_for(model), training, jit=False), stock)
-        has_kernels.append(bool(kernels_in(fused := traced(model, training))))
-        assert has_kernels[-1] or counted(fused) == counted(nodes), name
+        has_kernels.append(bool(kernels_in(traced(model, training))))
+        assert has_kernels[-1] or counted(model, training) == nodes, name
     assert set(has_kernels) == {False, True}
 
 
@@ -89,16 +93,6 @@ def test_the_report_accounts_for_what_xla_keeps(name, pretend):
     assert bool(report.fused) == bool(kernels_in(traced(model, True)))
     kept = layers_in(everything.fused) - layers_in(report.fused)
     assert kept <= layers_in(entry for entry in report.left if "XLA" in entry.note)
-
-
-@pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
-def test_the_report_warns_of_what_inference_on_a_cpu_leaves():
-    keras.config.set_dtype_policy("float32")
-    for name, network in NETWORKS.items():
-        model = kf.fuse(model_of(network))
-        has_norm = any(isinstance(layer, layers.BatchNormalization) for layer in model.layers)
-        if has_norm and not kernels_in(traced(model, False)):
-            assert "In inference on a CPU" in str(kf.fusion_report(model)), name
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")

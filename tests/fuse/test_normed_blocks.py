@@ -15,10 +15,11 @@ from fusing import (
     patterns,
     results,
 )
-from helpers import f64, ops_that_run, seeds, with_gradients
+from helpers import f64, ops_that_run, with_gradients
 from keras import layers, ops
 from linked_networks import LayerScale, norm
 from normed_networks import NETWORKS, conv, embedding, mlp, normed
+from portable import seeds
 
 import keras_fused as kf
 

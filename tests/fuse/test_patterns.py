@@ -226,6 +226,11 @@ class OwnNorm(layers.BatchNormalization):
         return super().call(x + 1, training=False)
 
 
+def not_stock(kind):
+    line = kind.call.__code__.co_firstlineno
+    return f"its code is not Keras's own (`{kind.__name__}`, test_patterns.py:{line})"
+
+
 def with_lora(x):
     conv = layers.Conv2D(8, 1, lora_rank=2)
     return norm(conv(x))
@@ -242,10 +247,10 @@ def read_twice(x):
         (read_twice, ["something else reads its output"]),
         (lambda x: [y := layers.Conv2D(8, 1)(x), norm(y)], ["something else reads its output"]),
         (with_lora, ["it uses LoRA"]),
-        (lambda x: norm(OwnConv(8, 1)(x)), ["it is not a stock layer"]),
-        (lambda x: conv_norm(OwnNorm()(x)), ["it is not a stock layer"]),
-        (lambda x: conv_norm(x, activity_regularizer="l2"), ["it has an activity regularizer"]),
-        (lambda x: conv_norm(x, activation="softplus"), ["it has an activation of its own"]),
+        (lambda x: norm(OwnConv(8, 1)(x)), [not_stock(OwnConv)]),
+        (lambda x: conv_norm(OwnNorm()(x)), [not_stock(OwnNorm)]),
+        (lambda x: conv_norm(x, activity_regularizer="l2"), ["something else reads its output"]),
+        (lambda x: conv_norm(x, activation="softplus"), ["the kernels lack its activation"]),
         (
             lambda x: norm(layers.Conv2D(8, 1)(x), axis=1),
             ["its batch norm has another axis or dtype"],

@@ -5,9 +5,9 @@ import random
 
 import pytest
 from fusing import assert_as_accurate, assert_same, batch_for, kernels_of, model_of, results
-from helpers import seeds
 from keras import layers, ops
 from linked_networks import LayerScale, conv, excited, norm
+from portable import seeds
 
 import keras_fused as kf
 

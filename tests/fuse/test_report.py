@@ -60,7 +60,7 @@ def test_it_names_the_layer_that_ended_a_chain(end, reason):
 
 
 def test_it_is_never_empty_without_a_reason():
-    assert "none of the patterns" in str(kf.fusion_report(model_of(layers.Dense(2))))
+    assert "none of the patterns" in str(kf.fusion_report(model_of(layers.Dense(2), (3,))))
     assert "`skip`" in str(kf.fusion_report(model := model_of(layers.Dense(2)), skip=model))
 
 

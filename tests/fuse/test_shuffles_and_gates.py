@@ -88,7 +88,7 @@ def dense(x, units=12, **options):
         (lambda x: dense(ops.silu(dense(x)) * dense(x + 1)), "SwiGLU"),
         (lambda x: dense(halves(dense(x, lora_rank=2), 0)), "SwiGLU"),
         (lambda x: dense(halves(dense(x), 0), activation="relu"), "gated MLP"),
-        (lambda x: dense(halves(dense(x), 0), activation="softplus"), "SwiGLU"),
+        (lambda x: dense(halves(dense(x), 0), activation="softplus"), "gated MLP"),
         (lambda x: [y := halves(dense(x), 0), dense(y)], "SwiGLU"),
     ],
 )

@@ -207,8 +207,6 @@ def test_a_newer_keras_is_checked_once(breaks, monkeypatch):
 def test_bad_input(function):
     with pytest.raises(ValueError, match=r"Wrap a lone layer.*Dense"):
         function(layers.Dense(2))
-    with pytest.raises(ValueError, match=r"`empty` is not built yet. Call it"):
-        function(keras.Sequential([layers.Dense(2)], name="empty"))
     for inside in ("Residual", [Residual()], None):
         with pytest.raises(ValueError, match=r"`inside` must hold subclasses.*Received"):
             function(backbone(), inside)

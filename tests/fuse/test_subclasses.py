@@ -1,8 +1,5 @@
-"""What `fuse` sees through, and what runs as written. Either way the results are stock's."""
+"""Subclasses on TensorFlow. tests/backends/test_tracing.py has what holds on every backend."""
 
-import itertools
-import random
-import sys
 from unittest import mock
 
 import keras
@@ -17,10 +14,9 @@ from fusing import (
     kernels_of,
     model_of,
     patterns,
-    reasons,
     results,
 )
-from helpers import assert_close, normal
+from helpers import f64, normal
 from keras import layers, ops
 from samples import conv_norm, randomize
 
@@ -63,17 +59,12 @@ def test_a_whole_subclassed_model(inside):
 class Block(layers.Layer):
     """Runs `action(self, y, x)` between two units, of which the second is in a model of its own."""
 
-    calls = 0
-
     def __init__(self, action):
         super().__init__()
         self.action, self.conv, self.norm = action, layers.Conv2D(8, 1), layers.BatchNormalization()
         self.tail, self.other = model_of(conv_norm), layers.BatchNormalization()
-        self.gamma, self.count = self.add_weight((8,)), self.add_weight((), trainable=False)
-        self.seeds, self.mean = keras.random.SeedGenerator(1), keras.metrics.Mean()
-        self.seen, self.settings, self._scale, self.steps = [], {"scale": 2.0}, 2.0, 0
-        self.raw = tf.Variable(0.0, False, dtype="float64")
-        self.draws = np.random.default_rng(0)
+        self.seen, self.settings, self._scale = [], {"scale": 2.0}, 2.0
+        self.raw = tf.Variable(1.0, False, dtype="float64")
 
     def build(self, shape):
         for layer in (self.conv, self.norm, self.other):
@@ -91,117 +82,113 @@ def by_size(self, y, x):
     return ops.reshape(ops.reshape(y, (batch, height * width, 8)), (batch, width, height, 8))
 
 
-def gathered(self, y, x):
-    parts = [y]
-    parts.append(ops.concatenate(parts, -1)[..., ::-1] + 1)
-    return sum(parts)
+def on_another_device(self, y, x):
+    with tf.device("CPU"):
+        return ops.relu(self.other(y))
 
 
-TRACEABLE = {
-    "weight on the left": lambda self, y, x: self.gamma * y,
-    "weight on the right": lambda self, y, x: y / (self.gamma + 9) - self.gamma,
-    "op on a weight": lambda self, y, x: ops.exp(self.gamma) * y + tf.tanh(self.gamma),
-    "constants": lambda self, y, x: np.arange(8.0) * y + ops.ones(8) + 0.1,
-    "comparison": lambda self, y, x: ops.where(ops.relu(y) == 0, x, -y),
-    "layer called twice": lambda self, y, x: self.norm(self.conv(y)),
-    "dropped result": lambda self, y, x: (self.other(x), y)[1],
-    "new layer": lambda self, y, x: layers.Add()([layers.ReLU()(y), x]),
-    "sizes": by_size,
-    "batch size": lambda self, y, x: y * 2 if x.shape[0] == 4 else y,
-    "backend's dtype": lambda self, y, x: y * 2 if x.dtype is tf.float64 else y,
-    "growing list": gathered,
-    "training argument": lambda self, y, x: self.other(y, training=False),
-}
-
-
-@pytest.mark.parametrize("name", TRACEABLE)
-def test_ordinary_code_traces(name):
-    report = check_fused(model_of(Block(TRACEABLE[name])))
-    assert not [reason for reason in reasons(report) if "as written" in reason]
-
-
-def store(self, y, x):
-    self.last = y
-    return y
-
-
-def count(self, y, x):
-    self.steps += 1
-    return y * self.steps
-
-
-def count_in_class(self, y, x):
-    setattr(Block, "calls", Block.calls + 1)  # noqa: B010
-    return y * Block.calls
-
-
-def toggle(self, y, x):
-    self.other.trainable = False
-    y = self.other(y)
-    self.other.trainable = True
-    return y
-
-
-def in_block(self, y, x):
+def without_state(self, y, x):
     with keras.StatelessScope():
         return self.other(y)
 
 
-CALLS = []
-UNTRACEABLE = {
-    "raw op": (lambda self, y, x: tf.tanh(y), "needs real tensors"),
-    "stored tensor": (store, "changes `last`"),
-    "counter": (count, "changes `steps`"),
-    "counter in the class": (count_in_class, "changes `calls`"),
-    "list": (lambda self, y, x: self.seen.append(1) or y * len(self.seen), "changes `seen`"),
-    "global list": (lambda self, y, x: CALLS.append(1) or y * len(CALLS), "changes `"),
-    "setting that is put back": (toggle, "changes `trainable`"),
-    "variable": (lambda self, y, x: y * self.count.assign_add(1.0), "changes "),
-    "loss": (lambda self, y, x: self.add_loss(ops.sum(y)) or y, "add_loss"),
-    "loss on a weight": (lambda self, y, x: self.add_loss(ops.sum(self.gamma)) or y, "adds a loss"),
-    "metric": (lambda self, y, x: self.mean.update_state(self.gamma) or y, "changes `total`"),
-    "noise": (lambda self, y, x: y + keras.random.normal((8,), seed=self.seeds), "random numbers"),
-    "NumPy's noise": (lambda self, y, x: y + self.draws.normal(), "changes `draws`"),
-    "Python's noise": (lambda self, y, x: y + random.random(), "changes `random`"),
-    "new statistics": (lambda self, y, x: y + self.norm.moving_mean, "reads `moving_mean`"),
-    "condition": (lambda self, y, x: ops.cond(ops.sum(y) > 0, lambda: y, lambda: x), "function"),
-    "tf.Variable": (lambda self, y, x: y * self.raw.assign_add(1.0), "changes a variable"),
-    "with": (in_block, "`with`"),
-    "type test": (lambda self, y, x: y * 2 if ops.is_tensor(y) else y, "is_tensor"),
+def after_a_check(self, y, x):
+    with tf.control_dependencies([y, tf.debugging.assert_rank(x, 4)]):
+        return self.other(tf.nn.relu(y))
+
+
+def through_a_variable(self, y, x):
+    self.raw.assign(tf.reduce_mean(y))
+    return self.other(y) * self.raw
+
+
+def with_another_gradient(self, y, x):
+    if tf.executing_eagerly():
+        return y + tf.stop_gradient(tf.nn.relu(y) - y)
+    with tf.compat.v1.get_default_graph().gradient_override_map({"Relu": "Identity"}):
+        return tf.raw_ops.Identity(input=y) + tf.stop_gradient(tf.nn.relu(y) - y)
+
+
+def symbolic_gradient(self, y, x):
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        z = tf.sin(self.other(self.conv(x), training=False))
+    return y + (tape.gradient(z, x) if tf.executing_eagerly() else tf.gradients(z, x)[0])
+
+
+def with_an_inner_loss(self, y, x):
+    probabilities = tf.sigmoid(30 * y)
+    return y + keras.losses.binary_crossentropy(tf.ones_like(y), probabilities)[..., None]
+
+
+ACTIONS = {
+    "sizes": by_size,
+    "a static size": lambda self, y, x: y + tf.zeros(tf.shape(y), y.dtype).shape[-1],
+    "constants": lambda self, y, x: np.arange(8.0) * y + ops.ones(8) + 0.1,
+    "a device": on_another_device,
+    "a stateless scope": without_state,
+    "control dependencies": after_a_check,
+    "a variable": through_a_variable,
+    "an overridden gradient": with_another_gradient,
+    "tf.gradients": symbolic_gradient,
+    "a layer in a branch": lambda self, y, x: ops.cond(
+        ops.sum(x) > 0, lambda: self.tail(y), lambda: y
+    ),
+    "a function": lambda self, y, x: tf.function(tf.sin)(y),
+    "recompute_grad": lambda self, y, x: tf.recompute_grad(lambda z: tf.nn.relu(2 * z))(y),
+    "a sparse tensor": lambda self, y, x: tf.sparse.to_dense(tf.sparse.from_dense(x)) + y,
 }
 
 
-@pytest.mark.parametrize("name", UNTRACEABLE)
-def test_other_code_runs_as_written_and_as_often(name):
-    action, reason = UNTRACEABLE[name]
-
-    def history(prepare):
-        keras.utils.set_random_seed(0)
-        CALLS.clear()
-        Block.calls = 0
-        model = model_of(lambda x: Block(action)(conv_norm(x)))
-        x, found = normal(X, "float64"), []
-        random.seed(0)
-        prepare(model)
-        for run in (model, tf.function(model), model):
-            found += [run(x, training=True)]
-        return model, [*found, *model.losses, *model.variables, *model.metrics_variables]
-
-    model, ours = history(lambda model: kf.fusion_report(kf.fuse(model)))
-    assert_close(ours, history(lambda model: None)[1])
-    report = kf.fusion_report(model)
-    assert patterns(report) == ["convolution, batch norm"] * 2  # before it, and the model in it
-    assert reason in report.left[0].note
-    assert "`Block` runs as written" in report.left[0].note
+@pytest.mark.parametrize("name", ACTIONS)
+def test_what_only_tensorflow_can_write(name):
+    model = model_of(Block(ACTIONS[name]))
+    x = batch_for(model)
+    stock = results(model, x, True, jit=False)
+    assert_same(results(kf.fuse(model), x, True, jit=False), stock)
+    assert kernels_of(model, x)
 
 
-def test_a_counter_that_cannot_be_put_back_is_not_touched():
-    counter = itertools.count(1)
-    model = model_of(Block(lambda self, y, x: y * next(counter)))
-    start = next(counter)
-    assert "advance" in str(kf.fusion_report(kf.fuse(model)))
-    assert kernels_of(model, batch_for(model))
-    assert next(counter) == start + 2
+def test_a_loss_finds_the_logits_of_a_raw_sigmoid():
+    model = model_of(Block(with_an_inner_loss))
+    stock = results(model, x := batch_for(model), True, jit=False)
+    assert_same(results(kf.fuse(model), x, True, jit=False), stock)
+
+
+@pytest.mark.parametrize("action", [by_size, ACTIONS["a static size"]])
+def test_the_size_of_a_tensor_that_is_fused_away(action, jit):
+    model = model_of(Block(lambda self, y, x: action(self, ops.relu(y), x)))
+    function = tf.function(model, [tf.TensorSpec(model.input_shape, "float64")], jit_compile=jit)
+    stock = f64(model(x := batch_for(model)))
+    kf.fuse(model)
+    assert_same([f64(function(x))], [stock])
+
+
+def test_a_gradient_of_a_tensor_that_a_layer_has_stored():
+    block = Block(lambda self, y, x: setattr(self, "features", y) or ops.relu(y))
+    model = model_of(block)
+
+    def grad_cam(x):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(tf.sin(model(x)))
+        return tape.gradient(loss, block.features)
+
+    stock = f64(grad_cam(x := batch_for(model)))
+    kf.fuse(model)
+    assert_same([f64(tf.function(grad_cam)(x))], [stock])
+
+
+def test_autograph_converts_a_call_that_it_is_given():
+    class Branching(keras.Model):
+        def call(self, x):
+            if tf.reduce_sum(x) > 0:
+                x = -x
+            return x
+
+    model = kf.fuse(Branching())
+    model(x := tf.ones((2, 2), "float64"))
+    for function in (model.call, lambda x: model.call(x)):
+        assert_same([f64(tf.function(function)(x))], [-f64(x)])
 
 
 def test_fit_with_validation_data_still_traces_the_model():
@@ -219,7 +206,8 @@ def test_a_branch_on_a_value_runs_eagerly():
     stock = [results(model, each, True) for each in (x, -x)]
     for each, expected in zip((x, -x), stock, strict=True):
         assert_same(results(kf.fuse(model), each, True), expected)
-    assert "branches on a tensor's value" in str(kf.fusion_report(model))
+    model.compile(run_eagerly=True)
+    assert "the step is eager" in str(kf.fusion_report(model))
 
 
 @pytest.mark.parametrize("inside", [(), Block])
@@ -258,7 +246,6 @@ class Masking(layers.Layer):
         return self.inner(x)
 
 
-@pytest.mark.filterwarnings("ignore:`fuse` found nothing")
 @pytest.mark.parametrize("masking", [layers.Masking, Masking, layers.Identity])
 def test_masks(masking):
     model = model_of(lambda x: layers.BatchNormalization()(Masked()(masking()(x))), (5, 3))
@@ -278,40 +265,23 @@ def test_a_layer_that_declares_the_wrong_shape():
     check_fused(model_of(lambda x: ops.relu(conv_norm(x) + Halves()(x))))
 
 
-@pytest.mark.parametrize("name", ["raw op", "stored tensor", "variable", "loss"])
-def test_a_class_in_inside_must_trace(name):
-    action, reason = UNTRACEABLE[name]
-    model = model_of(lambda x: Block(action)(conv_norm(x)))
-    before = [dict(vars(each)) for each in model._flatten_layers()]
-    with pytest.raises(ValueError, match=f"Leave it out of `inside`.*{reason}"):
-        kf.fuse(model, [Block])
-    for each, attributes in zip(model._flatten_layers(), before, strict=True):
-        assert {name: id(x) for name, x in vars(each).items()} == {
-            name: id(x) for name, x in attributes.items()
-        }
+class Compiled(Block):
+    @tf.function
+    def call(self, x):
+        return self.tail(self.norm(self.conv(x)))
 
 
-def test_planning_grows_linearly():
-    """Counts Python's calls, which unlike time do not depend on the machine."""
+def test_a_call_that_is_compiled_by_itself():
+    model = model_of(lambda x: Compiled(None)(conv_norm(x)))
+    with pytest.raises(ValueError, match="cannot see into `Compiled`.*Leave it out of `inside`"):
+        kf.fuse(model, [Compiled])
+    assert not kf.fusion_report(model).active
+    stock = results(model, x := batch_for(model), False)
+    assert_same(results(kf.fuse(model), x, False, jit=False), stock)
 
-    class Deep(keras.Model):
-        def __init__(self, depth):
-            super().__init__()
-            self.blocks = [Residual(4) for _ in range(depth)]
 
-        def call(self, x):
-            for block in self.blocks:
-                x = block(x)
-            return x
-
-    def work(depth):
-        model, calls = Deep(depth), itertools.count()
-        model(keras.Input((4, 4, 4)))
-        sys.setprofile(lambda *_: next(calls))
-        try:
-            assert len(kf.fusion_report(model).fused) == 1
-        finally:
-            sys.setprofile(None)
-        return next(calls)
-
-    assert work(40) < 4.2 * work(10)
+def test_a_call_on_the_instance_is_wrapped_and_put_back():
+    model = model_of(block := Block(lambda self, y, x: y))
+    block.call = own = lambda x: block.norm(block.conv(2 * x))
+    assert patterns(check_fused(model)) == ["convolution, batch norm"]
+    assert kf.unfuse(model).layers[1].call is own

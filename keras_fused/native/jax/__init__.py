@@ -14,6 +14,7 @@ from keras_fused.native.adapter import Tensor
 from keras_fused.native.exporting import called_by_exporter
 from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_of
 from keras_fused.native.jax.calls import call, gpus, register
+from keras_fused.native.jax.recorder import Recorder
 from keras_fused.native.jax.sharding import all_reduce, per_shard, shards
 
 compiled, name_scope = jax.jit, jax.named_scope
@@ -47,6 +48,10 @@ def allows_tf32() -> bool:
 
 def checks_numerics() -> bool:
     return bool(jax.config.jax_debug_nans or jax.config.jax_debug_infs)
+
+
+def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    return function
 
 
 def has_float64() -> bool:

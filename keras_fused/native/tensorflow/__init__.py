@@ -17,6 +17,7 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.exporting import ADVICE, called_by_exporter
 from keras_fused.native.tensorflow.autodiff import custom_gradient, vjp, with_gradient_of
+from keras_fused.native.tensorflow.recorder import Recorder
 from keras_fused.native.tensorflow_abi import abi_of
 
 deterministic = is_op_determinism_enabled
@@ -50,7 +51,15 @@ def compiling() -> bool:
 
 
 def checks_numerics() -> bool:
-    return bool(context.context().op_callbacks)
+    modules = (getattr(each, "__module__", "") for each in context.context().op_callbacks)
+    return not all(each.startswith("keras_fused.") for each in modules)
+
+
+def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    if not caller.startswith("tensorflow.python.autograph."):
+        return function
+    autograph = tf.__internal__.autograph
+    return autograph.tf_convert(function, autograph.control_status_ctx())
 
 
 def has_float64() -> bool:

@@ -22,7 +22,7 @@ def vjp(
     return tape.gradient(outputs, copies, upstream, unconnected)
 
 
-def _in_forward_mode(inputs: Sequence[Tensor]) -> bool:
+def in_forward_mode(inputs: Sequence[Tensor]) -> bool:
     """Forward mode gives zeros for a `tf.custom_gradient`, so it gets the reference."""
     return bool(pack_tangents(list(inputs))[1])
 
@@ -45,7 +45,7 @@ def _run(function: Callable[..., Any], inputs: Sequence[Tensor]) -> list[Tensor]
 
 
 def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: Any) -> list[Tensor]:
-    if _in_forward_mode(inputs):
+    if in_forward_mode(inputs):
         return reference(*inputs)
 
     def run(*tensors: Tensor) -> Any:
@@ -73,7 +73,7 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
     The difference shows in an optimizer, which decays a weight whose gradient is zero. So if there
     are several outputs, a marker on the first notes whether a gradient came.
     """
-    if _in_forward_mode(inputs):
+    if in_forward_mode(inputs):
         return reference(*inputs)
     side, arrivals = [], []
 

@@ -1,4 +1,4 @@
-"""The spellings of sums, products and powers."""
+"""The converters of sums and products."""
 
 import operator
 from typing import Any
@@ -6,14 +6,14 @@ from typing import Any
 import keras
 
 from keras_fused import arguments
-from keras_fused.frontend.spellings.table import Use, is_plain_tensor, refuse, rounded, spelling
+from keras_fused.frontend.converters.table import Use, converter, is_plain_tensor, refuse, rounded
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.runtime import Computation
 
 
-@spelling("Add", operands=0)
-@spelling("ops.Add operator.add", operands=2)
+@converter("Add", operands=0)
+@converter("ops.Add", operands=2)
 def _sum(c: Computation, use: Use) -> Value:
     total, *others = use.inputs
     if use.constants:
@@ -29,14 +29,14 @@ def _sum(c: Computation, use: Use) -> Value:
     return total
 
 
-@spelling("Multiply ops.Multiply operator.mul", operands=2)
+@converter("Multiply ops.Multiply", operands=2)
 def _product(c: Computation, use: Use) -> Value:
     if use.constants and _is_number(*use.constants):
         return _times_number(c, use.x, _number(use))
     if use.constants:
-        return _times_tensor(c, use.x, use.constants[0], isinstance(use.op, keras.Operation))
+        return _times_tensor(c, use.x, use.constants[0])
     if use.x is use.inputs[1]:
-        return c.pointwise(nodes.Square, use.x)
+        refuse()
     if use.x.shape and c.same_shape(*use.inputs):
         return c.pointwise(nodes.Multiply, *use.inputs)
     for x, gate in (use.inputs, use.inputs[::-1]):
@@ -45,21 +45,9 @@ def _product(c: Computation, use: Use) -> Value:
     refuse("it may broadcast one operand")
 
 
-@spelling("ops.Divide ops.TrueDivide operator.truediv", operands=2)
+@converter("ops.Divide ops.TrueDivide", operands=2)
 def _quotient(c: Computation, use: Use) -> Value:
     return _times_number(c, use.x, 1 / (_number(use) or refuse()))
-
-
-@spelling("ops.Square")
-@spelling("ops.Power operator.pow", operands=2)
-def _square(c: Computation, use: Use) -> Value:
-    is_square = type(use.op).__name__ == "Square" or _number(use) == 2
-    return c.pointwise(nodes.Square, use.x) if is_square else refuse()
-
-
-@spelling("ops.Rsqrt")
-def _rsqrt(c: Computation, use: Use) -> Value:
-    return c.pointwise(nodes.Rsqrt, use.x)
 
 
 def _is_number(constant: Any) -> bool:
@@ -77,15 +65,15 @@ def _times_number(c: Computation, x: Value, number: float) -> Value:
     return c.pointwise(nodes.Rescale, x, factor=c.weight("factor", number, x, [1]), is_number=True)
 
 
-def _times_tensor(c: Computation, x: Value, factor: Any, promotes: bool) -> Value:
-    """Keras's op widens a 16-bit factor, as under mixed precision. Python's operator may not."""
+def _times_tensor(c: Computation, x: Value, factor: Any) -> Value:
+    """Keras's op widens a 16-bit factor, as under mixed precision."""
     if not is_plain_tensor(factor):
         refuse()
     shape = tuple(size if isinstance(size, int) else None for size in factor.shape)
     whole = (1,) * (len(x.shape) - len(shape)) + shape
     allowed = [{1, size} if i in (0, len(x.shape) - 1) else {1} for i, size in enumerate(x.shape)]
     fits = len(whole) == len(x.shape) and all(map(operator.contains, allowed, whole))
-    narrower = ("float16", "bfloat16") if promotes and x.dtype == "float32" else ()
+    narrower = ("float16", "bfloat16") if x.dtype == "float32" else ()
     if not fits or arguments.dtype_of(factor) not in (x.dtype, *narrower) or len(x.shape) < 2:
         refuse("it may broadcast one operand")
     weight = c.weight("factor", keras.ops.reshape(factor, [n or -1 for n in whole]), x, whole)

@@ -1,4 +1,4 @@
-"""The table of spellings, and what each one is given."""
+"""The table of converters, and what each one is given."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -16,11 +16,12 @@ class NotUnderstood(Exception):
 
 
 class Use(NamedTuple):
-    """One call. `inputs` are as the layer casts them, and `shape()` is that of its output.
+    """One call. `op` has its settings, `inputs` are cast, and `shape()` is that of its output.
 
     `constants` are the further operands of some arithmetic or of a norm, which stem from no input.
     """
 
+    name: str
     op: Any
     inputs: list[Value]
     training: bool
@@ -38,17 +39,19 @@ class Use(NamedTuple):
         return 1 if is_first else len(self.x.shape) - 1
 
 
-Spelling = Callable[[Computation, Use], Any]
-# By the name of a class: its spelling, its settings, and its operands, or 0 for any list of them.
-SPELLINGS: dict[str, tuple[Spelling, frozenset[str], int]] = {}
+Converter = Callable[[Computation, Use], Any]
+# By the name of a class: its converter, its settings, and its operands, or 0 for any list of them.
+CONVERTERS: dict[str, tuple[Converter, frozenset[str], int]] = {}
 
 
-def spelling(names: str, settings: str = "", operands: int = 1) -> Callable[[Spelling], Spelling]:
+def converter(
+    names: str, settings: str = "", operands: int = 1
+) -> Callable[[Converter], Converter]:
     """Registers classes by name, since those behind `keras.ops` are public by that alone."""
 
-    def register(function: Spelling) -> Spelling:
+    def register(function: Converter) -> Converter:
         entry = function, frozenset(settings.split()), operands
-        SPELLINGS.update(dict.fromkeys(names.split(), entry))
+        CONVERTERS.update(dict.fromkeys(names.split(), entry))
         return function
 
     return register

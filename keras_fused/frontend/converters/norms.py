@@ -1,4 +1,4 @@
-"""The spellings of batch, group, layer and RMS norm."""
+"""The converters of batch, group, layer and RMS norm."""
 
 import numbers
 from typing import Any
@@ -6,13 +6,13 @@ from typing import Any
 import keras
 
 from keras_fused.frontend import stock
-from keras_fused.frontend.spellings.table import Use, is_plain_tensor, refuse, spelling
+from keras_fused.frontend.converters.table import Use, converter, is_plain_tensor, refuse
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.runtime import Computation
 
 
-@spelling("BatchNormalization", "axis momentum epsilon center scale synchronized renorm_momentum")
+@converter("BatchNormalization", "axis momentum epsilon center scale synchronized renorm_momentum")
 def _batch_norm(c: Computation, use: Use) -> Value:
     axis = use.op.axis % len(use.x.shape)
     if not all(isinstance(x, numbers.Real) for x in (use.op.momentum, use.op.epsilon)):
@@ -22,7 +22,7 @@ def _batch_norm(c: Computation, use: Use) -> Value:
     return stock.normalize(c, use.op, use.x, axis, use.training)
 
 
-@spelling("GroupNormalization", "groups axis epsilon center scale")
+@converter("GroupNormalization", "groups axis epsilon center scale")
 def _group_norm(c: Computation, use: Use) -> Value:
     rank = len(use.x.shape)
     if use.op.axis not in (-1, 1, rank - 1) or rank < 2:
@@ -33,23 +33,23 @@ def _group_norm(c: Computation, use: Use) -> Value:
     return _narrowed(c, use, c.pointwise(nodes.GroupNorm, use.x, **weights, **settings))
 
 
-@spelling("LayerNormalization", "axis epsilon center scale")
+@converter("LayerNormalization", "axis epsilon center scale")
 def _layer_norm(c: Computation, use: Use) -> Value:
     if use.op.rms_scaling:
         refuse("it uses rms_scaling")
     return _narrowed(c, use, _over_rows(c, use, True, use.op.gamma, use.op.beta))
 
 
-@spelling("RMSNormalization", "axis epsilon")
+@converter("RMSNormalization", "axis epsilon")
 def _rms_norm(c: Computation, use: Use) -> Value:
     return _over_rows(c, use, False, use.op.scale)
 
 
-@spelling("ops.LayerNorm ops.RMSNorm", "axis epsilon")
+@converter("ops.LayerNorm ops.RMSNorm", "axis epsilon")
 def _norm_op(c: Computation, use: Use) -> Value:
     if not all(each is None or is_plain_tensor(each) for each in use.constants):
         refuse("its weights are not tensors")
-    return _over_rows(c, use, type(use.op).__name__ == "LayerNorm", *use.constants)
+    return _over_rows(c, use, use.name == "ops.LayerNorm", *use.constants)
 
 
 def _over_rows(c: Computation, use: Use, centers: bool, gamma: Any, beta: Any = None) -> Value:

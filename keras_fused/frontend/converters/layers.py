@@ -1,4 +1,4 @@
-"""The spellings of convolutions, activations, pools and changes of shape."""
+"""The converters of convolutions, activations, pools and changes of shape."""
 
 import math
 import numbers
@@ -9,20 +9,22 @@ from typing import Any
 import keras
 from keras import layers
 
+from keras_fused import arguments
 from keras_fused.frontend import kinds, stock
-from keras_fused.frontend.spellings.table import Use, refuse, rounded, spelling
+from keras_fused.frontend.converters.table import Use, converter, refuse, rounded
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import PRELU, Function, Window
 from keras_fused.runtime import Computation
+from keras_fused.runtime.draws import Drawn
 
 _WINDOW = "kernel_size strides padding data_format dilation_rate use_bias activation"
 
 
-@spelling("Conv1D Conv2D Conv3D", f"{_WINDOW} filters groups")
-@spelling("DepthwiseConv1D DepthwiseConv2D", f"{_WINDOW} depth_multiplier")
-@spelling("SeparableConv1D SeparableConv2D", f"{_WINDOW} filters depth_multiplier")
-@spelling("Dense", "units use_bias activation lora_rank lora_alpha")
+@converter("Conv1D Conv2D Conv3D", f"{_WINDOW} filters groups")
+@converter("DepthwiseConv1D DepthwiseConv2D", f"{_WINDOW} depth_multiplier")
+@converter("SeparableConv1D SeparableConv2D", f"{_WINDOW} filters depth_multiplier")
+@converter("Dense", "units use_bias activation lora_rank lora_alpha")
 def _convolution(c: Computation, use: Use) -> Value:
     function = stock.known_activation(use.op.activation)
     if function is None or isinstance(use.op.activation, keras.Layer):
@@ -36,17 +38,17 @@ def _convolution(c: Computation, use: Use) -> Value:
     return stock.activate(c, function, stock.convolve(c, use.op, use.x, use.axis))
 
 
-@spelling("EinsumDense", "equation output_shape bias_axes activation lora_rank lora_alpha")
+@converter("EinsumDense", "equation output_shape bias_axes activation lora_rank lora_alpha")
 def _einsum_dense(c: Computation, use: Use) -> Value:
     """Only an equation that is a `Dense`'s, such as "abc,cd->abd"."""
     found = re.fullmatch(r"(\.\.\.|[a-zA-Z]+)([a-zA-Z]),\2([a-zA-Z])->\1\3", use.op.equation)
-    letters = "".join(found.groups()).lstrip(".") if found else refuse()
-    if len(set(letters)) != len(letters) or use.op.bias_axes not in (None, letters[-1]):
-        refuse()
+    letters = "".join(found.groups()).lstrip(".") if found else ""
+    if not 0 < len(set(letters)) == len(letters) or use.op.bias_axes not in (None, letters[-1]):
+        refuse("it is a lone matrix product, which the backend computes as fast")
     return _convolution(c, use)
 
 
-@spelling("Conv1DTranspose Conv2DTranspose Conv3DTranspose", f"{_WINDOW} filters")
+@converter("Conv1DTranspose Conv2DTranspose Conv3DTranspose", f"{_WINDOW} filters")
 def _transposed_convolution(c: Computation, use: Use) -> Value:
     if None in use.x.shape[1:]:
         refuse("the size of its input is unknown")
@@ -58,14 +60,14 @@ _ACTIVATION_OPS = {"HardSilu": "hard_silu", "HardSigmoid": "hard_sigmoid"} | {
 }
 
 
-@spelling("Activation", "activation")
-@spelling("ReLU LeakyReLU ops.ReLU ops.LeakyRelu", "max_value negative_slope threshold")
-@spelling(" ".join(f"ops.{name}" for name in _ACTIVATION_OPS))
+@converter("Activation", "activation")
+@converter("ReLU LeakyReLU ops.ReLU ops.LeakyRelu", "max_value negative_slope threshold")
+@converter(" ".join(f"ops.{name}" for name in _ACTIVATION_OPS))
 def _activation(c: Computation, use: Use) -> Value:
     op = use.op
     if isinstance(op, keras.Layer):
         found = None if kinds.sublayers(op) else stock.known_activation(op)
-    elif name := _ACTIVATION_OPS.get(type(op).__name__):
+    elif name := _ACTIVATION_OPS.get(use.name.removeprefix("ops.")):
         found = stock.known_activation(keras.activations.get(name))
     elif hasattr(op, "max_value"):
         found = stock.rectifier(op.negative_slope, op.max_value, op.threshold)
@@ -74,19 +76,19 @@ def _activation(c: Computation, use: Use) -> Value:
     return stock.activate(c, found or refuse("the kernels lack this activation"), use.x)
 
 
-@spelling("ops.Gelu", "approximate")
+@converter("ops.Gelu", "approximate")
 def _gelu(c: Computation, use: Use) -> Value:
     return stock.activate(c, Function("tanh_gelu" if use.op.approximate else "gelu"), use.x)
 
 
-@spelling("ELU ops.Elu", "alpha")
+@converter("ELU ops.Elu", "alpha")
 def _elu(c: Computation, use: Use) -> Value:
     if not isinstance(use.op.alpha, numbers.Real):
         refuse("its alpha is not a number")
     return stock.activate(c, Function("elu", float(use.op.alpha)), use.x)
 
 
-@spelling("PReLU", "shared_axes")
+@converter("PReLU", "shared_axes")
 def _prelu(c: Computation, use: Use) -> Value:
     *shared, width = use.op.alpha.shape or [None]
     if set(shared) - {1} or width != use.x.shape[-1]:
@@ -95,7 +97,7 @@ def _prelu(c: Computation, use: Use) -> Value:
     return c.pointwise(nodes.Activation, use.x, function=PRELU, alpha=alpha)
 
 
-@spelling("Clip", "min_value max_value gradient_at_bounds")
+@converter("Clip", "min_value max_value gradient_at_bounds")
 def _clip(c: Computation, use: Use) -> Value:
     bounds = (use.op.min_value, -math.inf), (use.op.max_value, math.inf)
     low, high = (missing if n is None else rounded(n, use.x) for n, missing in bounds)
@@ -103,7 +105,7 @@ def _clip(c: Computation, use: Use) -> Value:
     return c.pointwise(nodes.Activation, use.x, function=Function(kind, low, high))
 
 
-@spelling("RReLU", "lower upper")
+@converter("RReLU", "lower upper")
 def _rrelu(c: Computation, use: Use) -> Value:
     lower, upper = use.op.lower, use.op.upper
     if not use.training:
@@ -114,12 +116,14 @@ def _rrelu(c: Computation, use: Use) -> Value:
 
 def _seed(c: Computation, use: Use) -> nodes.Seed:
     generator: Any = getattr(use.op, "seed_generator", None)
-    if type(generator) is not keras.random.SeedGenerator:
+    if type(generator) not in (keras.random.SeedGenerator, Drawn):
         refuse("it has an unusual seed generator")
-    return nodes.Seed(c.weight("seed", generator, use.x, (4, 2)), generator.state.dtype)
+    return nodes.Seed(
+        c.weight("seed", generator, use.x, (4, 2)), arguments.dtype_of(generator.state)
+    )
 
 
-@spelling("ZeroPadding1D ZeroPadding2D ZeroPadding3D", "padding data_format")
+@converter("ZeroPadding1D ZeroPadding2D ZeroPadding3D", "padding data_format")
 def _pad(c: Computation, use: Use) -> Value:
     pairs = [use.op.padding] if len(use.x.shape) == 3 else use.op.padding
     zeros = [(int(before), int(after)) for before, after in pairs]
@@ -130,14 +134,14 @@ def _in_every_rank(*names: str) -> str:
     return " ".join(f"{name}{rank}D" for name in names for rank in (1, 2, 3))
 
 
-@spelling(_in_every_rank("MaxPooling", "AveragePooling"), "pool_size strides padding data_format")
+@converter(_in_every_rank("MaxPooling", "AveragePooling"), "pool_size strides padding data_format")
 def _pool(c: Computation, use: Use) -> Value:
     window = Window.of(use.op.pool_size, use.op.strides, use.op.padding)
     return c.pool(use.x, use.axis, window, average=type(use.op).__name__.startswith("Average"))
 
 
-@spelling(_in_every_rank("GlobalAveragePooling"), "data_format keepdims")
-@spelling("ops.Mean", "axis keepdims")
+@converter(_in_every_rank("GlobalAveragePooling"), "data_format keepdims")
+@converter("ops.Mean", "axis keepdims")
 def _mean(c: Computation, use: Use) -> Value:
     rank, axis = len(use.x.shape), use.axis
     if rank < 3:
@@ -150,14 +154,14 @@ def _mean(c: Computation, use: Use) -> Value:
     return c.node(nodes.Mean, [use.x], [y], axis=axis).output
 
 
-@spelling(_in_every_rank("UpSampling"), "size data_format")
+@converter(_in_every_rank("UpSampling"), "size data_format")
 def _upsample(c: Computation, use: Use) -> Value:
     sizes = (use.op.size,) if len(use.x.shape) == 3 else tuple(use.op.size)
     return c.upsample(use.x, use.axis, sizes)
 
 
-@spelling("Identity")
-@spelling(f"Dropout {_in_every_rank('SpatialDropout')}", "rate noise_shape data_format")
+@converter("Identity")
+@converter(f"Dropout {_in_every_rank('SpatialDropout')}", "rate noise_shape data_format")
 def _dropout(c: Computation, use: Use) -> Value:
     op, rate, rank = use.op, getattr(use.op, "rate", 0), len(use.x.shape)
     if not use.training or (isinstance(rate, numbers.Real) and rate == 0):
@@ -172,13 +176,13 @@ def _dropout(c: Computation, use: Use) -> Value:
     return c.pointwise(nodes.Dropout, use.x, rate=rate, noise_shape=noise, seed=_seed(c, use))
 
 
-@spelling("ops.Cast ops.ConvertToTensor")
+@converter("ops.Cast ops.ConvertToTensor")
 def _cast(c: Computation, use: Use) -> Value:
     dtype = keras.backend.standardize_dtype(use.op.dtype or use.x.dtype)
     return c.cast(use.x, dtype) if dtype in nodes.FLOATS else refuse()
 
 
-@spelling("Concatenate ops.Concatenate", "axis", operands=0)
+@converter("Concatenate ops.Concatenate", "axis", operands=0)
 def _concatenate(c: Computation, use: Use) -> Value:
     if not isinstance(use.op.axis, int) or len({len(x.shape) for x in use.inputs}) > 1:
         refuse()
@@ -189,7 +193,7 @@ def _concatenate(c: Computation, use: Use) -> Value:
     return c.node(nodes.Concat, use.inputs, [y], axis=axis).output
 
 
-@spelling("ops.Split", "indices_or_sections axis")
+@converter("ops.Split", "indices_or_sections axis")
 def _split(c: Computation, use: Use) -> Sequence[Value]:
     count, axis = use.op.indices_or_sections, use.op.axis % len(use.x.shape)
     if not isinstance(count, int) or not (size := use.x.shape[axis]) or size % count:
@@ -198,7 +202,7 @@ def _split(c: Computation, use: Use) -> Sequence[Value]:
     return list(c.node(nodes.Split, [use.x], parts, axis=axis).outputs)
 
 
-@spelling("Reshape ops.Reshape", "target_shape newshape")
+@converter("Reshape ops.Reshape", "target_shape newshape")
 def _reshape(c: Computation, use: Use) -> Value:
     before, after = use.x.shape, use.shape()
     sizes = [math.prod(size or 0 for size in shape[1:]) for shape in (before, after)]
@@ -208,7 +212,7 @@ def _reshape(c: Computation, use: Use) -> Value:
     return c.node(nodes.Reshape, [use.x], [y]).output
 
 
-@spelling("Permute ops.Transpose ops.Swapaxes", "dims axes axis1 axis2")
+@converter("Permute ops.Transpose ops.Swapaxes", "dims axes axis1 axis2")
 def _transpose(c: Computation, use: Use) -> Value:
     op, order = use.op, list(range(len(use.x.shape)))
     if hasattr(op, "axis1"):
@@ -220,6 +224,6 @@ def _transpose(c: Computation, use: Use) -> Value:
     return c.node(nodes.Transpose, [use.x], [y], order=tuple(order)).output
 
 
-@spelling("ShuffleChannel", "groups data_format")
+@converter("ShuffleChannel", "groups data_format")
 def _shuffle(c: Computation, use: Use) -> Value:
     return c.pointwise(nodes.Shuffle, use.x, axis=use.axis, groups=use.op.groups)

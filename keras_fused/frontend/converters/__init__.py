@@ -1,0 +1,8 @@
+"""Converters turn a call of a layer or an op into nodes, however it was written.
+
+Each names every setting that it accounts for, and how many operands it takes. `calls` applies them
+to Keras's layers and ops, and `raw` to the backend's ops.
+"""
+
+from keras_fused.frontend.converters import arithmetic, layers, norms
+from keras_fused.frontend.converters.table import CONVERTERS, NotUnderstood, Use, refuse

@@ -1,0 +1,200 @@
+"""Fuses an eager call of a Functional or Sequential model, which is a graph already.
+
+Each run of calls that the converters understand is a segment with a plan of its own. Any other
+call, such as a subclass's, is made between two segments as Keras would make it.
+"""
+
+import collections
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import KerasTensor, layers, tree
+
+from keras_fused import arguments, planner, runtime
+from keras_fused.frontend import hooks, kinds, planning
+from keras_fused.frontend.converters import CONVERTERS, NotUnderstood, calls, refuse
+from keras_fused.frontend.options import Options
+from keras_fused.frontend.shapes import is_dense, tensors_in
+from keras_fused.ir.nodes import Value
+from keras_fused.native import Tensor
+
+_KEPT_SEGMENTS = 32  # that start at one call
+
+Tensors = dict[int, Tensor]  # by the id of the model's `KerasTensor`
+
+
+class EagerGraph:
+    """The calls of one Functional model, and the segments that were planned for them."""
+
+    def __init__(self, graph: Any, options: Options) -> None:
+        self.graph, self.options, self.calls = graph, options, hooks.calls_of(graph)
+        self.last_reads = {
+            id(x): i for i, call in enumerate(self.calls) for x in call.input_tensors
+        }
+        self.last_reads |= dict.fromkeys(map(id, graph.outputs), len(self.calls))
+        self._segments: dict[int, collections.deque[_Segment]] = {}
+
+    def run(self, model: keras.Model, args: Any, kwargs: Any) -> Any:
+        """Returns `model.call(*args, **kwargs)`."""
+        target = planning.target_for(kwargs, tensors_in((args, kwargs)))
+        given = [x for x in (*args[1:], kwargs.get("training")) if isinstance(x, bool | None)]
+
+        def walk(inputs: list[Tensor], wrap: Any) -> list[Tensor]:
+            tensors, position = dict(zip(map(id, self.graph.inputs), inputs, strict=False)), 0
+            while position < len(self.calls):
+                segment = self._segment(position, tensors, wrap, (target, given, hooks.context()))
+                end = max(segment.end if segment else 0, position + 1)
+                if not (segment and segment.run(tensors)):
+                    for call in self.calls[position:end]:
+                        args, kwargs = call.arguments.fill_in(tensors)
+                        outputs = tree.flatten(wrap(call.operation)(*args, **kwargs))
+                        tensors.update(zip(map(id, call.outputs), outputs, strict=False))
+                position = end
+            return [tensors[id(x)] for x in self.graph.outputs]
+
+        return type(model).call(hooks.with_walk(model, walk), *args, **kwargs)
+
+    def _segment(self, start: int, tensors: Tensors, wrap: Any, key: Any) -> "_Segment | None":
+        if calls.name_of(self.calls[start].operation) not in CONVERTERS:
+            return None
+        if planning.dry_run.get():
+            return _Segment(self, start, tensors, wrap, key)
+        kept = self._segments.setdefault(start, collections.deque(maxlen=_KEPT_SEGMENTS))
+        if not (found := next((x for x in kept if x.key == key and x.fits(tensors)), None)):
+            kept.appendleft(found := _Segment(self, start, tensors, wrap, key))
+        return found
+
+
+class _Segment(runtime.Computation):
+    """The calls from `start` up to `end`. It holds no tensor of the call that it was planned in.
+
+    Attributes:
+        values: What stands for each `KerasTensor`, by its id. `inputs` has those from outside.
+        masks: For each value that carries a mask, the input whose mask that is.
+    """
+
+    def __init__(
+        self, graph: EagerGraph, start: int, tensors: Tensors, wrap: Any, key: Any
+    ) -> None:
+        super().__init__()
+        self.key, self.end, self.dry = key, start, planning.dry_run.get()
+        self.values: dict[int, Value] = {}
+        self.inputs: dict[int, Value] = {}
+        self.masks: dict[Value, int] = {}
+        self._state: set[int] = set()
+        before = self.context = hooks.context()
+        for call in graph.calls[start:]:
+            count = len(self.nodes)
+            try:
+                self._add(call, tensors, wrap, graph.options)
+            except NotUnderstood as error:
+                self.roll_back(count)
+                if self.dry and self.end == start and kinds.is_notable(call.operation):
+                    self.dry.left.append((self.dry.path_of(call.operation), str(error)))
+                break
+            self.end, self.context = self.end + 1, hooks.context()
+        hooks.restore(before)
+        made = (i for i in self.values if i not in self.inputs)
+        self.outputs = [i for i in made if graph.last_reads.get(i, 0) >= self.end]
+        self.plan = planner.plan(self.graph_of([self.values[i] for i in self.outputs]), key[0])
+        self._operations = [call.operation for call in graph.calls[start : self.end]]
+        self._classes = set(map(type, self._operations))
+        self._forms, self._attributes = self._forms_of(tensors), self._current()
+        if self.dry:
+            self.dry.plans.append(self.plan)
+            self.dry.called.update(map(id, self._operations))
+
+    def _add(self, call: Any, tensors: Tensors, wrap: Any, options: Options) -> None:
+        op, given = call.operation, (call.arguments.args, call.arguments.kwargs)
+        if options.skips(op):
+            refuse("it is in `skip`")
+        symbols, constants = calls.operands(op, *given, lambda x: isinstance(x, KerasTensor))
+        inputs = [self._value(id(x), tensors) for x in symbols]
+        mask, keywords = next((self.masks[x] for x in inputs if x in self.masks), None), {}
+        if isinstance(op, keras.Layer):
+            if op.activity_regularizer is not None:
+                refuse("it has an activity regularizer, and the call is eager")
+            if mask and not _hands_on_masks(op):
+                refuse("it reads a mask")
+            specs = _filled(given, self.values, lambda x: KerasTensor(x.shape, x.dtype, name="x"))
+            found = hooks.prepared(wrap(op), *specs)
+            keywords = {"training": found["training"]} if "training" in found else {}
+            calls.operands(op, given[0], given[1] | keywords, lambda _: True)
+        self.name, start = self.dry.path_of(op) if self.dry else op.name, len(self.nodes)
+        outputs = tree.flatten(calls.convert(self, op, inputs, keywords.get("training"), constants))
+        # A region runs at its last node's turn, which must not pass another use of its state.
+        state = [x for x in op.variables if not x.trainable] if _has_state(op) else []
+        if not self._state.isdisjoint(map(id, state)):
+            refuse()
+        self._state.update(map(id, state))
+        self.values.update(zip(map(id, call.outputs), outputs, strict=True))
+        if mask and isinstance(op, keras.Layer):
+            self.masks[outputs[0]] = mask
+
+        def run(read: Callable[[Value], Tensor]) -> list[Tensor]:
+            args, kwargs = _filled(given, self.values, read)
+            with hooks.within({}):
+                return tree.flatten(op(*args, **kwargs | keywords))
+
+        self.stock(start, outputs, run)
+
+    def _value(self, key: int, tensors: Tensors) -> Value:
+        if key not in self.values:
+            if not is_dense(x := tensors[key]):
+                refuse("its input is no dense tensor")
+            self.values[key] = self.inputs[key] = Value(tuple(x.shape), arguments.dtype_of(x))
+            if hooks.masks_of([x])[0] is not None:
+                self.masks[self.values[key]] = key
+        return self.values[key]
+
+    def _forms_of(self, tensors: Tensors) -> list[Any] | None:
+        given = [tensors[key] for key in self.inputs]
+        if not all(map(is_dense, given)):
+            return None
+        pairs = zip(given, hooks.masks_of(given), strict=True)
+        return [(tuple(x.shape), x.dtype, mask is None) for x, mask in pairs]
+
+    def _current(self) -> list[Any]:
+        return [value for op in self._operations for value in vars(op).values()]
+
+    def fits(self, tensors: Tensors) -> bool:
+        """Returns whether the inputs have the same forms, and no layer or class has changed."""
+        if any(x.shape != tuple(getattr(tensors[i], "shape", ())) for i, x in self.inputs.items()):
+            return False
+        now = self._current()
+        is_same = len(now) == len(self._attributes) and all(
+            map(operator.is_, now, self._attributes)
+        )
+        is_stock = is_same and not any(map(kinds.foreign_method, self._classes))
+        return is_stock and self._forms == self._forms_of(tensors)
+
+    def run(self, tensors: Tensors) -> bool:
+        """Adds the outputs to the tensors, unless nothing is fused. Returns whether it did."""
+        if self.dry or not self.plan.regions:
+            return False
+        inputs = {x: tensors[key] for key, x in self.inputs.items()}
+        found = runtime.Execution(self, self.plan, inputs, hooks.uncast).run()
+        hooks.restore(self.context)
+        tensors.update(zip(self.outputs, found, strict=True))
+        masked = [key for key in self.outputs if self.values[key] in self.masks]
+        sources = [tensors[self.masks[self.values[key]]] for key in masked]
+        hooks.set_masks([tensors[key] for key in masked], hooks.masks_of(sources))
+        return True
+
+
+def _filled(given: Any, values: dict[int, Value], function: Callable[[Value], Any]) -> Any:
+    def fill(x: Any) -> Any:
+        return function(values[id(x)]) if isinstance(x, KerasTensor) else x
+
+    return tree.map_structure(fill, given)
+
+
+def _has_state(op: Any) -> bool:
+    return isinstance(op, layers.BatchNormalization) or hasattr(op, "seed_generator")
+
+
+def _hands_on_masks(layer: keras.Layer) -> bool:
+    is_default = type(layer).compute_mask is keras.Layer.compute_mask
+    return layer.supports_masking and is_default and "mask" not in layer.call.__code__.co_varnames

@@ -1,0 +1,194 @@
+"""Turns a recorded trace into a graph, and runs a plan of that graph into the trace."""
+
+import collections
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+from keras import tree
+
+from keras_fused import arguments, runtime
+from keras_fused.frontend.converters import NotUnderstood, raw, refuse
+from keras_fused.frontend.layer_call import LayerCall
+from keras_fused.ir.nodes import Node, Norm, Opaque, Value
+from keras_fused.ir.plan import Plan
+from keras_fused.native import Tensor
+from keras_fused.native.recording import Recorder, Scope, Step, Var
+
+_HEAVY = {"matmul": "matrix product", "conv": "convolution"}
+
+
+class Lowering(runtime.Computation):
+    """The graph of a trace. Its outputs are the vars that Python still holds.
+
+    Attributes:
+        vars: Those that each value stands for.
+        places: Where each node runs.
+    """
+
+    def __init__(
+        self, steps: Sequence[Step], deferred: Mapping[Step, LayerCall], held: Collection[Var]
+    ) -> None:
+        super().__init__()
+        self.vars: dict[Value, list[Var]] = collections.defaultdict(list)
+        self.places: dict[Node, Any] = {}
+        self._values: dict[Var, Value] = {}
+        self._moved: dict[tuple[Var, Any], Value] = {}
+        self._explained: set[Scope] = set()
+        self._measuring: list[Node] = []
+        self._readers: dict[Var, list[Step | None]] = collections.defaultdict(list)
+        for step in (*steps, None):
+            for x in step.inputs if step else held:
+                self._readers[x].append(step)
+        self._add_all(steps, deferred)
+        self.graph = self.graph_of([self._value(x) for x in held])
+
+    def _add_all(self, steps: Sequence[Step], deferred: Mapping[Step, LayerCall]) -> None:
+        """The update of a moving average waits until it is read, so that it parts no chain."""
+        matches = {match.steps[0]: match for match in raw.find(steps, self._readers)}
+        inner = {step for match in matches.values() for step in match.steps[1:]}
+        positions = {step: position for position, step in enumerate(steps)}
+        moments: set[Var] = set()  # and all that stems from those alone
+        updates: list[Step] = []
+        closed: list[Step] = []  # the ops so far of a layer that runs as it is
+
+        def flush(waiting: list[Step]) -> None:
+            if waiting:
+                self._add_opaque(list(waiting), is_named=waiting is closed)
+                waiting.clear()
+
+        for step in steps:
+            stems = [x in moments for x in step.inputs if x.is_tracked]
+            if stems and all(stems) and step not in deferred and not step.scope.is_open:
+                updates.append(step)
+                moments.update(step.outputs)
+                continue
+            if closed and (step.scope is not closed[0].scope or step in deferred):
+                flush(closed)
+            if any(stems) and updates:
+                flush(closed)
+                flush(updates)
+                self.deadlines |= dict.fromkeys(self._measuring, self.nodes[-1])
+                self._measuring.clear()
+            if call := deferred.get(step):
+                self._add([step], step.inputs, call.convert)
+                moments.update(step.outputs[1:])
+            elif match := matches.get(step):
+                self._add(sorted(match.steps, key=positions.__getitem__), *match[1:])
+            elif not step.scope.is_open:
+                closed.append(step)
+            elif step not in inner:
+                self._add_opaque([step])
+        flush(closed)
+        flush(updates)
+
+    def _value(self, x: Var) -> Value:
+        if x not in self._values:
+            self._bind(x, Value(x.shape, x.dtype))
+            self.constants[self._values[x]] = x.tensor
+        return self._values[x]
+
+    def _bind(self, x: Var, value: Value) -> None:
+        self._values[x] = value
+        self.vars[value].append(x)
+
+    def _operand(self, x: Var, place: Any) -> Value:
+        """An opaque node between two devices keeps any region on one of them."""
+        if not x.producer or x.producer.place == place:
+            return self._value(x)
+        if (x, place) not in self._moved:
+            self._moved[x, place] = self.apply(lambda tensor: tensor, self._value(x))
+        return self._moved[x, place]
+
+    def _add(self, steps: list[Step], inputs: list[Var], convert: Any, name: str = "") -> None:
+        last = steps[-1]
+        self.name, is_raw = _name(last, name), last.scope.is_open
+        given, start = [self._operand(x, last.place) for x in inputs], len(self.nodes)
+        try:
+            outputs = tree.flatten(convert(self, given))
+            forms = [[(x.shape, x.dtype) for x in each] for each in (outputs, last.outputs)]
+            # A tensor that Python holds must be one of its own, since it may be given to a tape.
+            is_alias = outputs[0] in self.vars and None in self._readers[last.outputs[0]]
+            if is_raw and (forms[0] != forms[1] or is_alias):
+                refuse()
+        except NotUnderstood:
+            self.roll_back(start)
+            self._add_opaque(steps)
+            return
+        for x, value in zip(last.outputs, outputs, strict=True):
+            self._bind(x, value)
+        self._tie(start, steps, last.outputs)
+        self._measuring += [n for n in self.nodes[start:] if isinstance(n, Norm) and n.moments]
+
+    def _add_opaque(self, steps: list[Step], is_named: bool = True) -> None:
+        own, start, scope = set(steps), len(self.nodes), steps[-1].scope
+        read = (x for step in steps for x in step.inputs if x.is_tracked and x.producer not in own)
+        inputs = [self._value(x) for x in dict.fromkeys(read)]
+        outputs = [
+            x for step in steps for x in step.outputs if not own.issuperset(self._readers[x])
+        ]
+        for x in outputs:
+            self._bind(x, Value(x.shape, x.dtype))
+        kind, reason = scope.kind, scope.reason
+        if heavy := next((step for step in steps if step.kind in _HEAVY), None):
+            kind, reason = kind or "notable", _why_heavy(heavy) if scope.is_open else reason
+        elif scope.is_open and not kind and steps[-1].kind == "mul":
+            kind = "product"
+        if kind in ("norm", "notable") and not scope.is_open:  # which has one row in the report
+            kind = "" if scope in self._explained else kind
+            self._explained.add(scope)
+        self.name = _name(steps[-1]) * is_named
+        self.node(Opaque, inputs, [self._values[x] for x in outputs], reason=reason, kind=kind)
+        self._tie(start, steps, outputs)
+
+    def _tie(self, start: int, steps: list[Step], outputs: list[Var]) -> None:
+        """Makes the nodes from number `start` on run as these steps, unless a region takes any."""
+
+        def run(read: Any) -> list[Tensor]:
+            made: dict[Var, Tensor] = {}
+
+            def tensor(x: Var) -> Tensor:
+                if x in made or not x.is_tracked:
+                    return made.get(x, x.tensor)
+                return read(self._values[x])
+
+            for step in steps:
+                made.update(zip(step.outputs, step.run([*map(tensor, step.inputs)]), strict=True))
+            return [made[x] for x in outputs]
+
+        self.stock(start, [self._values[x] for x in outputs], run)
+        self.places |= dict.fromkeys(self.nodes[start:], steps[-1].place)
+
+
+def _name(step: Step, name: str = "") -> str:
+    scope = step.scope
+    return scope.name if scope.is_leaf else f"{scope.name}/{name or step.kind.lower()}".lstrip("/")
+
+
+def _why_heavy(step: Step) -> str:
+    place = f" ({step.source})" * bool(step.source)
+    if step.kind == "matmul" and sum(x.is_tracked for x in step.inputs) > 1:
+        return f"the kernels have no form of attention, or any product of two activations{place}"
+    return f"it is a {_HEAVY[step.kind]} outside any stock layer{place}"
+
+
+class Emission(runtime.Execution):
+    """Runs a plan, and defines each var of the trace as its value is computed."""
+
+    def __init__(self, lowering: Lowering, plan: Plan, recorder: Recorder) -> None:
+        super().__init__(lowering, plan, {})
+        self.lowering, self.recorder = lowering, recorder
+        self.store(dict(self.values))
+
+    def placed(self, node: Node) -> AbstractContextManager[Any]:
+        place = self.lowering.places.get(node)
+        return self.recorder.placed(place) if place else super().placed(node)
+
+    def store(self, tensors: Mapping[Value, Tensor]) -> None:
+        for value, tensor in tensors.items():
+            for x in self.lowering.vars.pop(value, ()):
+                is_count = x.producer and x.shape == () and x in x.producer.outputs[3:]
+                tensor = self.recorder.define(
+                    x, arguments.cast(tensor, x.dtype) if is_count else tensor
+                )
+            self.values[value] = tensor

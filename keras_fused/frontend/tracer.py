@@ -1,0 +1,151 @@
+"""Fuses one call while the backend traces it.
+
+The call's Python runs once, in order, on the backend's tensors. Nothing is undone or replayed.
+Only the arithmetic of the stock layers is deferred to the end of the call, when the whole graph is
+known and can be planned.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+from keras import KerasTensor, layers, tree
+
+from keras_fused import native, planner
+from keras_fused.frontend import hooks, kinds, planning, references
+from keras_fused.frontend.converters import NotUnderstood, calls, refuse
+from keras_fused.frontend.layer_call import LayerCall
+from keras_fused.frontend.lowering import Emission, Lowering
+from keras_fused.frontend.options import Options
+from keras_fused.frontend.shapes import tensors_in
+from keras_fused.ir.plan import Plan
+from keras_fused.native.recording import Recorder, Scope, Step
+
+SKIPPED = "it is in `skip`"
+# These are a few ops each, which the raw converters know.
+_TRANSPARENT = (layers.Add, layers.Multiply, layers.Lambda)
+
+
+class Tracer:
+    """It is the listener for the layers and Keras ops that the call runs."""
+
+    def __init__(self, root: keras.Layer, options: Options, args: Any, kwargs: Any) -> None:
+        self.options, self.dry, inputs = options, planning.dry_run.get(), tensors_in((args, kwargs))
+        self.target, self.arguments = planning.target_for(kwargs, inputs), [args, kwargs]
+        self.scope, self.is_skipping = Scope(self.dry.path_of(root) if self.dry else ""), False
+        self.root, self.called = root, {id(root): root}
+        self.deferred: dict[Step, LayerCall] = {}
+        locate = kinds.users_line if self.dry else str
+        self.recorder: Recorder = native.backend().Recorder(inputs, self.scope, locate)
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        """Returns what the call does."""
+        outputs = []
+        try:
+            with self.recorder, hooks.listening(self):
+                outputs.append(call())
+        except Exception:
+            self._finish(outputs)  # since the caller may go on tracing
+            raise
+        self._finish(outputs)
+        return outputs[0]
+
+    def __call__(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
+        if any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs))):
+            return proceed()
+        name = f"{self.scope.name}/{op.name}".lstrip("/")
+        if is_layer := isinstance(op, keras.Layer):
+            self.called[id(op)] = op
+        if not self.recorder.is_current():
+            if self.dry and kinds.is_notable(op) and not self.is_skipping:
+                reason = "it is called in a branch, a loop or a compiled function"
+                self.dry.left.append((name, f"{reason} ({kinds.users_line()})"))
+            return proceed()
+        if self.is_skipping:
+            return proceed()
+        if self.options.skips(op):
+            kind = calls.kind_of(op) or "notable"
+            with self._within(Scope(name, False, True, SKIPPED, kind), is_skipping=True):
+                return proceed()
+        if kinds.can_open(op):
+            scope = Scope(name)
+        elif not is_layer or type(op) in _TRANSPARENT:
+            scope = Scope(name, is_leaf=True) if self.scope.is_open else self.scope
+        else:
+            try:
+                call = self._checked(op, args, kwargs)
+            except NotUnderstood as error:
+                scope = self._left(op, name, str(error))
+            else:
+                return self._defer(call, name)
+        with self._within(scope):
+            return proceed()
+
+    def _left(self, layer: keras.Layer, name: str, reason: str) -> Scope:
+        if type(layer) is layers.Activation:  # whose function may be made of ops that are known
+            return Scope(name, is_leaf=True, reason=reason, kind="activation")
+        if self.scope.is_open:
+            return Scope(name, False, True, reason, calls.kind_of(layer))
+        return self.scope
+
+    @contextlib.contextmanager
+    def _within(self, scope: Scope, is_skipping: bool = False) -> Iterator[None]:
+        before, self.scope, self.is_skipping = self.scope, scope, is_skipping
+        self.recorder.enter(scope)
+        try:
+            yield
+        finally:
+            self.scope, self.is_skipping = before, False
+            self.recorder.enter(before)
+
+    def _checked(self, layer: keras.Layer, args: Any, kwargs: Any) -> LayerCall:
+        call = LayerCall(layer, args, kwargs)
+        weights = call.read()
+        if reason := self.recorder.obstacle([*call.inputs, *weights]):
+            refuse(reason)
+        if any(map(self.recorder.tracked, weights)):
+            refuse("its weights are computed in the same call")
+        return call
+
+    def _defer(self, call: LayerCall, name: str) -> Any:
+        with self._within(Scope(name, False, True)):
+            call.draw()
+            inputs, call.inputs = call.inputs, []
+            step, (y, *moments) = self.recorder.defer(inputs, call.weights, call.outputs, call.run)
+            self.deferred[step] = call
+            call.update(moments)
+        if not call.activation:
+            return y
+        with self._within(Scope(name, is_leaf=True, kind="activation")):
+            return call.activation(y)
+
+    def _finish(self, outputs: list[Any]) -> None:
+        """Computes the graph. Its outputs are all the tensors that outlive the call."""
+        recorder, called = self.recorder, self.called.values()
+        roots = [outputs, *self.arguments, *hooks.state_of(called), *called]
+        holders = references.containers(roots)
+        held = {id(x): x for x in references.contents(holders) if recorder.tracked(x)}
+        held |= self._masks(held)
+        strays = recorder.strays({var for x in held.values() if (var := recorder.tracked(x))})
+        held |= {id(x): x for x in strays}
+        wanted = [*filter(None, map(recorder.tracked, held.values()))]
+        lowering = Lowering(recorder.steps, self.deferred, wanted)
+        plan = planner.plan(lowering.graph, self.target)
+        if self.dry:
+            self.dry.plans.append(plan)
+            self.dry.called.update(self.called)
+            plan = Plan(plan.graph, [], [])  # since a function of the user's may cache this trace
+        with hooks.listening(None):
+            Emission(lowering, plan, recorder).run()
+        recorder.finish()
+        final = {key: new for key, x in held.items() if (new := recorder.final(x)) is not x}
+        if final:
+            masks = hooks.masks_of([held[key] for key in final])
+            hooks.set_masks(list(final.values()), [final.get(id(x), x) for x in masks])
+            hooks.rename_losses(called, {key: id(x) for key, x in final.items()})
+            references.replace(holders, final)
+            references.replace_anywhere(strays, final)
+
+    def _masks(self, tensors: dict[int, Any]) -> dict[int, Any]:
+        return {id(x): x for x in hooks.masks_of([*tensors.values()]) if self.recorder.tracked(x)}

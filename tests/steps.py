@@ -1,0 +1,99 @@
+"""Traces a training step of a model and of its fused twin, on TensorFlow or JAX."""
+
+import collections
+import contextlib
+import random
+from unittest import mock
+
+import keras
+import numpy as np
+from keras import ops, tree
+from portable import assert_near
+
+import keras_fused as kf
+from keras_fused.runtime import regions
+
+IS_JAX = keras.backend.backend() == "jax"
+if IS_JAX:
+    import jax
+    from jax import nn as raw_nn
+    from jax import numpy as jnp
+
+    raw = {"add": jnp.add, "mul": jnp.multiply, "reshape": jnp.reshape, "cumsum": jnp.cumsum}
+    scope = jax.named_scope
+elif keras.backend.backend() == "tensorflow":
+    import tensorflow as tf
+    from tensorflow import nn as raw_nn
+
+    raw = {"add": tf.add, "mul": tf.multiply, "reshape": tf.reshape, "cumsum": tf.cumsum}
+    scope = tf.name_scope
+else:
+    raw, raw_nn, scope = {}, None, None
+
+
+def step(model, x, after=None):
+    """Returns the outputs, gradients and new state. `after(model)` is added to the loss."""
+
+    def forward(x):
+        y = model(x, training=True)
+        terms = [*(ops.sin(ops.cast(each, "float32")) for each in tree.flatten(y)), *model.losses]
+        return sum(map(ops.sum, [*terms, *([after(model)] if after else [])])), y
+
+    weights, others = model.trainable_variables, model.non_trainable_variables
+    x = tree.map_structure(ops.convert_to_tensor, x)
+    if IS_JAX:
+
+        def loss(values, x):
+            mapping = [*zip(weights, values, strict=True), *((v, v.value) for v in others)]
+            with keras.StatelessScope(mapping, collect_losses=True) as state:
+                total, y = forward(x)
+            return total, (y, total, [state.get_current_value(v) for v in others])
+
+        grads, found = jax.jit(jax.grad(loss, has_aux=True))([v.value for v in weights], x)
+        return tree.flatten([found, grads])
+
+    def run(x):
+        with tf.GradientTape() as tape:
+            total, y = forward(x)
+        return y, total, tape.gradient(total, [v.value for v in weights], None, "zero")
+
+    # As in `fit`, the batch is unknown.
+    specs = tree.map_structure(lambda each: tf.TensorSpec((None, *each.shape[1:]), each.dtype), x)
+    found = tf.function(run, [specs], autograph=False)(x)
+    return tree.flatten([found, [v.numpy() for v in others]])
+
+
+@contextlib.contextmanager
+def fused_nodes():
+    """Yields a count of the kinds of node that the kernels compute meanwhile."""
+    counts, run = collections.Counter(), regions.run
+
+    def counted(region, *args):
+        counts.update(type(node).__name__ for node in region.nodes)
+        return run(region, *args)
+
+    with mock.patch.object(regions, "run", counted):
+        yield counts
+
+
+def twin(build, x, prepare):
+    keras.utils.set_random_seed(0)
+    model = build()
+    model(x)
+    rng = np.random.default_rng(1)
+    for weight in model.trainable_weights:
+        weight.assign(weight + 0.2 * rng.normal(size=weight.shape).astype("float32"))
+    return prepare(model)
+
+
+def compare(build, x, after=None, run=step, tolerance=2e-4):
+    """Holds a fused model's step to stock's. Returns both models, and the nodes that were fused."""
+    models, found = [], []
+    with fused_nodes() as counts:
+        for prepare in (lambda model: model, kf.fuse):
+            models.append(twin(build, x, prepare))
+            random.seed(0)
+            found.append(run(models[-1], x, after))
+    assert_near(found[1], found[0], tolerance)
+    assert [str(x.dtype) for x in found[1]] == [str(x.dtype) for x in found[0]]
+    return *models, counts
