@@ -43,7 +43,7 @@ def cast(value: Any, dtype: str | None = None) -> Tensor:
         value = value.value
     tensor = keras.ops.convert_to_tensor(value, None if hasattr(value, "dtype") else dtype)
     if hasattr(tensor, "read_value"):  # `convert_to_tensor` hands back TensorFlow's variable
-        tensor = tensor.read_value()
+        tensor = tensor.value()
     return keras.ops.cast(tensor, dtype) if dtype else tensor
 
 

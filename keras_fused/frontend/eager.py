@@ -29,7 +29,7 @@ class EagerGraph:
     """The calls of one Functional model, and the segments that were planned for them."""
 
     def __init__(self, graph: Any, options: Options) -> None:
-        self.graph, self.options, self.calls = graph, options, hooks.calls_of(graph)
+        self.graph, self.options, self.calls = graph, options, _ordered(hooks.calls_of(graph))
         self.last_reads = {
             id(x): i for i, call in enumerate(self.calls) for x in call.input_tensors
         }
@@ -65,6 +65,20 @@ class EagerGraph:
         if not (found := next((x for x in kept if x.key == key and x.fits(tensors)), None)):
             kept.appendleft(found := _Segment(self, start, tensors, wrap, key))
         return found
+
+
+def _ordered(nodes: list[Any]) -> list[Any]:
+    """Moves each stock op that has no converter up to its inputs, where it parts no segment."""
+    made: dict[int, tuple[int, ...]] = {}
+    keys = []
+    for position, node in enumerate(nodes):
+        op = node.operation
+        is_pure = not isinstance(op, keras.Layer) and kinds.is_stock(type(op))
+        moves = is_pure and calls.name_of(op) not in CONVERTERS
+        after = max((made.get(id(x), (-1,)) for x in node.input_tensors), default=(-1,))
+        keys.append((after[0], position) if moves else (position,))
+        made |= dict.fromkeys(map(id, node.outputs), keys[-1])
+    return [node for _, node in sorted(zip(keys, nodes, strict=True), key=operator.itemgetter(0))]
 
 
 class _Segment(runtime.Computation):

@@ -25,6 +25,8 @@ NORMS = (
 )
 ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.Attention)
 
+_checked: dict[type, list[Any]] = {}  # the members of each class when it was last found unpatched
+
 
 def is_library(module: str | None) -> bool:
     """Returns whether a module is Python's, Keras's, a backend's or ours, and so not the user's."""
@@ -58,13 +60,15 @@ def foreign_code(op: Any) -> str | None:
 def foreign_method(kind: type) -> str | None:
     """Says the same of what has been patched on a class or its bases."""
     for base in kind.__mro__[: kind.__mro__.index(keras.Operation)]:
-        call = vars(base).get("call")
-        name = getattr(getattr(call, "__code__", None), "co_qualname", None)
-        if call and name != f"{base.__qualname__}.call":
-            return _line_of(call)
-        for x in vars(base).values():
-            if not _is_own(x := x.fget if isinstance(x, property) else x):
-                return _line_of(x)
+        if (members := list(vars(base).values())) != _checked.get(base):
+            call = vars(base).get("call")
+            name = getattr(getattr(call, "__code__", None), "co_qualname", None)
+            if call and name != f"{base.__qualname__}.call":
+                return _line_of(call)
+            functions = (x.fget if isinstance(x, property) else x for x in members)
+            if foreign := [x for x in functions if not _is_own(x)]:
+                return _line_of(foreign[0])
+            _checked[base] = members
     return None
 
 

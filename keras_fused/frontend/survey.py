@@ -27,7 +27,7 @@ _EAGER = (
 def survey(
     model: keras.Model, options: Options, target: planner.Target, is_eager: bool = False
 ) -> DryRun:
-    """Traces the model once. A step of its own, as a GAN's, is taken to call its other parts too."""
+    """Traces the model once. A step of its own, as in a GAN, is taken to call all its parts."""
     held = kinds.nested_layers(model)
     dry = DryRun(target, is_eager, {id(layer): path for layer, path in held})
     with preserved(model), planning.dry(dry):

@@ -1,5 +1,7 @@
 """`benchmark`."""
 
+import random
+
 import keras
 import numpy as np
 import pytest
@@ -154,6 +156,8 @@ def test_a_step_of_its_own_gets_what_fit_gives():
         ({"verbose": 7}, "verbose=7"),
         ({"x": "images"}, "x='images'"),
         ({"x": X, "y": Y[:2]}, r"\[2, 6\]"),
+        ({"x": X[..., :2], "y": Y}, r"`x` does not fit.*\(6, 6, 6, 2\)"),
+        ({"x": X, "y": np.ones((6, 5))}, r"`y` does not fit.*\(6, 5\)"),
         ({"x": iter([(X, Y)]), "y": Y}, "`y` must be None"),
     ],
 )
@@ -166,3 +170,60 @@ def test_unknown_sizes_ask_for_a_batch():
     model = keras.Sequential([keras.Input((None, 3)), layers.BatchNormalization()])
     with pytest.raises(ValueError, match=r"\(None, None, 3\).*Pass a batch"):
         kf.benchmark(model)
+
+
+def test_losses_by_name_and_a_list_of_labels():
+    x = keras.Input((3,))
+    y = layers.BatchNormalization()(x)
+    model = keras.Model(x, [layers.Dense(4, "softmax", name="z")(y), layers.Dense(2, name="a")(y)])
+    model.compile("sgd", {"z": "sparse_categorical_crossentropy", "a": "mse"})
+    assert kf.benchmark(model, verbose=0).difference < 1e-3
+    assert kf.benchmark(classifier(), X, Y.tolist(), verbose=0).difference < 1e-3
+
+
+def test_a_model_that_is_not_built_and_takes_a_dictionary():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.norm = layers.Dense(4), layers.BatchNormalization()
+
+        def call(self, batch):
+            y = self.norm(self.dense(batch["x"])) + random.random() + np.random.random()
+            self.add_loss(keras.ops.mean(y * y))
+            return y
+
+    (model := Net()).compile("sgd")
+    states = random.getstate(), np.random.get_state()[1].tolist()
+    assert kf.benchmark(model, {"x": X}, verbose=0).difference < 1e-3
+    assert (random.getstate(), np.random.get_state()[1].tolist()) == states
+    assert np.isfinite(model.fit({"x": X}, verbose=0).history["loss"]).all()
+
+
+@pytest.mark.skipif(keras.backend.backend() != "tensorflow", reason="its step is TensorFlow's")
+def test_a_step_that_draws_and_counts_by_itself(jit):
+    import tensorflow as tf
+
+    class Denoiser(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.body, self.steps = classifier(False), tf.Variable(0.0, trainable=False)
+
+        def call(self, x, noise):
+            return self.body(x + noise)
+
+        def train_step(self, batch):
+            self.steps.assign_add(1.0)
+            with tf.GradientTape() as tape:
+                y = self(batch["image"], tf.random.normal(tf.shape(batch["image"])), training=True)
+                loss = tf.reduce_mean(y**2)
+            weights = self.body.trainable_weights
+            self.optimizer.apply(tape.gradient(loss, weights), weights)
+            return {"loss": loss}
+
+    (model := Denoiser()).compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=jit)
+    tf.random.set_seed(5)
+    assert kf.benchmark(model, {"image": X}, verbose=0).difference < 1e-4
+    assert float(model.steps) == 0
+    drawn = float(tf.random.normal(()))
+    tf.random.set_seed(5)
+    assert drawn == float(tf.random.normal(()))

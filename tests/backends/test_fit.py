@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 from keras import layers, ops
+from steps import fused_nodes
 
 import keras_fused as kf
 from keras_fused.frontend import behaviour
@@ -69,3 +70,19 @@ def test_a_model_with_dropout_trains_like_its_twin(build, jit):
 def test_the_check_of_a_newer_keras_passes_on_this_one(monkeypatch):
     monkeypatch.setattr(behaviour, "NEWEST_TESTED", (0, 0))
     assert behaviour.is_as_expected.__wrapped__()
+
+
+def test_kernels_run_where_keras_turns_xla_off_by_itself():
+    if keras.backend.backend() == "torch":
+        pytest.skip("PyTorch has only the reference")
+    stack = [layers.RandomZoom(0.1), layers.Conv2D(8, 1), layers.BatchNormalization(), Block()]
+    model, x = keras.Sequential([keras.Input((6, 6, 8)), *stack]), np.ones((2, 6, 6, 8), "float32")
+    before = kf.fusion_report(model)
+    kf.fuse(model).compile("sgd", "mse")
+    model.train_on_batch(x, x)
+    model.train_function = None
+    with fused_nodes() as nodes:
+        model.train_on_batch(x, x)
+    fused = [name for entry in kf.fusion_report(model).fused for name in entry.layers]
+    assert nodes["Norm"] == sum("batch_norm" in name for name in fused) > 0
+    assert before.fused

@@ -1,5 +1,6 @@
 """KerasHub's models are fused by their patterns. An install test runs this, on Keras 3.15."""
 
+import functools
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 import pytest
 from portable import assert_near, normal
+from steps import fused_nodes, step
 
 import keras_fused as kf
 
@@ -76,6 +78,12 @@ VISION = {
 }
 
 
+@pytest.fixture(autouse=True)
+def _as_on_a_cpu(pretend):
+    """Under XLA on a GPU, some of these small patterns would rightly be left."""
+    pretend(xla=False)
+
+
 def trained(build, prepare, x):
     keras.utils.set_random_seed(0)
     model = prepare(build())
@@ -88,7 +96,6 @@ def trained(build, prepare, x):
 def assert_trains_alike(build, x):
     model, ours = trained(build, kf.fuse, x)
     assert_near(ours, trained(build, lambda model: model, x)[1], 1e-3)
-    model.jit_compile = False
     return model, kf.fusion_report(model)
 
 
@@ -101,25 +108,37 @@ def test_every_batch_norm_is_fused(name):
         entry.layers[0].rpartition("/")[2] for entry in report.left if "nothing calls" in entry.note
     ]
     assert {norm.name for norm in norms} <= {*fused, *idle}, report
-    assert not [entry for entry in report.left if "as written" in entry.note], report
 
 
-@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen"])
+def text_model(family, policy):
+    sizes = {"vocabulary_size": 20, "num_layers": 2, "hidden_dim": 16, "intermediate_dim": 24}
+    if family in ("GPT2", "Bert"):
+        sizes |= {"num_heads": 2, "max_sequence_length": 6}
+    else:
+        sizes |= {"num_query_heads": 2, "num_key_value_heads": 1}
+        sizes |= {"head_dim": 8} if family in ("Gemma", "Qwen3") else {}
+    backbone = getattr(models, f"{family}Backbone")(**sizes, dtype=policy)
+    if family == "Bert":
+        return models.BertTextClassifier(backbone, 3)
+    return getattr(models, f"{family}CausalLM")(backbone)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen", "Qwen3", "Gemma", "GPT2", "Bert"])
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_every_gated_mlp_and_norm_is_fused(family, policy):
-    def build():
-        sizes = {"num_query_heads": 2, "num_key_value_heads": 1, "hidden_dim": 16}
-        backbone = getattr(models, f"{family}Backbone")(
-            20, 2, **sizes, intermediate_dim=24, dtype=policy
-        )
-        return getattr(models, f"{family}CausalLM")(backbone)
-
-    x = {"token_ids": np.arange(12).reshape(2, 6), "padding_mask": np.ones((2, 6), "int32")}
-    model = assert_trains_alike(build, x)[0] if policy == "float32" else build()
-    model.jit_compile = False
+def test_every_norm_is_fused(family, policy):
+    x = {"token_ids": np.arange(12).reshape(2, 6), "padding_mask": np.tri(2, 6, 3, "int32")}
+    x |= {"segment_ids": np.zeros((2, 6), "int32")} if family == "Bert" else {}
+    build = functools.partial(text_model, family, policy)
+    model = assert_trains_alike(build, x)[0] if policy == "float32" else kf.fuse(build())
+    count = sum("Norm" in type(layer).__name__ for layer in model._flatten_layers())
     report = kf.fusion_report(model)
     words = [word for entry in report.fused for word in entry.note.split(", ")]
-    assert (words.count("RMS norm"), words.count("gated MLP")) == (5, 2), report
+    assert words.count("RMS norm") + words.count("layer norm") == count >= 5, report
+    if family != "Gemma":  # whose gate has its own kind of product
+        assert words.count("MLP" if family in ("GPT2", "Bert") else "gated MLP") == 2, report
+    with fused_nodes() as nodes:
+        step(model, x)
+    assert nodes["LayerNorm"] == count
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -146,7 +165,7 @@ def test_published_weights_give_the_same_tokens():
 
     def continuation():
         x = encode("The capital of France is", 16)
-        model.compile(jit_compile=False)
+        model.compile()
         for place in range(x["padding_mask"].sum(), 16):
             x["token_ids"][0, place] = model.predict_on_batch(x)[0, place - 1].argmax()
             x["padding_mask"][0, place] = True

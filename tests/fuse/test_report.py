@@ -1,5 +1,7 @@
 """`fusion_report`, and `skip`."""
 
+import collections
+
 import keras
 import pytest
 import tensorflow as tf
@@ -102,3 +104,63 @@ def test_skip(how):
 def test_a_bad_skip_is_named(entry):
     with pytest.raises(ValueError, match=rf"`skip`.*Received: {entry!r}"):
         kf.fuse(model_of(conv_norm), skip=[entry])
+
+
+class Transformer(layers.Layer):
+    def build(self, shape):
+        self.attention, self.norm = (
+            layers.MultiHeadAttention(2, 4, dropout=0.1),
+            layers.LayerNormalization(),
+        )
+        self.up, self.down, self.dropout = layers.Dense(16), layers.Dense(8), layers.Dropout(0.1)
+
+    def call(self, x):
+        x = self.norm(x + self.attention(x, x))
+        scores = ops.softmax(ops.einsum("bqd,bkd->bqk", x, x))
+        return x + self.down(self.dropout(ops.gelu(self.up(x)))) * ops.mean(scores)
+
+
+def test_everything_heavy_has_a_row_and_equal_rows_are_counted():
+    report = kf.fusion_report(compiled(model_of(lambda x: Transformer()(Transformer()(x)), (5, 8))))
+    line = Transformer.call.__code__.co_firstlineno + 2
+    assert collections.Counter(reasons(report)) == {
+        "the kernels have no form of attention": 2,
+        f"the kernels have no form of attention, or any product of two activations (test_report.py:{line})": 2,
+        "its MLP has a dropout inside, which the kernels lack": 4,
+    }
+    *rows, last = str(report).splitlines()
+    assert [row.count(" more ") for row in rows if row.startswith(("fused", "left"))] == [1] * 4
+    assert "CPU" not in str(report)
+    assert f"{report.coverage:.0%}" in last
+    assert f"{report.kept_bytes / 1e6:.1f} MB" in last
+
+
+def test_the_coverage_is_a_share_of_the_bytes():
+    def coverage(network):
+        return kf.fusion_report(compiled(model_of(network))).coverage
+
+    assert coverage(conv_norm) == 1
+    assert coverage(lambda x: layers.Softmax()(conv_norm(x))) == pytest.approx(2 / 3)
+    assert coverage(layers.Softmax()) == 0
+
+
+def test_a_layer_in_a_branch_has_a_row_with_its_line():
+    class Branching(layers.Layer):
+        def build(self, shape):
+            self.conv = layers.Conv2D(8, 1)
+            self.conv.build(shape)
+
+        def call(self, x):
+            return ops.cond(ops.sum(x) > 0, lambda: self.conv(x), lambda: x)
+
+    (reason,) = reasons(kf.fusion_report(model_of(Branching())))
+    assert (
+        f"in a branch, a loop or a compiled function (test_report.py:{Branching.call.__code__.co_firstlineno + 1})"
+        in reason
+    )
+
+
+def test_a_report_with_other_options_leaves_the_models_own():
+    model = compiled(kf.fuse(model_of(conv_norm)))
+    assert not kf.fusion_report(model, skip=layers.BatchNormalization).fused
+    assert kernels_of(model, batch_for(model))

@@ -273,7 +273,7 @@ class Compiled(Block):
 
 def test_a_call_that_is_compiled_by_itself():
     model = model_of(lambda x: Compiled(None)(conv_norm(x)))
-    with pytest.raises(ValueError, match="cannot see into `Compiled`.*Leave it out of `inside`"):
+    with pytest.raises(ValueError, match=r"cannot see into `Compiled`.*Leave it out of `inside`"):
         kf.fuse(model, [Compiled])
     assert not kf.fusion_report(model).active
     stock = results(model, x := batch_for(model), False)

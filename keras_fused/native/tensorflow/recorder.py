@@ -44,14 +44,13 @@ class Recorder:
         self._live: set[Step | Var] = set()
 
     def __enter__(self) -> "Recorder":
-        if not backend().checks_numerics():  # whose ops read every tensor
-            op_callbacks.add_op_callback(self._on_op)
+        self._may_listen = not backend().checks_numerics()  # whose ops read every tensor
+        self.enter(self.scope)
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if self._on_op in context.context().op_callbacks:
-            op_callbacks.remove_op_callback(self._on_op)
-        self._collect()
+        self._may_listen = False
+        self.enter(self.scope)
 
     @staticmethod
     def example(function: Callable[..., Tensor], inputs: Sequence[Value]) -> list[Var]:
@@ -63,7 +62,11 @@ class Recorder:
 
     def enter(self, scope: Scope) -> None:
         self._collect()
-        self.scope = scope
+        self.scope, listens = scope, self._on_op in context.context().op_callbacks
+        if listens != (self._may_listen and scope.is_open):
+            (op_callbacks.remove_op_callback if listens else op_callbacks.add_op_callback)(
+                self._on_op
+            )
 
     def is_current(self) -> bool:
         return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is self.graph
@@ -132,10 +135,7 @@ class Recorder:
             return None
         self._collect()
         step = self._var(outputs[0]).producer
-        if (
-            not (step and self.scope.is_open)
-            or self._current_overrides()[1:] != self._overrides[1:]
-        ):
+        if not step or self._current_overrides()[1:] != self._overrides[1:]:
             return None
         op = self._ops[step]
         function = _own_gradient() if op.type == "IdentityN" else ""
