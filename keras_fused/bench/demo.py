@@ -89,11 +89,12 @@ def run(arguments: argparse.Namespace) -> None:
         print("{:5}  {:10.4f}  {:10.4f}".format(epoch, *losses), flush=True)
         times.append(milliseconds)
     steps = np.median(times[1:] or times, axis=0)
+    accuracies = [each.evaluate(*test, len(test[0]), verbose=0)[1] for each in models.values()]
     batch = [each[:BATCH] for each in train]
     sizes = [_memory(model, batch) if on_gpu else None for model in models.values()]
     print()
-    for (side, model), step, size in zip(models.items(), steps, sizes, strict=True):
-        accuracy = model.evaluate(*test, len(test[0]), verbose=0)[1]
+    rows = zip(models.items(), accuracies, steps, sizes, strict=True)
+    for (side, model), accuracy, step, size in rows:
         memory = f", {size / 2**30:.2f} GiB" if size else ""
         xla = "on" if model.jit_compile else "off"
         print(f"{side}: test accuracy {accuracy:.1%}, {step:.1f} ms a step{memory}, XLA {xla}")

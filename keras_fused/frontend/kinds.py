@@ -53,7 +53,9 @@ def foreign_code(op: Any) -> str | None:
         return None
     if not is_stock(type(op)):
         return f"`{type(op).__name__}`, {_line_of(type(op).call)}"
-    patched = (x for name, x in vars(op).items() if name in _methods(type(op)) and not _is_own(x))
+    patched = (
+        x for name, x in vars(op).items() if name in _methods(op.__class__) and not _is_own(x)
+    )
     return next(map(_line_of, patched), None) or foreign_method(type(op))
 
 

@@ -122,10 +122,11 @@ class Transformer(layers.Layer):
 
 def test_everything_heavy_has_a_row_and_equal_rows_are_counted():
     report = kf.fusion_report(compiled(model_of(lambda x: Transformer()(Transformer()(x)), (5, 8))))
+    written_out = "the kernels have no form of attention, or any product of two activations"
     line = Transformer.call.__code__.co_firstlineno + 2
     assert collections.Counter(reasons(report)) == {
         "the kernels have no form of attention": 2,
-        f"the kernels have no form of attention, or any product of two activations (test_report.py:{line})": 2,
+        f"{written_out} (test_report.py:{line})": 2,
         "its MLP has a dropout inside, which the kernels lack": 4,
     }
     *rows, last = str(report).splitlines()
@@ -154,10 +155,8 @@ def test_a_layer_in_a_branch_has_a_row_with_its_line():
             return ops.cond(ops.sum(x) > 0, lambda: self.conv(x), lambda: x)
 
     (reason,) = reasons(kf.fusion_report(model_of(Branching())))
-    assert (
-        f"in a branch, a loop or a compiled function (test_report.py:{Branching.call.__code__.co_firstlineno + 1})"
-        in reason
-    )
+    line = Branching.call.__code__.co_firstlineno + 1
+    assert f"in a branch, a loop or a compiled function (test_report.py:{line})" in reason
 
 
 def test_a_report_with_other_options_leaves_the_models_own():

@@ -25,7 +25,7 @@ _PLAIN = ("relu", "relu6", "silu", "hard_silu", "elu", "selu", "mish", "sigmoid"
 # Each function, and what the kernels call it, given its setting.
 _ACTIVATIONS: list[tuple[Callable[[Any], Any], Callable[[Any], Function | None]]] = [
     *(
-        (f, lambda _, f=f: stock.known_activation(f))  # type: ignore[misc]
+        (f, lambda _, f=f: stock.known_activation(f))
         for f in map(keras_activations.get, (*_PLAIN, "hard_sigmoid", "gelu"))
     ),
     (lambda x: x * ops.sigmoid(x), lambda _: SILU),

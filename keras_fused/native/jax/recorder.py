@@ -44,7 +44,8 @@ class _Tracer(jax.core.Tracer):
     __slots__ = ("aval", "noted")
 
     def __init__(self, trace: "_Trace", noted: _Var) -> None:
-        self._trace, self.aval, self.noted = trace, noted.aval, noted
+        self._trace: Any = trace  # type: ignore[misc]
+        self.aval, self.noted = noted.aval, noted
 
     def full_lower(self) -> "_Tracer":
         return self

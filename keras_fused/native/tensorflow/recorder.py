@@ -30,7 +30,8 @@ tf.RegisterGradient(_DEFERRED)(lambda op, grad, *_: op.keras_fused_backward(grad
 
 class Recorder:
     def __init__(self, inputs: Sequence[Tensor], scope: Scope, locate: Callable[[], str]) -> None:
-        self.graph, self.scope, self.locate = tf.compat.v1.get_default_graph(), scope, locate
+        self.graph: Any = tf.compat.v1.get_default_graph()
+        self.scope, self.locate = scope, locate
         self.steps: list[Step] = []
         self._vars: dict[int, Var] = {}
         for x in inputs:
@@ -103,9 +104,9 @@ class Recorder:
             if tracked:
                 self._written |= {id(x): tracked for x in given if x.dtype == tf.resource}
             inputs, outputs = [*map(self._var, given), *stored], list(map(self._var, op.outputs))
-            self._add(op, inputs, outputs, is_replaceable=False).kind = kind_of(op)
+            self._add(op, inputs, outputs).kind = kind_of(op)
 
-    def _add(self, op: tf.Operation, inputs: list[Var], outputs: list[Var], **more: Any) -> Step:
+    def _add(self, op: tf.Operation, inputs: list[Var], outputs: list[Var]) -> Step:
         def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
             # A norm may have handed on a term of a sum, to add the term's gradient in its own pass.
             pairs = zip(tensors, inputs, strict=True)
@@ -123,7 +124,7 @@ class Recorder:
             op.device,
             self._records if op.type == "StopGradient" else record.could_possibly_record(),
         )
-        step = Step(inputs, outputs, **{"run": run} | more, scope=self.scope, place=place)
+        step = Step(inputs, outputs, run, is_replaceable=False, scope=self.scope, place=place)
         step.source, self._ops[step] = self.locate(), op
         self.steps.append(step)
         return step
@@ -139,7 +140,7 @@ class Recorder:
             return None
         op = self._ops[step]
         function = _own_gradient() if op.type == "IdentityN" else ""
-        if self.graph._gradient_override_map != self._overrides[0] and not function:
+        if self._current_overrides()[0] != self._overrides[0] and not function:
             return None
         step.kind, operands, step.settings, may_end = describe(op, function)
         step.operands = [GraphVar.of(x) if type(x) is float else self._var(x) for x in operands]
@@ -185,7 +186,8 @@ class Recorder:
         for x, like in zip(stub.outputs, outputs, strict=True):
             x.set_shape(like.shape)
         read, made = [*map(self._var, given[: len(inputs)])], [*map(self._var, stub.outputs)]
-        step = self._add(stub, read, made, run=lambda tensors: run([*tensors, *weights]))
+        step = self._add(stub, read, made)
+        step.run = lambda tensors: run([*tensors, *weights])
         found = list(map(self._hand_out, made))
         record.record_operation(_DEFERRED, found[:1], given, backward)
         return step, found
