@@ -129,10 +129,10 @@ def _variables(model: keras.Model) -> list[Any]:
 @contextlib.contextmanager
 def _restored(model: keras.Model) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for variable in [*_variables(model), *hooks.global_seeds()]:
-            stack.callback(variable.assign, variable.numpy().copy())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
+        for variable in [*_variables(model), *hooks.global_seeds()]:
+            stack.callback(variable.assign, variable.numpy().copy())
         stack.enter_context(preserving.preserved(model))
         yield
 

@@ -30,7 +30,7 @@ class FusedCall:
 
     Attributes:
         own: The `call` that the instance had before, if any.
-        sample: The form of the first call, for a report on a model that does not know its inputs.
+        sample: The form of the last training step's call, or else the first, for the report.
         once_built: What to do at the first call, for a model that was fused before it was built.
     """
 
@@ -69,12 +69,12 @@ class FusedCall:
             return stock(*args, **kwargs)
         if not (dry or native.enabled(*tensors_in((args, kwargs)))):
             return stock(*args, **kwargs)
-        if self.sample is None and not kinds.is_graph(self.layer):
+        traces = not dry.is_eager if dry else native.backend().tracing()
+        tracer = Tracer(self.layer, self.options, args, kwargs) if traces else None
+        if (tracer and tracer.target.training) or not (self.sample or kinds.is_graph(self.layer)):
             self.sample = tree.map_structure(spec_of, (args, kwargs))
-        if not dry.is_eager if dry else native.backend().tracing():
-            return Tracer(self.layer, self.options, args, kwargs).run(
-                lambda: stock(*args, **kwargs)
-            )
+        if tracer:
+            return tracer.run(lambda: stock(*args, **kwargs))
         if self.own or not kinds.is_graph(self.layer) or not (graph := hooks.graph_of(self.layer)):
             return stock(*args, **kwargs)
         if not self._eager or self._eager.graph is not graph:

@@ -112,8 +112,8 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
 
 
 def _activation_bytes(nodes: Sequence[Node]) -> int:
-    """A bias, a cast and a reshape are parts of another node's activation."""
-    own = (node for node in nodes if not isinstance(node, Bias | Cast | Reshape))
+    """A bias, a cast and a reshape are parts of another's activation. An update has no name."""
+    own = (node for node in nodes if node.name and not isinstance(node, Bias | Cast | Reshape))
     return printing.bytes_of(x for node in own for x in node.outputs if x.dtype in FLOATS)
 
 

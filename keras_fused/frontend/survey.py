@@ -1,6 +1,8 @@
 """Plans a model as a training step would run it, without running a kernel."""
 
+import functools
 import inspect
+import itertools
 from typing import Any
 
 import keras
@@ -15,8 +17,9 @@ from keras_fused.frontend.preserving import preserved
 from keras_fused.frontend.shapes import abstractly
 from keras_fused.frontend.tracer import SKIPPED
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.printing import nominal_shape
+from keras_fused.ir.printing import NOMINAL_BATCH, NOMINAL_SIDE, nominal_shape
 
+_SIDES = (NOMINAL_SIDE, 4)  # for unknown sizes, of which a model may take only short ones
 _UNSEEN = "its arguments are known only once it is called"
 _EAGER = (
     "a subclass calls it, and the step is eager. Compile with `jit_compile=True` and without "
@@ -66,9 +69,10 @@ def _trace(layer: keras.Layer, sample: Any, dry: DryRun, options: Options) -> st
     if sample is None:
         return _UNSEEN
     plans, left, called = list(dry.plans), list(dry.left), set(dry.called)
-    for run in (abstractly, _on_ones) if dry.is_eager else (abstractly,):
+    runs = (abstractly, _on_ones) if dry.is_eager else (abstractly,)
+    for run, side in itertools.product(runs, _SIDES):
         try:
-            run(call, *tree.map_structure(_as_traced, sample))
+            run(call, *tree.map_structure(functools.partial(_as_traced, side=side), sample))
             return None
         except Exception as error:
             dry.plans[:], dry.left[:], dry.called = plans, left, set(called)
@@ -94,7 +98,7 @@ def holds_work(layer: keras.Layer) -> bool:
 
 
 def sample_of(layer: keras.Layer) -> tuple[Any, Any] | None:
-    """Returns a call's arguments, from the first one, the inputs or the shapes it was built for."""
+    """Returns a call's arguments, from an earlier one, the inputs or the build's shapes."""
     call, config = installed(layer), layer.get_build_config() or {}
     given: tuple[Any, Any]
     if call and call.sample:
@@ -119,8 +123,9 @@ def sample_of(layer: keras.Layer) -> tuple[Any, Any] | None:
     return (given[0], kwargs) if layer.built else None
 
 
-def _as_traced(x: Any) -> Any:
+def _as_traced(x: Any, side: int) -> Any:
     """TensorFlow traces a training step with unknown sizes, and JAX with known ones."""
-    if isinstance(x, KerasTensor) and keras.backend.backend() != "tensorflow":
-        return KerasTensor(tuple(nominal_shape(Value(x.shape, x.dtype))), x.dtype, name="x")
-    return x
+    if not isinstance(x, KerasTensor) or keras.backend.backend() == "tensorflow":
+        return x
+    guesses = (NOMINAL_BATCH, *[side] * x.ndim)
+    return KerasTensor(tuple(n or guesses[i] for i, n in enumerate(x.shape)), x.dtype, name="x")

@@ -4,6 +4,7 @@ import collections
 import gc
 import itertools
 import random
+import re
 import sys
 import threading
 import types
@@ -247,8 +248,10 @@ def test_a_tensor_that_cannot_be_followed_is_an_error():
         return y * 2
 
     model = twin(lambda: Block(action), X, kf.fuse)
-    with pytest.raises(ValueError, match=rf"{model.norms[0].name}.*store it on a layer"):
+    with pytest.raises((ValueError, SystemError)) as caught:  # in which TensorFlow 2.20 wraps it
         step(model, X, read)
+    error = caught.value.__cause__ if caught.type is SystemError else caught.value
+    assert re.search(f"{model.norms[0].name}.*store it on a layer", str(error))
 
 
 def test_a_step_leaves_no_tensor_for_the_collector_to_find():
@@ -527,3 +530,34 @@ def test_fuse_and_the_report_leave_no_mark():
     assert kf.fusion_report(model).fused
     assert (model.runs, id(model.router.load)) == (runs, id(load))
     assert_near(model.get_weights(), weights, 1e-9)
+
+
+@only_jax
+@pytest.mark.parametrize("name", ["checkpoint", "jit", "vmap", "scan", "precision", "effects"])
+def test_jaxs_transformations_within_a_call(name):
+    import jax
+
+    def precisely(self, y):
+        with jax.default_matmul_precision("float32"):
+            return self.convs[0](y)
+
+    def with_effects(self, y):
+        for number, x in enumerate([y, 0.0, y]):
+            jax.debug.callback(lambda _, n=number: order.append(n), x, ordered=True)
+        return y
+
+    def inner(self):
+        return lambda z: ops.relu(self.norms[2](z, training=False)) * self.gamma
+
+    order = []
+    actions = {
+        "checkpoint": lambda self, y: jax.checkpoint(lambda z: inner(self)(z) + y)(y),
+        "jit": lambda self, y: jax.jit(lambda z: inner(self)(z) + y)(y),
+        "vmap": lambda self, y: jax.vmap(lambda z: z * y[0])(y),
+        "scan": lambda self, y: jax.lax.scan(lambda c, z: (c + z * y[0], c), y[0], y)[1],
+        "precision": precisely,
+        "effects": with_effects,
+    }
+    assert compare(lambda: Block(lambda self, y, x: actions[name](self, y)), X)[2]["Norm"] == 2
+    jax.effects_barrier()
+    assert order == [0, 1, 2] * 4 * (name == "effects")

@@ -128,6 +128,12 @@ ACTIONS = {
     "a device": on_another_device,
     "a stateless scope": without_state,
     "control dependencies": after_a_check,
+    "a print": lambda self, y, x: (tf.print(y, output_stream="file:///dev/null"), y)[1],
+    "a Python function": lambda self, y, x: (
+        y + tf.reshape(tf.py_function(tf.sin, [x], x.dtype), (-1, 6, 6, 8))
+    ),
+    "a map": lambda self, y, x: tf.map_fn(tf.nn.relu, y) + tf.vectorized_map(tf.nn.relu, y),
+    "a string": lambda self, y, x: y + tf.cast(tf.strings.length(tf.as_string(x)), y.dtype),
     "a variable": through_a_variable,
     "an overridden gradient": with_another_gradient,
     "tf.gradients": symbolic_gradient,

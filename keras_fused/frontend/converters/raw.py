@@ -46,7 +46,7 @@ def find(steps: Sequence[Step], readers: Mapping[Var, Sequence[Step | None]]) ->
 
 
 def _is_open(step: Step) -> bool:
-    return step.scope.is_open and bool(step.operands)
+    return step.scope.is_open and bool(step.operands and step.outputs)
 
 
 def _made_by(x: Var, kind: str) -> Step | None:
