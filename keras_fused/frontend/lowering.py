@@ -178,6 +178,8 @@ class Emission(runtime.Execution):
     def __init__(self, lowering: Lowering, plan: Plan, recorder: Recorder) -> None:
         super().__init__(lowering, plan, {})
         self.lowering, self.recorder = lowering, recorder
+        norms = (node for node in plan.graph.nodes if isinstance(node, Norm))
+        self._counts = {node.moments.rows for node in norms if node.moments}
         self.store(dict(self.values))
 
     def placed(self, node: Node) -> AbstractContextManager[Any]:
@@ -186,9 +188,8 @@ class Emission(runtime.Execution):
 
     def store(self, tensors: Mapping[Value, Tensor]) -> None:
         for value, tensor in tensors.items():
+            if value in self._counts:  # which a region gives as an integer
+                tensor = arguments.cast(tensor, value.dtype)
             for x in self.lowering.vars.pop(value, ()):
-                is_count = x.producer and x.shape == () and x in x.producer.outputs[3:]
-                tensor = self.recorder.define(
-                    x, arguments.cast(tensor, x.dtype) if is_count else tensor
-                )
+                tensor = self.recorder.define(x, tensor)
             self.values[value] = tensor
