@@ -109,7 +109,8 @@ def _first_batch(dataset: Any) -> Any:
 
 def random_inputs(model: keras.Model, batch_size: int | None, side: int | None = None) -> Any:
     """Draws inputs of the model's shapes. `side` stands for any unknown size but the batch."""
-    sample, rng = sample_of(model), np.random.default_rng(0)
+    rng, declares = np.random.default_rng(0), isinstance(model, keras.Function | keras.Sequential)
+    sample = sample_of(model, remembered=not declares)
     if sample is None:
         raise ValueError(f"`{model.name}` does not know its input shapes. Pass a batch as `x`.")
 

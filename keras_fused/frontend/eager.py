@@ -68,13 +68,14 @@ class EagerGraph:
 
 
 def _ordered(nodes: list[Any]) -> list[Any]:
-    """Moves each stock op that has no converter up to its inputs, where it parts no segment."""
+    """Moves each pure op that has no converter up to its inputs, where it parts no segment."""
     made: dict[int, tuple[int, ...]] = {}
     keys = []
     for position, node in enumerate(nodes):
         op = node.operation
-        is_pure = not isinstance(op, keras.Layer) and kinds.is_stock(type(op))
-        moves = is_pure and calls.name_of(op) not in CONVERTERS
+        is_keras = not isinstance(op, keras.Layer) and type(op).__module__.startswith("keras.")
+        given = tree.flatten([node.arguments.args, node.arguments.kwargs, [*vars(op).values()]])
+        moves = is_keras and not any(map(callable, given)) and calls.name_of(op) not in CONVERTERS
         after = max((made.get(id(x), (-1,)) for x in node.input_tensors), default=(-1,))
         keys.append((after[0], position) if moves else (position,))
         made |= dict.fromkeys(map(id, node.outputs), keys[-1])
@@ -178,9 +179,7 @@ class _Segment(runtime.Computation):
         if any(x.shape != tuple(getattr(tensors[i], "shape", ())) for i, x in self.inputs.items()):
             return False
         now = self._current()
-        is_same = len(now) == len(self._attributes) and all(
-            map(operator.is_, now, self._attributes)
-        )
+        is_same = list(map(id, now)) == list(map(id, self._attributes))
         is_stock = is_same and not any(map(kinds.foreign_method, self._classes))
         return is_stock and self._forms == self._forms_of(tensors)
 

@@ -177,6 +177,11 @@ def rename_losses(layers: Iterable[keras.Layer], names: dict[int, int]) -> None:
             vars(layer)["_loss_ids"] = layer._loss_ids - old | {names[each] for each in old}
 
 
+def is_calibrating(layer: keras.Layer) -> bool:
+    """Returns whether a quantizer is collecting the layer's inputs."""
+    return getattr(layer, "_calibration_capture", None) is not None
+
+
 def graph_of(model: keras.Model) -> Any:
     """Returns the Functional model that a Functional or Sequential one runs, if there is one."""
     return model._functional if isinstance(model, keras.Sequential) else model

@@ -53,9 +53,7 @@ def foreign_code(op: Any) -> str | None:
         return None
     if not is_stock(type(op)):
         return f"`{type(op).__name__}`, {_line_of(type(op).call)}"
-    patched = (
-        x for name, x in vars(op).items() if name in _methods(op.__class__) and not _is_own(x)
-    )
+    patched = (x for name, x in vars(op).items() if name in _methods(op.__class__))
     return next(map(_line_of, patched), None) or foreign_method(type(op))
 
 
@@ -85,7 +83,8 @@ def _is_own(x: Any) -> bool:
     """`functools.wraps` copies a function's module, but not its globals."""
     if inspect.isfunction(x):
         return is_library(x.__globals__.get("__name__"))
-    return not callable(x) or isinstance(x, type | staticmethod)
+    is_code = callable(x) or isinstance(x, functools.partialmethod)
+    return not is_code or isinstance(x, type | staticmethod)
 
 
 def _line_of(function: Any) -> str:

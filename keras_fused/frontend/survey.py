@@ -97,11 +97,11 @@ def holds_work(layer: keras.Layer) -> bool:
     return any(each.built and kinds.is_notable(each) for each, _ in kinds.nested_layers(layer))
 
 
-def sample_of(layer: keras.Layer) -> tuple[Any, Any] | None:
+def sample_of(layer: keras.Layer, remembered: bool = True) -> tuple[Any, Any] | None:
     """Returns a call's arguments, from an earlier one, the inputs or the build's shapes."""
     call, config = installed(layer), layer.get_build_config() or {}
     given: tuple[Any, Any]
-    if call and call.sample:
+    if remembered and call and call.sample:
         given = call.sample
     elif isinstance(layer, keras.Function):
         given = (layer.input,), {}

@@ -56,7 +56,8 @@ def test_any_convolution_is_inside_the_chain(name):
 )
 def test_a_transposed_convolution_that_stays_outside(shape, options, reason):
     model = model_of(lambda x: unit(x, layers.Conv2DTranspose(4, 3, 2, **options)), shape)
-    assert reasons(check_fused(model)) == [reason]
+    assert reasons(kf.fusion_report(model)) == [reason]
+    check_fused(model)
 
 
 @pytest.mark.usefixtures("float64", "fused_inference")

@@ -158,6 +158,7 @@ def add_lora(model):
         lambda model: setattr(model.layers[7], "use_bias", False),
         lambda model: setattr(model.layers[1], "activation", keras.activations.tanh),
         lambda model: setattr(model.layers[1], "convolution_op", lambda x, kernel: x),
+        lambda model: setattr(model.get_layer("inner"), "call", keras.ops.tanh),
         lambda model: setattr(model.get_layer("inner"), "negative_slope", 0.5),
     ],
 )

@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, tree
 
-from keras_fused.frontend import kinds
+from keras_fused.frontend import hooks, kinds
 from keras_fused.frontend.converters import CONVERTERS, Use, refuse
 from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
@@ -97,7 +97,7 @@ def _defaults(kind: Any) -> dict[str, Any]:
 
 def _check_settings(op: Any, known: frozenset[str]) -> None:
     if isinstance(op, keras.Layer):
-        if op.quantization_mode:
+        if op.quantization_mode or hooks.is_calibrating(op):
             refuse("it is quantized")
         if getattr(op, "lora_enabled", False) and "lora_rank" not in known:
             refuse("it uses LoRA")
