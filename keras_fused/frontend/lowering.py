@@ -129,11 +129,12 @@ class Lowering(runtime.Computation):
         ]
         for x in outputs:
             self._bind(x, Value(x.shape, x.dtype))
-        kind, reason = scope.kind, scope.reason
-        if heavy := next((step for step in steps if step.kind in _HEAVY), None):
-            kind, reason = kind or "notable", _why_heavy(heavy) if scope.is_open else reason
-        elif scope.is_open and not kind and steps[-1].kind == "mul":
-            kind = "product"
+        heavy = next((step for step in steps if step.kind in _HEAVY), None)
+        kind, reason = scope.kind or "notable" * bool(heavy), scope.reason
+        if scope.is_open:
+            kind = kind or "product" * (steps[-1].kind == "mul")
+            reason = _why_heavy(heavy) if heavy else reason
+            reason += f" ({steps[-1].source})" * bool(steps[-1].source)
         if kind in ("norm", "notable") and not scope.is_open:  # which has one row in the report
             kind = "" if scope in self._explained else kind
             self._explained.add(scope)
@@ -166,10 +167,9 @@ def _name(step: Step, name: str = "") -> str:
 
 
 def _why_heavy(step: Step) -> str:
-    place = f" ({step.source})" * bool(step.source)
     if step.kind == "matmul" and sum(x.is_tracked for x in step.inputs) > 1:
-        return f"the kernels have no form of attention, or any product of two activations{place}"
-    return f"it is a {_HEAVY[step.kind]} outside any stock layer{place}"
+        return "the kernels have no form of attention, or any product of two activations"
+    return f"it is a {_HEAVY[step.kind]} outside any stock layer"
 
 
 class Emission(runtime.Execution):

@@ -34,7 +34,7 @@ class Tracer:
         self.options, self.dry, inputs = options, planning.dry_run.get(), tensors_in((args, kwargs))
         self.target, self.arguments = planning.target_for(kwargs, inputs), [args, kwargs]
         self.scope, self.is_skipping = Scope(self.dry.path_of(root) if self.dry else ""), False
-        self.root, self.called = root, {id(root): root}
+        self.called = {id(root): root}
         self.deferred: dict[Step, LayerCall] = {}
         locate = kinds.users_line if self.dry else str
         self.recorder: Recorder = native.backend().Recorder(inputs, self.scope, locate)

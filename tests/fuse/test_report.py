@@ -61,6 +61,14 @@ def test_it_names_the_layer_that_ended_a_chain(end, reason):
     assert note in str(report)
 
 
+def test_it_gives_the_line_of_the_op_that_ended_a_chain():
+    def cumulate(x):
+        return tf.cumsum(x, 1)
+
+    (end,) = kf.fusion_report(model_of(lambda x: layers.Lambda(cumulate)(conv_norm(x)))).ends
+    assert end.note.endswith(f"(test_report.py:{cumulate.__code__.co_firstlineno + 1})")
+
+
 def test_it_is_never_empty_without_a_reason():
     assert "none of the patterns" in str(kf.fusion_report(model_of(layers.Dense(2), (3,))))
     assert "`skip`" in str(kf.fusion_report(model := model_of(layers.Dense(2)), skip=model))

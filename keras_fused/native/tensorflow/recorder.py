@@ -64,10 +64,9 @@ class Recorder:
     def enter(self, scope: Scope) -> None:
         self._collect()
         self.scope, listens = scope, self._on_op in context.context().op_callbacks
+        toggle = op_callbacks.remove_op_callback if listens else op_callbacks.add_op_callback
         if listens != (self._may_listen and scope.is_open):
-            (op_callbacks.remove_op_callback if listens else op_callbacks.add_op_callback)(
-                self._on_op
-            )
+            toggle(self._on_op)
 
     def is_current(self) -> bool:
         return not tf.executing_eagerly() and tf.compat.v1.get_default_graph() is self.graph
@@ -109,21 +108,15 @@ class Recorder:
     def _add(self, op: tf.Operation, inputs: list[Var], outputs: list[Var]) -> Step:
         def run(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
             # A norm may have handed on a term of a sum, to add the term's gradient in its own pass.
-            pairs = zip(tensors, inputs, strict=True)
-            if (
-                step.kind == "add"
-                and step.is_replaceable
-                and any(x is not y.tensor for x, y in pairs)
-            ):
+            is_stale = any(x is not y.tensor for x, y in zip(tensors, inputs, strict=True))
+            if is_stale and step.kind == "add" and step.is_replaceable:
                 return graphs.repeat(op, tensors)
             self._live.update([step, *outputs])
             return [x.tensor for x in outputs]
 
         # TensorFlow pauses the tapes around this op, which no gradient passes anyway.
-        place = (
-            op.device,
-            self._records if op.type == "StopGradient" else record.could_possibly_record(),
-        )
+        records = self._records if op.type == "StopGradient" else record.could_possibly_record()
+        place = op.device, records
         step = Step(inputs, outputs, run, is_replaceable=False, scope=self.scope, place=place)
         step.source, self._ops[step] = self.locate(), op
         self.steps.append(step)
