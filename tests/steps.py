@@ -2,12 +2,13 @@
 
 import collections
 import contextlib
+import itertools
 import random
 from unittest import mock
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import layers, ops, tree
 from portable import assert_near
 
 import keras_fused as kf
@@ -97,3 +98,32 @@ def compare(build, x, after=None, run=step, tolerance=2e-4):
     assert_near(found[1], found[0], tolerance)
     assert [str(x.dtype) for x in found[1]] == [str(x.dtype) for x in found[0]]
     return *models, counts
+
+
+class Router(layers.Layer):
+    def call(self, x):
+        self.load = ops.mean(x)
+        return x * getattr(self, "gain", 1.0)
+
+
+class Block(keras.Model):
+    """Runs `action(self, y, x)` between two convolutions with their batch norms."""
+
+    def __init__(self, action):
+        super().__init__()
+        self.action, self.router, self.runs, self.seen = action, Router(), 0, []
+        self.convs = [layers.Conv1D(8, 3, padding="same") for _ in range(2)]
+        self.norms = [layers.BatchNormalization(momentum=0.5) for _ in range(3)]
+        self.gamma = self.add_weight((8,), "ones")
+        self.total = self.add_weight((), "zeros", trainable=False)
+        self.seeds, self.dropout = keras.random.SeedGenerator(1), layers.Dropout(0.5)
+        self.draws, self.numbers = np.random.default_rng(0), itertools.count(1)
+
+    def build(self, shape):
+        for layer in (*self.convs, *self.norms, self.router, self.dropout):
+            layer.build(shape)
+
+    def call(self, x):
+        self.runs += 1
+        y = self.action(self, self.norms[0](self.convs[0](x)), x)
+        return self.norms[1](self.convs[1](y))

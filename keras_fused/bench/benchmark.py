@@ -144,8 +144,7 @@ def _switch(model: keras.Model) -> Callable[[str], None]:
 
     def switch(side: str) -> None:
         for layer, call in calls:
-            own = call if side == "fused" else call.own
-            vars(layer).update(call=own) if own else vars(layer).pop("call", None)
+            vars(layer).update(call=call) if side == "fused" else call.remove()
 
     return switch
 

@@ -15,7 +15,7 @@ from keras import KerasTensor, layers, tree
 from keras_fused import arguments, planner, runtime
 from keras_fused.frontend import hooks, kinds, planning
 from keras_fused.frontend.converters import CONVERTERS, NotUnderstood, calls, refuse
-from keras_fused.frontend.options import Options
+from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import is_dense, tensors_in
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
@@ -124,7 +124,7 @@ class _Segment(runtime.Computation):
     def _add(self, call: Any, tensors: Tensors, wrap: Any, options: Options) -> None:
         op, given = call.operation, (call.arguments.args, call.arguments.kwargs)
         if options.skips(op):
-            refuse("it is in `skip`")
+            refuse(SKIPPED)
         symbols, constants = calls.operands(op, *given, lambda x: isinstance(x, KerasTensor))
         inputs = [self._value(id(x), tensors) for x in symbols]
         mask, keywords = next((self.masks[x] for x in inputs if x in self.masks), None), {}

@@ -47,6 +47,13 @@ class FusedCall:
         self.once_built: Callable[[], None] | None = None
         self._eager: EagerGraph | None = None
 
+    def remove(self) -> None:
+        """Gives the layer back the `call` that it had."""
+        if self.own:
+            vars(self.layer)["call"] = self.own
+        else:
+            vars(self.layer).pop("call", None)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             return self._call(args, kwargs, caller=sys._getframe(1).f_globals.get("__name__", ""))
@@ -88,7 +95,7 @@ def install(model: keras.Model, options: Options | None) -> None:
         call = installed(layer)
         if options is None or options.skips(layer) or not kinds.can_open(layer):
             if call:
-                vars(layer).update(call=call.own) if call.own else vars(layer).pop("call")
+                call.remove()
         elif call:
             call.configure(options)
         else:

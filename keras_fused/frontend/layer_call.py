@@ -68,7 +68,8 @@ class LayerCall:
 
     @property
     def _moving(self) -> list[keras.Variable]:
-        return [self.layer.moving_mean, self.layer.moving_variance][: len(self.outputs) - 1]
+        measures = len(self.outputs) > 1
+        return [self.layer.moving_mean, self.layer.moving_variance] if measures else []
 
     def convert(self, c: Computation, inputs: list[Value]) -> list[Value]:
         """Adds the nodes, and returns the outputs."""
@@ -88,7 +89,7 @@ class LayerCall:
         state = list(zip(self.variables, tensors[count:], strict=True))
         x = list(tensors[:count]) if isinstance(self.layer, layers.Concatenate) else tensors[0]
         # Without momentum, the new statistics are those of the batch.
-        moving = self._moving if len(self.outputs) > 1 else []
+        moving = self._moving
         layer = hooks.copy_of(self.layer, momentum=0.0) if moving else self.layer
         state += [(each, ops.zeros(each.shape, each.dtype)) for each in moving]
         scope = keras.StatelessScope(state, initialize_variables=False)

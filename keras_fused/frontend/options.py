@@ -7,6 +7,8 @@ import keras
 
 from keras_fused.frontend.kinds import nested_layers
 
+SKIPPED = "it is in `skip`"
+
 
 class Options(NamedTuple):
     """`skipped` holds, by id, each layer that `skip` names and each layer within those."""

@@ -11,11 +11,10 @@ from keras import KerasTensor, tree
 from keras_fused import planner
 from keras_fused.frontend import hooks, kinds, planning
 from keras_fused.frontend.fused_call import install, installed
-from keras_fused.frontend.options import Options
+from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.planning import DryRun
 from keras_fused.frontend.preserving import preserved
 from keras_fused.frontend.shapes import abstractly
-from keras_fused.frontend.tracer import SKIPPED
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.printing import NOMINAL_BATCH, NOMINAL_SIDE, nominal_shape
 

@@ -17,12 +17,11 @@ from keras_fused.frontend import hooks, kinds, planning, references
 from keras_fused.frontend.converters import NotUnderstood, calls, refuse
 from keras_fused.frontend.layer_call import LayerCall
 from keras_fused.frontend.lowering import Emission, Lowering
-from keras_fused.frontend.options import Options
+from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import tensors_in
 from keras_fused.ir.plan import Plan
 from keras_fused.native.recording import Recorder, Scope, Step
 
-SKIPPED = "it is in `skip`"
 # These are a few ops each, which the raw converters know.
 _TRANSPARENT = (layers.Add, layers.Multiply, layers.Lambda)
 

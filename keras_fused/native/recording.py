@@ -86,6 +86,11 @@ class Step:
         for x in self.outputs:
             x.producer, x.is_tracked = self, True
 
+    @property
+    def orders(self) -> list[Sequence[Var]]:
+        """The operands, in each order that gives the same result."""
+        return [self.operands, self.operands[::-1]][: 1 + (self.kind in ("add", "mul"))]
+
 
 class Recorder(Protocol):
     """Records from `__enter__` to `__exit__`. Then each var that is needed must be defined."""

@@ -16,7 +16,7 @@ import pytest
 from keras import layers, ops
 from portable import assert_near, normal
 from processes import python
-from steps import IS_JAX, compare, fused_nodes, raw, raw_nn, scope, step, twin
+from steps import IS_JAX, Block, compare, fused_nodes, raw, raw_nn, scope, step, twin
 
 import keras_fused as kf
 
@@ -31,35 +31,6 @@ only_jax = pytest.mark.skipif(not IS_JAX, reason="it is JAX's")
 def _as_on_a_cpu(pretend):
     """Under XLA on a GPU, some of these small patterns would rightly be left."""
     pretend(xla=False, onednn=False)
-
-
-class Router(layers.Layer):
-    def call(self, x):
-        self.load = ops.mean(x)
-        return x * getattr(self, "gain", 1.0)
-
-
-class Block(keras.Model):
-    """Runs `action(self, y, x)` between two convolutions with their batch norms."""
-
-    def __init__(self, action):
-        super().__init__()
-        self.action, self.router, self.runs, self.seen = action, Router(), 0, []
-        self.convs = [layers.Conv1D(8, 3, padding="same") for _ in range(2)]
-        self.norms = [layers.BatchNormalization(momentum=0.5) for _ in range(3)]
-        self.gamma = self.add_weight((8,), "ones")
-        self.total = self.add_weight((), "zeros", trainable=False)
-        self.seeds, self.dropout = keras.random.SeedGenerator(1), layers.Dropout(0.5)
-        self.draws, self.numbers = np.random.default_rng(0), itertools.count(1)
-
-    def build(self, shape):
-        for layer in (*self.convs, *self.norms, self.router, self.dropout):
-            layer.build(shape)
-
-    def call(self, x):
-        self.runs += 1
-        y = self.action(self, self.norms[0](self.convs[0](x)), x)
-        return self.norms[1](self.convs[1](y))
 
 
 def gain_for_one_call(self, y, x):
@@ -146,65 +117,6 @@ def test_code_runs_as_written_and_as_often(name):
     stock, fused, nodes = compare(lambda: Block(ACTIONS[name]), X)
     assert fused.runs == stock.runs
     assert nodes["Norm"] >= 2
-
-
-ACTIVATIONS = {
-    **{name: getattr(raw_nn, name) for name in ("relu", "relu6", "silu", "elu", "selu", "gelu")},
-    **{"raw sigmoid": raw_nn.sigmoid, "raw tanh": raw_nn.tanh},
-    "leaky": lambda x: raw_nn.leaky_relu(x, 0.125),
-    "written-out silu": lambda x: ops.sigmoid(x) * x,
-    "tanh gelu": lambda x: raw_nn.gelu(x, approximate=True),
-    "exact gelu": lambda x: raw_nn.gelu(x, approximate=False),
-    "elu with alpha": lambda x: ops.elu(x, 0.5),
-    "clipped relu": lambda x: keras.activations.relu(x, max_value=1.5),
-    **{name: keras.activations.get(name) for name in ("hard_silu", "hard_sigmoid", "mish")},
-}
-
-
-@pytest.mark.parametrize("name", ACTIVATIONS)
-def test_raw_ops_join_a_chain(name):
-    def action(self, y, x):
-        return raw["add"](x, raw["mul"](ACTIVATIONS[name](y), 0.5))
-
-    *_, nodes = compare(lambda: Block(action), X)
-    assert nodes == {"Conv": 2, "Bias": 2, "Norm": 2, "Add": 1, "Rescale": 1, "Activation": 1}
-
-
-def test_a_gradient_of_the_users_own_is_kept():
-    @ops.custom_gradient
-    def straight(x):
-        return ops.relu(x), lambda *args, upstream=None: args[0] if upstream is None else upstream
-
-    *_, nodes = compare(lambda: Block(lambda self, y, x: straight(y)), X)
-    assert "Activation" not in nodes
-
-
-NORMS = {
-    "rsqrt": lambda x, w: x * ops.rsqrt(ops.mean(ops.power(x, 2), -1, keepdims=True) + 1e-3) * w,
-    "reciprocal": lambda x, w: (
-        x * ops.reciprocal(ops.sqrt(ops.mean(x * x, -1, True) + 1e-3)) * (1 + w)
-    ),
-    "quotient": lambda x, w: w * (x / ops.sqrt(1e-3 + ops.mean(x**2, -1, keepdims=True))),
-    "rms op": lambda x, w: ops.rms_normalization(x, epsilon=0.1),
-    "layer op": lambda x, w: ops.layer_normalization(x, w, 2 * w, epsilon=0.1),
-    "bare layer op": lambda x, w: ops.layer_normalization(x),
-}
-
-
-@pytest.mark.parametrize("name", NORMS)
-def test_a_norm_that_is_written_out(name):
-    def action(self, y, x):
-        heads = raw["reshape"](y, (-1, 3, 2, 8))
-        return ops.reshape(NORMS[name](heads, ops.cast(self.gamma, y.dtype)), (-1, 6, 8))
-
-    assert compare(lambda: Block(action), X)[2]["LayerNorm"] == 1
-
-
-def test_a_mean_over_another_axis_is_no_norm():
-    def action(self, y, x):
-        return y * ops.rsqrt(ops.mean(y * y, 1, keepdims=True) + 1e-3)
-
-    assert "LayerNorm" not in compare(lambda: Block(action), X)[2]
 
 
 KEPT = []

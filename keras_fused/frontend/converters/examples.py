@@ -122,15 +122,10 @@ def _matches(output: Var, y: Var, x: Var) -> Iterator[Bindings]:
             a, b = ours.producer, theirs.producer
             if not a:
                 yield from unify(rest, bound | {ours: theirs})
-            elif b and (a.kind, a.settings, len(a.operands)) == (
-                b.kind,
-                b.settings,
-                len(b.operands),
-            ):
-                for order in [b.operands, b.operands[::-1]][: 1 + (a.kind in ("add", "mul"))]:
-                    yield from unify(
-                        [*zip(a.operands, order, strict=True), *rest], bound | {ours: theirs}
-                    )
+            elif b and (a.kind, a.settings) == (b.kind, b.settings):
+                for order in b.orders if len(a.operands) == len(b.operands) else ():
+                    operands = zip(a.operands, order, strict=True)
+                    yield from unify([*operands, *rest], bound | {ours: theirs})
 
     for bound in unify([(output, y)], {}):
         if len({b.number for a, b in bound.items() if a.number == _ANY}) <= 1:

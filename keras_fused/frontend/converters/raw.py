@@ -123,8 +123,7 @@ def _reductions(last: Step) -> Iterator[Match]:
 
 def _norm(name: str, x: Var, epsilon: float, weights: Sequence[Var | None]) -> Convert:
     def vector(weight: Var) -> Any:
-        is_row = weight.shape[-1:] == x.shape[-1:] and set(weight.shape[:-1]) <= {1}
-        return ops.reshape(weight.tensor, [-1]) if is_row else refuse()
+        return ops.reshape(weight.tensor, [-1]) if _is_row(weight, x) else refuse()
 
     return _as(name, lambda: [w and vector(w) for w in weights], axis=-1, epsilon=epsilon)
 
@@ -148,17 +147,19 @@ def _mean(y: Var) -> tuple[list[Step], Var, tuple[int, ...]] | None:
 
 def _orders(step: Step | None) -> list[Sequence[Var]]:
     """Returns the two operands in each order that gives the same result."""
-    if not step or len(step.operands) != 2:
-        return []
-    return [step.operands, step.operands[::-1]][: 1 + (step.kind in ("add", "mul"))]
+    return step.orders if step and len(step.operands) == 2 else []
+
+
+def _is_row(weight: Var, x: Var) -> bool:
+    return weight.shape[-1:] == x.shape[-1:] and set(weight.shape[:-1]) <= {1}
 
 
 def _rms_norms(last: Step) -> Iterator[Match]:
     """Finds `x * rsqrt(mean(x ** 2) + epsilon)` over the last axis, and any scale after it."""
     ends: list[tuple[list[Step], Var | None]] = [([last], None)]
     for y, gamma in _orders(last) if last.kind == "mul" else ():
-        is_row = gamma.shape[-1:] == y.shape[-1:] and set(gamma.shape[:-1]) <= {1}
-        if y.producer and is_row and not gamma.is_tracked and y.shape == last.outputs[0].shape:
+        is_scale = _is_row(gamma, y) and not gamma.is_tracked
+        if y.producer and is_scale and y.shape == last.outputs[0].shape:
             ends.append(([last, y.producer], gamma))
     for steps, scale in ends:
         for x, factor in _orders(steps[-1]):
