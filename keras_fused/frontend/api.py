@@ -58,8 +58,7 @@ def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
 def _has_nothing_to_fuse(model: keras.Model, options: Options) -> bool:
     """Judges only a model of stock layers, since `fuse` must not run the user's code."""
     held = [layer for layer, _ in kinds.nested_layers(model)]
-    is_users = any(not kinds.is_stock(type(x)) or isinstance(x, keras.layers.Lambda) for x in held)
-    if is_users or not model.built or any(isinstance(x, kinds.NORMS) for x in held):
+    if not model.built or any(isinstance(x, kinds.NORMS) or kinds.runs_user_code(x) for x in held):
         return False
     dry = survey(model, options, planner.Target(), is_eager=True)
     return not any(plan.regions for plan in dry.plans)

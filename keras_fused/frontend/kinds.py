@@ -102,6 +102,14 @@ def users_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
+def runs_user_code(layer: keras.Layer) -> bool:
+    """Returns whether calling a layer may do so, apart from the layers that it holds."""
+    functions = [getattr(layer, name, None) for name in ("activation", "activity_regularizer")]
+    parts = [layer, *getattr(layer, "operations", ()), *filter(None, functions)]
+    has_users = not all(is_stock(x if inspect.isfunction(x) else type(x)) for x in parts)
+    return has_users or isinstance(layer, layers.Lambda) or bool(foreign_code(layer))
+
+
 def is_graph(layer: keras.Layer) -> bool:
     """Returns whether this is a Functional or Sequential model whose `call` is Keras's own."""
     return isinstance(layer, keras.Function | keras.Sequential) and is_stock(type(layer).call)

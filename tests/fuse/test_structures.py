@@ -212,6 +212,16 @@ def test_bad_input(function):
             function(backbone(), inside)
 
 
+def test_fuse_warns_of_nothing_to_fuse_without_running_the_users_code():
+    with pytest.warns(UserWarning, match="nothing to fuse"):
+        kf.fuse(model_of(layers.Dense(2, "relu")))
+    calls = []
+    model = model_of(layers.Dense(2, lambda x: calls.append(1) or x))
+    calls.clear()
+    kf.fuse(model)
+    assert not calls
+
+
 def test_fuse_twice_equals_fuse_once():
     model = kf.fuse(backbone())
     attributes, report = dict(vars(model)), kf.fusion_report(model)

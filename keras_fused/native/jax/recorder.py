@@ -269,7 +269,8 @@ def _describe(name: str, params: Any, step: Step) -> tuple[str, dict[str, Any]]:
             return {2: "square", -1: "reciprocal"}.get(params["y"], f"power {params['y']}"), {}
         case "reshape" | "broadcast_in_dim" | "squeeze":
             keeps = math.prod(step.inputs[0].shape) == math.prod(step.outputs[0].shape)  # type: ignore[arg-type]
-            is_ordered = name != "reshape" or params["dimensions"] is None
+            axes = list(params.get("broadcast_dimensions", ()))
+            is_ordered = axes == sorted(axes) and (name != "reshape" or not params["dimensions"])
             return "reshape" if keeps and is_ordered else name + "ed", {}
         case "reduce_sum":
             return "sum", {"axes": tuple(params["axes"])}
