@@ -3,14 +3,12 @@
 import numpy as np
 import pytest
 import tensorflow as tf
-from kernel_calls import dtype_of, shapes_in
+from kernel_calls import UNIT, dtype_of, shapes_in
 from processes import ROOT
 from tensorflow.python.eager import context
 
 HAS_GPU = bool(tf.config.list_physical_devices("GPU"))
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
-
-UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21, "float64": 2**-44}
 
 
 def normal(shape, dtype="float32", seed=0):

@@ -6,9 +6,12 @@ import struct
 import numpy as np
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
+UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21, "float64": 2**-44}
 _VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
-_VALUES |= {"matrix", "bias", "packed", "into", "grad2", "shortcut"}
+_VALUES |= {"matrix", "bias", "packed", "into", "grad2", "shortcut", "like"}
+_VALUES |= {"query", "key", "value", "out", "logits", "cos", "sin"}
 _OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8", "keep": "uint8"}
+_OTHERS |= {"states": "uint8", "bits": "uint8"}
 _GUARD = 0xFF  # a NaN in every dtype
 
 
@@ -112,6 +115,9 @@ def sample_calls(size, width):
     wants = {"want_activated": 1, "want_grad_shift": 1}
     yield "LayerNormGrad", {**backward, **weights, "shift": vector, "addend": x, **wants}
     yield "LayerNormGrad", {**backward, "centers": 1}
+    dropout = {"keep": x, "boost": real(2)}
+    yield "LayerNorm", {"x": x, "x2": x, "shift": vector, **weights, **EPSILON, **dropout}
+    yield "LayerNormGrad", {**backward, **weights, "addend": x, **wants, **dropout}
     for groups, activation in [(1, 1), (width, 3)]:
         yield from group_calls(x, groups, activation)
 
@@ -267,10 +273,36 @@ def dense_calls(size, depth, width):
         )
         yield "FeedForwardGateGrad", {**backward, "gate": gate, "want_activated": 1}
     yield "FeedForwardGateGrad", {**backward, "packed": (*size, width), **PLAIN_GELU}
+    yield "FeedForwardGate", {**forward, "keep": (*size, width)}
+    yield "FeedForwardGate", {**forward, "keep": packed, "plain": 1}
+
+
+def rotary_calls(size, depth):
+    x, heads = (*size, 3, depth), {"first_head": 1, "heads": 2}
+    for table, transposed in [((1, size[1], 1, depth), 0), ((*size, 1, depth), 1)]:
+        yield "Rotary", {"x": x, "cos": table, "sin": table, **heads, "transposed": transposed}
+
+
+def transformer_calls():
+    """Yields a float32 call of attention and the loss. exact_transformers.py checks results."""
+    query, key, tiles = (2, 4, 4, 8), (2, 6, 2, 8), (2, 1, 1, 1)
+    dropout = {"seed": (2,), "rate": real(0.5)}
+    forward = {"query": query, "key": key, "value": key, "bias": (1, 4, 4, 6), "scale": real(1)}
+    forward |= {"states": tiles, "bits": (*tiles, 1024), "key_heads": 2, "right": 1, **dropout}
+    yield "Attention", forward
+    for kernel in ("AttentionGrad", "AttentionBiasGrad"):
+        yield kernel, {**forward, "grad": query, "out": query, "statistics": (2, 4, 4, 2)}
+    yield "AttentionMask", {"like": (4, 6, 0), "mask": (2, 1, 4, 6), "left": 3, "empty_row": 2}
+    yield "AttentionDropoutMask", {"like": (2, 4, 4, 6, 0), **dropout}
+    yield from rotary_calls((2, 4), 8)
+    rows = {"logits": (4, 8), "labels": (4,), "classes": 7}
+    yield "CrossEntropy", rows
+    yield "CrossEntropyGrad", {**rows, "weights": (4,)}
 
 
 SMALL_CALLS = [*plain_calls((2, 4, 4), 8), *matrix_calls((2, 4, 4), 4, 8, "float32")]
 SMALL_CALLS += window_calls((2, 4, 4, 4), (3, 3, 4, 8), "float32", same=1)
+SMALL_CALLS += transformer_calls()
 
 
 def shapes_in(arguments):
@@ -281,8 +313,10 @@ def operand(name, shape, dtype):
     """Returns the same numbers for the same name and shape, as they are stored."""
     dtype = dtype_of(name, dtype)
     values = np.random.default_rng(list(name.encode())).normal(size=shape)
-    if "float" not in dtype:
-        return np.asarray(np.abs(values * 2), dtype)
+    return stored(values if "float" in dtype else np.abs(values * 2), dtype)
+
+
+def stored(values, dtype):
     if dtype == "bfloat16":
         return np.asarray(np.asarray(values, "float32").view("uint32") >> 16, "uint16")
     return np.asarray(values, dtype)
@@ -293,6 +327,7 @@ def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np, spo
 
     Each tensor starts `offset` elements off a vector boundary, between `guard` bytes on each side,
     which must be a multiple of 16 and stay as they were. With `spoils`, the first has a NaN.
+    An argument that is an array is taken as it is.
     """
     guards = []
 
@@ -311,7 +346,8 @@ def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np, spo
     given = {name: operand(name, shape, dtype) for name, shape in shapes_in(arguments).items()}
     if spoils and (first := next(iter(given.values()))).size:
         first.flat[first.size // 2] = 0x7FC0 if dtype == "bfloat16" else np.nan
-    inputs = {name: allocate(x.shape, dtype_of(name, dtype)) for name, x in given.items()}
+    given |= {name: x for name, x in arguments.items() if isinstance(x, np.ndarray)}
+    inputs = {name: allocate(x.shape, x.dtype.name) for name, x in given.items()}
     for name, x in given.items():
         inputs[name][...] = xp.asarray(x)
     attributes = {name: arguments.get(name, 0) for name in module.kernels()[kernel].attributes}
@@ -328,7 +364,7 @@ def run_directly(module, kernel, arguments, dtype, offset=0, guard=0, xp=np, spo
     return {name: widened(to_host(array)) for name, array in outputs.items()}
 
 
-def widened(stored):
-    if stored.dtype == "uint16":
-        stored = (stored.astype("uint32") << 16).view("float32")
-    return stored.astype("float64")
+def widened(array):
+    if array.dtype == "uint16":
+        array = (array.astype("uint32") << 16).view("float32")
+    return array.astype("float64")

@@ -26,8 +26,11 @@ import networkx as nx
 LAUNCHED_ON = {
     "WarpgroupCores|HopperPipeline|HopperOuter|paired_kernel|dense_kernel": range(90, 91),
     "WarpCores|Ampere": range(80, 1000),
+    r"attention_\w*kernel<.*, 256, ": range(90, 1000),
+    r"attention_\w*kernel<.*Tiling<(__nv_bfloat16|float.*, false>)": range(80, 1000),
 }
 MATRIX_KERNEL = re.compile(r"\b(product|paired|outer|dense|convolve|correlate)_kernel<")
+ATTENTION_KERNEL = re.compile(r"\battention_\w*kernel<.*, false>")  # but for the exact one
 MATRIX = re.compile(r"HG?MMA")
 FLOAT64 = re.compile(r"(DADD|DMUL|DFMA|DSETP|DMNMX|DMMA)\b|(F2F|I2F|F2I|FRND).*\.F64|MUFU.*64H")
 FLOAT = re.compile(r"FADD|FMUL|FFMA|HG?MMA|HADD2|HMUL2|HFMA2(?!\.MMA)|DADD|DMUL|DFMA")
@@ -125,7 +128,8 @@ def faults_of(name, architecture, code):
     opcodes = {each.opcode for each in code}
     if any(opcode.startswith("BPT") for opcode in opcodes):
         yield "has a trap"
-    if MATRIX_KERNEL.search(name) and not any(map(MATRIX.match, opcodes)):
+    multiplies = MATRIX_KERNEL.search(name) or ATTENTION_KERNEL.search(name)
+    if multiplies and not any(map(MATRIX.match, opcodes)):
         yield "has no matrix instruction"
     is_suspect = any(map(FLOAT64.match, opcodes)) and not re.search(r"[<, ]double[,>]", name)
     if is_suspect and any(float64_loops(control_flow(code))):

@@ -1,10 +1,12 @@
 """Runs every kernel in every dtype and tiling, for a sanitizer to watch. See scripts/sanitize."""
 
 import argparse
+import functools
 import importlib
 import itertools
 import sys
 
+import exact_transformers as exact
 import numpy as np
 from kernel_calls import (
     DTYPES,
@@ -14,6 +16,7 @@ from kernel_calls import (
     lanes,
     matrix_calls,
     plain_calls,
+    rotary_calls,
     run_directly,
     sample_calls,
     window_calls,
@@ -40,6 +43,8 @@ def sweep(dtype, tilings, many_rows, architecture):
         yield from ((*call, offset) for call in plain_calls(size, width))
     for width in (1, 200, 1100, 8200):  # each kind of team, and a row that none can hold
         yield from ((*call, 0) for call in sample_calls((3, 1, 23), width))
+    for size, depth in [((0, 3), 8), ((2, 5), 6), ((3, 7), 64)]:
+        yield from ((*call, 0) for call in rotary_calls(size, depth))
     for x, groups in GROUPS:
         yield from ((*call, 0) for call in group_calls(x, groups))
     if dtype == "float64":
@@ -83,6 +88,14 @@ def spoiled_calls(dtype):
     yield from window_calls((2, 9, 8, 8), (7, 4, 8, 40), dtype, same=1, halved_tap=1)
 
 
+def check_transformers(run, dtype, architecture, on_gpu):
+    """Random problems reach every tiling of attention, with masks that the kernels made."""
+    for rows, classes, options in exact.CROSS_ENTROPIES:
+        exact.check_cross_entropy(run, rows, classes, dtype, **options)
+    for seed, tf32 in itertools.product(range(24), exact.precisions(dtype, architecture, on_gpu)):
+        exact.check_attention(run, exact.random_attention(seed), dtype, tf32)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", help="the folder of the pybind11 module")
@@ -116,6 +129,7 @@ def main():
             spoiled_calls(dtype) if dtype != "float64" and architecture >= 80 else ()
         ):
             run(kernel, arguments | {"hopper": 1}, dtype, spoils=True)
+        check_transformers(functools.partial(run, dtype=dtype), dtype, architecture, options.gpu)
         for kernel, arguments in tight_calls(module, dtype, architecture) if options.gpu else ():
             run(kernel, arguments, dtype)
     print(f"{len(called)} calls of {len(set(called))} kernels in {', '.join(options.dtypes)}")

@@ -37,7 +37,8 @@ def test_shapes_that_disagree(kernel):
     for name, shape in CALLS[kernel].items():
         if isinstance(shape, tuple) and (name != "x" or kernel not in ("RReLU", "Clip")):
             # A narrower table may only ask for a narrower slice.
-            wrong = (*shape[:-1], shape[-1] + (1 if name == "norm" else -1)) if shape else (2,)
+            change = 1 if name in ("norm", "like") else -1
+            wrong = (*shape[:-1], shape[-1] + change) if shape else (2,)
             with pytest.raises(tf.errors.InvalidArgumentError, match=f"KerasFused>{kernel}"):
                 call(kernel, CALLS[kernel] | {name: wrong})
 
@@ -61,6 +62,14 @@ def test_shapes_that_disagree(kernel):
         ("GroupNorm", {"x2": (2, 4, 4, 8), "shortcut": (2, 4, 4, 8)}),
         ("GroupNorm", {"gamma": (3, 8)}),
         ("GroupNormGrad", {"addend": (2, 4, 4, 8), "shortcut": (2, 4, 4, 8)}),
+        ("Attention", {"value": None}),
+        ("Attention", {"key": None, "value": None}),
+        ("Attention", {"seed": None}),
+        ("Attention", {"bits": None}),
+        ("Attention", {"key": (2, 6, 3, 8), "value": (2, 6, 3, 8)}),
+        ("AttentionBiasGrad", {"bias": None}),
+        ("Rotary", {"first_head": 2}),
+        ("CrossEntropy", {"classes": 9}),
         ("Project", {"x2": None}),
         ("Gate", {"second": None}),
         ("Normalize", {"activation": 3}),

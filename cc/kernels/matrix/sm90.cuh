@@ -21,30 +21,37 @@ inline namespace on_cuda {
 
 using Barrier = cutlass::arch::ClusterTransactionBarrier;
 
-// Describes a row-major matrix that is copied in swizzled boxes 128 bytes wide. TMA fills what lies
-// outside the matrix with zeros, and if it `rounds`, rounds float32 to TF32. A slice of a wider one
-// has a `pitch`.
+// Describes a tensor that is copied in swizzled boxes 128 bytes wide, from its last axis to its
+// first. TMA fills what lies outside it with zeros, and if it `rounds`, rounds float32 to TF32.
 template <class T>
-CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int pitch = 0,
-                       bool rounds = true) {
+CUtensorMap encode_tensor_map(const T* data, int rank, const cuuint64_t* sizes,
+                              const cuuint64_t* strides, const cuuint32_t* box, bool rounds) {
   static const auto encode = [] {
     void* function;
     check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000,
                                                 cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)};
-  const cuuint64_t strides[] = {(pitch ? pitch : width) * sizeof(T)};
-  const cuuint32_t box[] = {128 / sizeof(T), cuuint32_t(box_rows)}, dense[] = {1, 1};
+  const cuuint32_t dense[] = {1, 1, 1, 1};
   const auto wide = rounds ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   const auto type = sizeof(T) == 4 ? wide : CU_TENSOR_MAP_DATA_TYPE_UINT16;
   CUtensorMap map;
   const CUresult result =
-      encode(&map, type, 2, const_cast<T*>(data), sizes, strides, box, dense,
+      encode(&map, type, rank, const_cast<T*>(data), sizes, strides, box, dense,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
              CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) throw std::runtime_error("CUDA: TMA error " + std::to_string(result));
   return map;
+}
+
+// The same for a row-major matrix. A slice of a wider one has a `pitch`.
+template <class T>
+CUtensorMap tensor_map(const T* data, int64_t rows, int width, int box_rows, int pitch = 0,
+                       bool rounds = true) {
+  const cuuint64_t sizes[] = {cuuint64_t(width), cuuint64_t(rows)};
+  const cuuint64_t strides[] = {(pitch ? pitch : width) * sizeof(T)};
+  const cuuint32_t box[] = {128 / sizeof(T), cuuint32_t(box_rows)};
+  return encode_tensor_map(data, 2, sizes, strides, box, rounds);
 }
 
 // One thread of the block, chosen so that the compiler knows it is alone.

@@ -4,26 +4,44 @@
 namespace kf {
 namespace {
 
-template <class T, class Function>
+// Every activation and its slope are zero here, as at DROPPED in ir/settings.py.
+constexpr float kDropped = -8192;
+
+template <class T, class Function, bool kDrops>
 struct ActivateHalves {
   static constexpr bool kForward = true;
   static constexpr int kSums = 0;
 
   template <int V>
-  KF_INLINE Lanes<Packed<T, V>, 2> read(int64_t, int column) const {
-    if (!bias) return {};
-    return {fetch<V>(bias + column), fetch<V>(bias + width + column)};
+  struct Operands {
+    Lanes<Packed<T, V>, 2> offsets;
+    Lanes<Packed<uint8_t, V>, 2> kept;
+  };
+
+  template <int V>
+  KF_INLINE Operands<V> read(int64_t row, int column) const {
+    Operands<V> own = {};
+    if (bias) own.offsets = {fetch<V>(bias + column), fetch<V>(bias + width + column)};
+    if constexpr (kDrops) {
+      own.kept[0] = fetch<V>(keep + (1 + plain) * row * width + column);
+      if (plain) own.kept[1] = fetch<V>(keep + (2 * row + 1) * width + column);
+    }
+    return own;
   }
 
   template <int V>
-  KF_INLINE void apply(int64_t row, int column, const Lanes<Packed<T, V>, 2>& offsets,
+  KF_INLINE void apply(int64_t row, int column, const Operands<V>& own,
                        Lanes<Packed<T, V>, 2> halves, Lanes<float, V>*) const {
     KF_UNROLL
     for (int half = 0; half < 2; ++half) {
-      if (bias) {
+      if (bias || kDrops) {
         auto sum = unpack(halves[half]);
-        const auto offset = unpack(offsets[half]);
+        const auto offset = unpack(own.offsets[half]);
         KF_LANES (i, V) sum[i] += offset[i];
+        if (kDrops && (plain || half == 0)) {
+          const auto kept = bit_cast<Lanes<uint8_t, V>>(own.kept[half]);
+          KF_LANES (i, V) sum[i] = kept[i] ? sum[i] : kDropped;
+        }
         halves[half] = pack<T>(sum);
       }
       if (packed) put(packed + (2 * row + half) * width + column, halves[half]);
@@ -41,16 +59,18 @@ struct ActivateHalves {
   }
 
   const T* bias;
+  const uint8_t* keep;
   T *packed, *out;
   int width;  // of one half
   bool plain;
 };
 
-// packed = x @ matrix + bias, and `out` is that activated.
+// packed = x @ matrix + bias, and `out` is that activated. Where `keep` is zero, the gate in
+// `packed` becomes kDropped. So the backward pass needs no mask.
 struct FeedForwardGate {
   static Kernel declare() {
     return {"FeedForwardGate",
-            {{"x"}, {"matrix"}, optional("bias")},
+            {{"x"}, {"matrix"}, optional("bias"), optional("keep", Role::kByte)},
             {{"out"}, {"packed"}},
             {"gate", "plain", "want_packed"}};
   }
@@ -60,6 +80,7 @@ struct FeedForwardGate {
     call.expect("bias", {width});
     call.produce("out", call.shape("x").with_width(
                             width == kUnknown || call.integer("plain") ? width : width / 2));
+    call.expect("keep", call.shape("out"));
     if (call.integer("want_packed")) call.produce("packed", call.shape("x").with_width(width));
   }
 
@@ -70,10 +91,17 @@ struct FeedForwardGate {
       const Dense<T> dense = {call.data<T>("x"), call.data<T>("matrix"), int(x.rows()),
                               int(x.back()), int(call.shape("matrix").back() / 2)};
       with_gate(call, [&](auto function) {
-        const ActivateHalves<T, QuickestFor<T, decltype(function)>> epilogue = {
-            call.data<T>("bias"), call.data<T>("packed"), call.data<T>("out"), dense.width,
-            call.integer("plain") != 0};
-        multiply(call, device, dense, epilogue);
+        auto run_with = [&](auto drops) {
+          const ActivateHalves<T, QuickestFor<T, decltype(function)>, decltype(drops)::value>
+              epilogue = {call.data<T>("bias"),
+                          call.data<uint8_t>("keep"),
+                          call.data<T>("packed"),
+                          call.data<T>("out"),
+                          dense.width,
+                          call.integer("plain") != 0};
+          multiply(call, device, dense, epilogue);
+        };
+        call.has("keep") ? run_with(std::true_type{}) : run_with(std::false_type{});
       });
     }
   }

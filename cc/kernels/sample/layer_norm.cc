@@ -1,4 +1,6 @@
 // Layer norm over the last axis of x + shift + x2, or without `centers` RMS norm, in one pass.
+// With `keep`, x + shift goes through a dropout first: it is zero where that is, or else times
+// `boost`.
 #include "kernels/sample/layer_norm.h"
 
 namespace kf {
@@ -17,9 +19,11 @@ struct NormalizeRow : RowStage<T> {
         epsilon(call.real("epsilon")) {}
 
   template <int V>
-  KF_INLINE Packed<T, V> sum(const Lanes<Packed<T, V>, 2>& operands, int64_t column) const {
+  KF_INLINE Packed<T, V> sum(const Lanes<Packed<T, V>, 2>& operands, int64_t first,
+                             int64_t column) const {
     if (!x2 && !this->shift) return operands[0];
     auto z = this->template shifted<V>(operands[0], column);
+    if (this->keep) z = this->dropped(z, first + column);
     const auto other = unpack(operands[1]);
     KF_LANES (i, V) z[i] += other[i];
     return pack<T>(z);
@@ -30,13 +34,14 @@ struct NormalizeRow : RowStage<T> {
     const int64_t first = row * this->width;
     auto read = [&](auto lanes, int64_t column) {
       constexpr int V = decltype(lanes)::value;
+      if (this->keep) prefetch(this->keep + first + column);
       return Lanes<Packed<T, V>, 2>{fetch<V>(this->x + first + column),
                                     x2 ? fetch<V>(x2 + first + column) : Packed<T, V>{}};
     };
     const auto corner = read(Width<1>{}, 0);
     const auto operands = walk.hold(read);
     const auto input = walk.keep([&](auto lanes, const Place& at) {
-      return sum<decltype(lanes)::value>(operands(lanes, at), at.column);
+      return sum<decltype(lanes)::value>(operands(lanes, at), first, at.column);
     });
     A mean = 0;
     auto deviations = [&](auto lanes, const Place& at) {
@@ -46,7 +51,7 @@ struct NormalizeRow : RowStage<T> {
     };
     if (this->centers) {
       // Taken about one of the values, the mean of a constant row is exact.
-      mean = unpack(sum<1>(corner, 0))[0];
+      mean = unpack(sum<1>(corner, first, 0))[0];
       mean += walk.template mean<1>(deviations)[0];
     }
     const A variance = walk.template mean<1>([&](auto lanes, const Place& at) {
@@ -78,14 +83,16 @@ struct LayerNorm {
              optional("x2"),
              optional("shift", Role::kWide),
              {"gamma", Role::kWide},
-             optional("beta", Role::kWide)},
+             optional("beta", Role::kWide),
+             optional("keep", Role::kByte)},
             {{"out"}, {"total"}, {"moments", Role::kWide}},
-            {"epsilon", "centers", "want_total"}};
+            {"epsilon", "centers", "want_total", "boost"}};
   }
 
   static void infer(Call& call) {
     const Shape shape = infer_rows(call);
     call.expect("x2", shape);
+    require(call.has("x2") || !call.has("keep"), "`keep` needs `x2`");
     call.produce("out", shape);
     if (call.has("x2") || call.integer("want_total")) call.produce("total", shape);
     call.produce("moments", shape.with_width(2));

@@ -17,6 +17,7 @@ inline Shape infer_rows(const Call& call) {
   require(shape.rank() > 0 && shape.back() != 0 && shape.back() < 1 << 28,
           "`x` must have from 1 to 2^28 channels. Received: shape ", shape);
   for (const char* name : {"shift", "gamma", "beta"}) call.expect(name, {shape.back()});
+  call.expect("keep", shape);
   return shape;
 }
 
@@ -29,6 +30,8 @@ struct RowStage {
         shift(call.data<A>("shift")),
         gamma(call.data<A>("gamma")),
         beta(call.data<A>("beta")),
+        keep(call.data<uint8_t>("keep")),
+        boost(call.real("boost")),
         moments(call.data<RowMoments<A>>("moments")),
         width(call.shape("x").back()),
         centers(call.integer("centers")) {}
@@ -43,6 +46,13 @@ struct RowStage {
   }
 
   template <int V>
+  KF_INLINE Lanes<A, V> dropped(Lanes<A, V> z, int64_t at) const {
+    const auto kept = bit_cast<Lanes<uint8_t, V>>(fetch<V>(keep + at));
+    KF_LANES (i, V) z[i] = kept[i] ? z[i] * boost : 0;
+    return z;
+  }
+
+  template <int V>
   KF_INLINE Lanes<A, V> rescaled(Lanes<A, V> n, int64_t column) const {
     const auto scale = load<V>(gamma + column);
     const auto offset = beta ? load<V>(beta + column) : Lanes<A, V>{};
@@ -52,6 +62,8 @@ struct RowStage {
 
   const T* x;
   const A *shift, *gamma, *beta;
+  const uint8_t* keep;
+  A boost;
   RowMoments<A>* moments;
   int64_t width;
   bool centers;

@@ -1,5 +1,6 @@
 // The gradients of LayerNorm, in one pass. It normalised x + shift, and `addend` is a further
 // gradient of that. `activated` is its output again, for the weight's gradient of the next layer.
+// With `keep`, `grad_dropped` and `grad_shift` are the gradients before the dropout.
 #include "kernels/sample/layer_norm.h"
 
 namespace kf {
@@ -7,7 +8,8 @@ namespace {
 
 // With n the normalised row and g = grad * gamma, the gradient is
 // inv_std * (g - mean(g) - n * mean(g * n)), where RMS norm has no mean(g).
-// The sums are the gradients of beta, of gamma and optionally of the shift.
+// The sums are the gradients of beta, of gamma and optionally of the shift. Only a stage with
+// all three provides for a dropout.
 template <class T, int kSumCount>
 struct UnwindRow : RowStage<T> {
   using A = Wide<T>;
@@ -18,6 +20,7 @@ struct UnwindRow : RowStage<T> {
         grad(call.data<T>("grad")),
         addend(call.data<T>("addend")),
         grad_x(call.data<T>("grad_x")),
+        grad_dropped(call.data<T>("grad_dropped")),
         activated(call.data<T>("activated")) {}
 
   template <class Walk>
@@ -27,6 +30,7 @@ struct UnwindRow : RowStage<T> {
     const auto operands = walk.hold([&](auto lanes, int64_t column) {
       constexpr int V = decltype(lanes)::value;
       if (addend) prefetch(addend + first + column);
+      if (kSums > 2 && this->keep) prefetch(this->keep + first + column);
       return Lanes<Packed<T, V>, 2>{fetch<V>(this->x + first + column),
                                     fetch<V>(grad + first + column)};
     });
@@ -61,6 +65,10 @@ struct UnwindRow : RowStage<T> {
       KF_LANES (i, V) sum[i] = std::fma(g[i] - drift - n[i] * means[1], own.inv_std, sum[i]);
       if (activated) store(activated + first + at.column, this->rescaled(n, at.column));
       store(grad_x + first + at.column, sum);
+      if (kSums > 2 && this->keep) {
+        sum = this->dropped(sum, first + at.column);
+        store(grad_dropped + first + at.column, sum);
+      }
       Lanes<Lanes<A, V>, kSums> sums = {unpack(operands(lanes, at)[1])};
       KF_LANES (i, V) sums[1][i] = sums[0][i] * n[i];
       if constexpr (kSums > 2) sums[2] = sum;
@@ -69,7 +77,7 @@ struct UnwindRow : RowStage<T> {
   }
 
   const T *grad, *addend;
-  T *grad_x, *activated;
+  T *grad_x, *grad_dropped, *activated;
 };
 
 struct LayerNormGrad {
@@ -81,13 +89,15 @@ struct LayerNormGrad {
              optional("shift", Role::kWide),
              {"gamma", Role::kWide},
              optional("beta", Role::kWide),
-             {"moments", Role::kWide}},
+             {"moments", Role::kWide},
+             optional("keep", Role::kByte)},
             {{"grad_x"},
              {"activated"},
              {"grad_gamma", Role::kWide},
              {"grad_beta", Role::kWide},
-             {"grad_shift", Role::kWide}},
-            {"centers", "want_activated", "want_grad_shift"}};
+             {"grad_shift", Role::kWide},
+             {"grad_dropped"}},
+            {"centers", "want_activated", "want_grad_shift", "boost"}};
   }
 
   static void infer(Call& call) {
@@ -95,6 +105,7 @@ struct LayerNormGrad {
     for (const char* name : {"grad", "addend"}) call.expect(name, shape);
     call.expect("moments", shape.with_width(2));
     call.produce("grad_x", shape);
+    if (call.has("keep")) call.produce("grad_dropped", shape);
     if (call.integer("want_activated")) call.produce("activated", shape);
     for (const char* name : {"grad_gamma", "grad_beta"}) call.produce(name, {shape.back()});
     if (call.integer("want_grad_shift")) call.produce("grad_shift", {shape.back()});
@@ -102,7 +113,8 @@ struct LayerNormGrad {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    call.has("grad_shift") ? run_with<T, 3>(call, device) : run_with<T, 2>(call, device);
+    call.has("grad_shift") || call.has("keep") ? run_with<T, 3>(call, device)
+                                               : run_with<T, 2>(call, device);
   }
 
   template <class T, int kSums>
@@ -112,7 +124,9 @@ struct LayerNormGrad {
                                   call.data<A>("grad_shift")};
     auto write = KF_LAMBDA(int64_t column, const Lanes<double, kSums>& totals) {
       KF_UNROLL
-      for (int i = 0; i < kSums; ++i) outputs[i][column] = totals[i];
+      for (int i = 0; i < kSums; ++i) {
+        if (outputs[i]) outputs[i][column] = totals[i];
+      }
     };
     device.finish<kSums>(for_rows<T>(call, device, UnwindRow<T, kSums>(call)), write);
   }

@@ -52,9 +52,7 @@ struct TeamWalk {
 // A row that fits in its team's registers, as do the sums down its columns.
 template <class A, int V, int kSums, int kHeldVectors>
 struct HeldWalk : TeamWalk<A, V, HeldWalk<A, V, kSums, kHeldVectors>> {
-  static constexpr int kResident = kSums == 0                 ? (kHeldVectors > 2 ? 3 : 4)
-                                   : kSums * kHeldVectors > 4 ? 2
-                                                              : 3;
+  static constexpr int kResident = kSums > 0 ? 2 : kHeldVectors > 2 ? 3 : 4;
 
   KF_INLINE HeldWalk(const RowTeam& team, A*, int64_t) { this->team = team; }
 

@@ -1,0 +1,128 @@
+// Tiles of attention in a CPU's cache, and their products.
+#pragma once
+
+#include "kernels/attention/problem.h"
+
+namespace kf {
+inline namespace on_cpu {
+
+// A row-major matrix, whose width is padded with zeros to whole vectors.
+template <class A>
+class Matrix {
+ public:
+  static constexpr int kVector = 64 / sizeof(A);
+
+  Matrix(int64_t rows, int columns)
+      : width(ceil_div(columns, kVector) * kVector), numbers_(rows * width) {}
+
+  A* operator[](int64_t row) { return numbers_.data() + row * width; }
+  void clear() { std::fill(numbers_.begin(), numbers_.end(), A(0)); }
+
+  // Takes a tile of a head, with zeros past its end.
+  template <bool kTransposed = false, class T>
+  void load(const Heads<T>& from, int batch, int head, int tile) {
+    const int rows = std::min(kTile, from.length - tile * kTile), depth = from.depth;
+    if (rows < kTile) clear();
+    for (int row = 0; row < rows; ++row) {
+      const T* source = from.row(batch, head, tile * kTile + row);
+      A* to = kTransposed ? (*this)[0] + row : (*this)[row];
+      KF_LANES (i, depth) to[kTransposed ? i * kTile : i] = widen(source[i]);
+    }
+  }
+
+  template <class T>
+  void store(int64_t row, A factor, T* to, int count) {
+    const A* from = (*this)[row];
+    KF_LANES (i, count) to[i] = narrow<T>(from[i] * factor);
+  }
+
+  const int width;
+
+ private:
+  std::vector<A> numbers_;
+};
+
+// Adds left @ right, or with kTransposed left.T @ right, to some rows of `out`. It is not inlined,
+// so that all its uses share one copy.
+template <bool kTransposed, class A>
+KF_OUTLINED void add_product(A* out, Matrix<A>& left, Matrix<A>& right, int rows, int depth) {
+  constexpr int kRows = 4, V = Matrix<A>::kVector;
+  const int width = right.width, down = kTransposed ? 1 : left.width;
+  const int along = kTransposed ? left.width : 1;
+  const A *a = left[0], *b = right[0];
+  run_vectorised([=] {
+    for (int column = 0; column < width; column += V) {
+      for (int row = 0; row < rows; row += kRows) {
+        A sums[kRows][V] = {};
+        for (int k = 0; k < depth; ++k) {
+          _Pragma("GCC unroll 4") for (int r = 0; r < kRows; ++r) {
+            const A x = a[(row + r) * down + k * along];
+            _Pragma("GCC unroll 2") for (int half = 0; half < V; half += V / 2) {
+              KF_LANES (i, V / 2)
+                sums[r][half + i] =
+                    std::fma(x, b[k * width + column + half + i], sums[r][half + i]);
+            }
+          }
+        }
+        for (int r = 0; r < kRows; ++r) {
+          KF_LANES (i, V) out[(row + r) * width + column + i] += sums[r][i];
+        }
+      }
+    }
+  });
+}
+
+// One tile of scores. With kByKey its rows are keys, and otherwise queries.
+template <class T, bool kByKey>
+struct ScoreTile {
+  using A = Wide<T>;
+
+  explicit ScoreTile(const Problem<T>& problem) : problem(problem) {}
+
+  // Returns whether any of it is visible.
+  bool move_to(int batch, int head, int query_tile, int key_tile) {
+    this->batch = batch, this->head = head;
+    first_query = query_tile * kTile, first_key = key_tile * kTile;
+    queries = std::min(kTile, problem.query.length - first_query);
+    keys = std::min(kTile, problem.key.length - first_key);
+    state = problem.mask.state(batch, head, query_tile, key_tile);
+    return state != kHidden;
+  }
+
+  void compute(Matrix<A>& rows, Matrix<A>& transposed) {
+    scores.clear();
+    add_product<false>(scores[0], rows, transposed, kByKey ? keys : queries, problem.query.depth);
+    if (!problem.logits.is_plain) modify();
+    for (int thread = 0; state == kPartial && thread < kTileThreads; ++thread) {
+      const uint32_t word = problem.mask.template word<kByKey>(batch, head, first_query / kTile,
+                                                               first_key / kTile, thread);
+      for (int i = 0; i < kThreadScores; ++i) {
+        A& score = scores[row_of(thread, i)][column_of(thread, i)];
+        score = is_visible(word, i) ? score : kMasked;
+      }
+    }
+  }
+
+  const Problem<T>& problem;
+  Matrix<A> scores{kTile, kTile}, slopes{kTile, kTile};
+  int batch, head, first_query, first_key, queries, keys;
+  TileState state;
+
+ private:
+  void modify() {
+    const Logits<A> logits = problem.logits;
+    const int64_t step = logits.strides.of[kByKey ? 2 : 3];
+    for (int row = 0; row < (kByKey ? keys : queries); ++row) {
+      const int64_t first = logits.strides.at(batch, head, first_query + (kByKey ? 0 : row),
+                                              first_key + (kByKey ? row : 0));
+      for (int i = 0; i < (kByKey ? queries : keys); ++i) {
+        const auto score =
+            logits.modified(scores[row][i], logits.bias ? logits.bias[first + i * step] : 0);
+        scores[row][i] = score.value, slopes[row][i] = score.slope;
+      }
+    }
+  }
+};
+
+}  // namespace on_cpu
+}  // namespace kf
