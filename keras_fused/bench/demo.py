@@ -79,7 +79,12 @@ def run(arguments: argparse.Namespace) -> None:
         keras.utils.set_random_seed(0)
         models[side] = model = network(zoom=16 if on_gpu else 4)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-        (fuse(model) if side == "fused" else model).compile("adam", loss, metrics=["accuracy"])
+        # At a constant rate the moving statistics lag, and the accuracy swings by a tenth.
+        rate = keras.optimizers.schedules.CosineDecay(
+            2e-3, arguments.epochs * len(train[0]) // BATCH
+        )
+        optimizer = keras.optimizers.Adam(rate)
+        (fuse(model) if side == "fused" else model).compile(optimizer, loss, metrics=["accuracy"])
     print(f"Training both models on {len(train[0])} digits. The first epoch compiles them.")
     print("\nepoch  stock loss  fused loss", flush=True)
     times = []
