@@ -89,6 +89,31 @@ def merged_shape(name: str, found: Sequence[int | None], wanted: Sequence[int | 
     return tuple(b if a is None else a for a, b in pairs)
 
 
+def check_broadcast(name: str, found: Shape, whole: Shape) -> None:
+    """Checks that a shape can broadcast to another."""
+    pairs = zip(found[::-1], whole[::-1], strict=False)
+    if len(found) > len(whole) or not all(b is None or a in (None, 1, b) for a, b in pairs):
+        raise ValueError(f"`{name}` must broadcast to shape {whole}. Received: {found}")
+
+
+def attention_shapes(query: Shape, key: Shape, value: Shape, **terms: Shape) -> None:
+    """Checks the shapes of attention's operands, and those of its bias and mask."""
+    for name, shape in {"query": query, "key": key, "value": value}.items():
+        if len(shape) != 4 or not all(shape[2:]):
+            raise ValueError(
+                f"`{name}` must have shape (batch, length, heads, depth), with known heads and "
+                f"depth of at least 1. Received: {shape}"
+            )
+    batch, keys, key_heads, _ = merged_shape("key", key, (query[0], None, None, query[3]))
+    merged_shape("value", value, (batch, keys, key_heads, None))
+    if (query[2] or 0) % (key_heads or 1):
+        raise ValueError(
+            f"The heads of `key` must divide those of `query`. Received: {key_heads} and {query[2]}"
+        )
+    for name, shape in terms.items():
+        check_broadcast(name, shape, (batch, query[2], query[1], keys))
+
+
 def is_integer(value: Any) -> bool:
     """Returns whether a value is an integer of Python or NumPy, and not a bool."""
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -106,6 +131,20 @@ def number(name: str, value: Any, low: float = -math.inf, high: float = math.inf
     if not isinstance(value, numbers.Real) or not low <= float(value) <= high:
         raise refusal(name, value, f"a number in [{low}, {high}]")
     return float(value)
+
+
+def finite(name: str, value: Any) -> float:
+    """Checks a real argument that may not be infinite."""
+    if not math.isfinite(number(name, value)):
+        raise refusal(name, value, "a finite number")
+    return float(value)
+
+
+def soft_cap(value: Any) -> float:
+    """Checks a soft cap, and returns zero for none."""
+    if value is not None and not finite("soft_cap", value) > 0:
+        raise refusal("soft_cap", value, "None or a positive number")
+    return float(value or 0)
 
 
 def flag(name: str, value: Any) -> bool:

@@ -14,6 +14,7 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
 import dataclasses
+import importlib
 import re
 
 import keras
@@ -22,7 +23,7 @@ import pytest
 import keras_fused as kf
 from keras_fused import runtime
 from keras_fused.native import matrix
-from keras_fused.planner import folded
+from keras_fused.planner import attention, folded
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
@@ -78,6 +79,17 @@ def pretend(monkeypatch):
 def fused_inference(pretend):
     """`fuse` leaves most inference on a CPU to stock layers, which would then pass for kernels."""
     pretend(onednn=False)
+
+
+@pytest.fixture
+def exact_products(monkeypatch):
+    """Turns TF32 off on JAX too, and fuses attention although it then lacks tensor cores."""
+    monkeypatch.setattr(attention, "LONG", 0)
+    if BACKEND != "jax":
+        yield
+        return
+    with importlib.import_module("jax").default_matmul_precision("highest"):
+        yield
 
 
 @pytest.fixture

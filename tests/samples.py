@@ -100,6 +100,14 @@ def activation_functions():
     return keras.Model(x, layers.Dense(3)(y))
 
 
+def transformer_ops():
+    x = keras.Input((5, 2, 8))
+    y = kf.ops.attention(layers.Dense(8)(x), x, x, window=(2, 1), soft_cap=3.0, scale=0.5)
+    y = layers.Flatten()(y)
+    found = kf.ops.linear_cross_entropy(y, np.eye(80, 4, dtype="float32"), ops.argmax(y[:, 4:8], 1))
+    return keras.Model(x, layers.Dense(3)(y) + found.losses[:, None])
+
+
 def mobile_network():
     """Stock layers in each pattern that `fuse` finds."""
 

@@ -9,7 +9,7 @@ import keras
 from keras.config import backend
 
 from keras_fused import extras, native
-from keras_fused.bench import models, pointwise, report
+from keras_fused.bench import attention, models, pointwise, report
 from keras_fused.bench.measure import Result, positive
 from keras_fused.bench.networks import NETWORKS
 
@@ -22,7 +22,7 @@ _SWITCHES = {
     "predict": "time a model's inference",
     "frozen": "freeze the batch norms of a model that is fused",
     "mirrored": "run a model under MirroredStrategy without XLA, with --batch rows on each replica",
-    "kernels": "on a GPU, time a model's kernels one by one instead",
+    "kernels": "on a GPU, time a model's kernels one by one instead, or those of `attention`",
 }
 
 
@@ -73,6 +73,10 @@ def _check(cases: list[str], arguments: argparse.Namespace) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Runs the cases with the compiled kernels, and saves the results after each."""
     cases, as_given = arguments.cases or [*_OPS, *NETWORKS], copy.copy(arguments)
+    if cases == ["attention"] and arguments.kernels:
+        with native.kernels("native"):
+            print(*attention.table(arguments.policy or "mixed_bfloat16"), sep="\n")
+        return
     _check(cases, arguments)
     if draws := not arguments.kernels and not all(map(models.is_users, cases)):
         extras.require("bench", "matplotlib")

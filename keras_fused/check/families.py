@@ -83,6 +83,18 @@ def _sample_norms(x: Tensor) -> Tensor:
     return kf.FusedRMSNorm()(kf.FusedLayerNorm()([x, y])[0])
 
 
+def _attention(x: Tensor) -> Tensor:
+    """Has grouped heads and a band in one call, and a mask and a bias in the other."""
+    y = kf.ops.attention(x, x[:, :, :2] * 0.5, x[:, :, 2:], is_causal=True)
+    mask, bias = x[:, None, None, :, 0, 0] > -1, x[:1, None, None, :, 1, 1]
+    return kf.ops.attention(y, x * 0.5, x, mask=mask, bias=bias)
+
+
+def _cross_entropy(x: Tensor) -> Tensor:
+    labels = ops.argmax(x[..., :8], -1)
+    return kf.ops.linear_cross_entropy(x, ops.reshape(x, (64, -1)) * 0.125, labels).loss
+
+
 FAMILIES = {
     "pointwise ops": Family("SwiGLU", _joined),
     "batch norm and max-pool": Family("NormalizePool", _batch_norm),
@@ -93,6 +105,8 @@ FAMILIES = {
     "concatenation, pool and gate": Family("Accumulate", _links),
     "layer, RMS and group norm": Family("GroupNorm", _sample_norms),
     "MLP": Family("FeedForwardGateGrad", lambda x: kf.SwiGLUFeedForward(96)(x), (4, 80, 64)),
+    "attention": Family("AttentionGrad", _attention, (2, 150, 4, 64)),
+    "cross-entropy": Family("CrossEntropyGrad", _cross_entropy, (5, 50, 64)),
 }
 
 

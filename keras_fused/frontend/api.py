@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 import keras
 
 from keras_fused import native, planner, runtime
-from keras_fused.frontend import behaviour, kinds
+from keras_fused.frontend import behaviour, heads, kinds
 from keras_fused.frontend.fused_call import install, installed
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.report import FusionReport, report_on
@@ -58,7 +58,10 @@ def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
 def _has_nothing_to_fuse(model: keras.Model, options: Options) -> bool:
     """Judges only a model of stock layers, since `fuse` must not run the user's code."""
     held = [layer for layer, _ in kinds.nested_layers(model)]
-    if not model.built or any(isinstance(x, kinds.NORMS) or kinds.runs_user_code(x) for x in held):
+    promising = (*kinds.NORMS, *kinds.ATTENTION)
+    if not model.built or any(isinstance(x, promising) or kinds.runs_user_code(x) for x in held):
+        return False
+    if any(heads.is_large(x.shape) for x in getattr(model, "outputs", None) or ()):
         return False
     dry = survey(model, options, planner.Target(), is_eager=True)
     return not any(plan.regions for plan in dry.plans)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import keras
+from keras.src import backend
+from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
 from keras_fused.native import Tensor
 
@@ -16,8 +18,19 @@ T = TypeVar("T")
 # The values of `training` and any other argument that Keras hands down, or `None` outside any call.
 Context = dict[str, Any] | None
 
-# Is given a layer or an op, its arguments as Keras has prepared them, and what runs it.
+# Is given a layer, an op or a function, its arguments as Keras has prepared them, and what runs it.
 Listener = Callable[[Any, Any, Any, Callable[[], Any]], Any]
+
+
+_OPS = getattr(backend, "ops", backend)  # where they lie from Keras 3.16 on
+_HEARD = [
+    (keras.Operation, "__call__"),
+    (_OPS.nn, "dot_product_attention"),
+    (_OPS.numpy, "argmax"),
+    (backend.random, "dropout"),
+]
+
+attribute, set_attribute = get_tensor_attr, set_tensor_attr  # which JAX's tracers lack
 
 
 class _Thread(threading.local):
@@ -34,28 +47,30 @@ def listener() -> Listener | None:
 
 @contextlib.contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
-    """Wraps `Operation.__call__` for as long as any thread listens. Others see no change."""
+    """Wraps what is in `_HEARD` for as long as any thread listens. Others see no change."""
     with _lock:
-        _stock_calls.append(_stock_calls[0] if _stock_calls else keras.Operation.__call__)
-        if len(_stock_calls) == 1:
-            keras.Operation.__call__ = _wrapped(_stock_calls[0])
+        _stock_calls.append(_stock_calls[0] if _stock_calls else [getattr(*x) for x in _HEARD])
+        for (owner, name), stock in zip(_HEARD, _stock_calls[0], strict=True):
+            if len(_stock_calls) == 1:
+                setattr(owner, name, _wrapped(stock, owner is keras.Operation))
     previous, _thread.listener = _thread.listener, listener
     try:
         yield
     finally:
         _thread.listener = previous
         with _lock:
-            stock = _stock_calls.pop()
-            if not _stock_calls:
-                keras.Operation.__call__ = stock
+            for (owner, name), stock in zip(_HEARD, _stock_calls.pop(), strict=True):
+                if not _stock_calls:
+                    setattr(owner, name, stock)
 
 
-def _wrapped(stock: Callable[..., Any]) -> Callable[..., Any]:
+def _wrapped(stock: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
     @functools.wraps(stock)
-    def call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not _thread.listener or isinstance(self, _Probe):
-            return stock(self, *args, **kwargs)
-        return _thread.listener(self, args, kwargs, functools.partial(stock, self, *args, **kwargs))
+    def call(*args: Any, **kwargs: Any) -> Any:
+        op, own = (args[0], args[1:]) if is_method else (stock, args)
+        if not _thread.listener or isinstance(op, _Probe):
+            return stock(*args, **kwargs)
+        return _thread.listener(op, own, kwargs, functools.partial(stock, *args, **kwargs))
 
     return call
 
@@ -205,6 +220,34 @@ def with_walk(model: keras.Model, walk: Callable[[list[Tensor], Any], list[Tenso
 
     copy = copy_of(graph := graph_of(model), _run_through_graph=run)
     return copy if graph is model else copy_of(model, _functional=copy)
+
+
+def function_of(loss: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the function that a loss wraps, if any, and its settings."""
+    return getattr(loss, "fn", None), dict(getattr(loss, "_fn_kwargs", {}))
+
+
+def wrap_losses(model: keras.Layer, kind: type) -> None:
+    """Has a compiled model call `kind(loss)` for each of its losses, now or once it knows them."""
+    if not (compiled := model._compile_loss) or getattr(compiled.build, "wraps_in", None) is kind:
+        return
+
+    def wrap() -> None:
+        entries = compiled._flat_losses or []
+        entries[:] = [entry._replace(loss=kind(entry.loss)) for entry in entries]
+
+    def build(*args: Any) -> None:
+        type(compiled).build(compiled, *args)
+        wrap()
+
+    vars(build)["wraps_in"], vars(compiled)["build"] = kind, build
+    wrap()
+
+
+def wrap_metrics(model: keras.Layer, decorate: Callable[[Any], Any]) -> None:
+    """Decorates what updates all the metrics of a compiled model."""
+    if (compiled := model._compile_metrics) and "update_state" not in vars(compiled):
+        vars(compiled)["update_state"] = decorate(compiled.update_state)
 
 
 def global_seeds() -> list[keras.Variable]:

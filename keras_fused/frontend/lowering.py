@@ -8,8 +8,8 @@ from typing import Any
 from keras import tree
 
 from keras_fused import arguments, runtime
-from keras_fused.frontend.converters import NotUnderstood, raw, refuse
-from keras_fused.frontend.layer_call import LayerCall
+from keras_fused.frontend.converters import NotUnderstood, attention, raw, refuse
+from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.ir.nodes import Node, Norm, Opaque, Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
@@ -27,9 +27,14 @@ class Lowering(runtime.Computation):
     """
 
     def __init__(
-        self, steps: Sequence[Step], deferred: Mapping[Step, LayerCall], held: Collection[Var]
+        self,
+        recorder: Recorder,
+        deferred: Mapping[Step, DeferredCall],
+        dropouts: attention.Dropouts,
+        held: Collection[Var],
     ) -> None:
         super().__init__()
+        self.recorder, self._deferred, steps = recorder, deferred, recorder.steps
         self.vars: dict[Value, list[Var]] = collections.defaultdict(list)
         self.places: dict[Node, Any] = {}
         self._values: dict[Var, Value] = {}
@@ -40,12 +45,13 @@ class Lowering(runtime.Computation):
         for step in (*steps, None):
             for x in step.inputs if step else held:
                 self._readers[x].append(step)
-        self._add_all(steps, deferred)
+        attentions, self._reasons = attention.find(steps, self._readers, dropouts)
+        self._add_all(steps, raw.find(steps, self._readers, attentions))
         self.graph = self.graph_of([self._value(x) for x in held])
 
-    def _add_all(self, steps: Sequence[Step], deferred: Mapping[Step, LayerCall]) -> None:
+    def _add_all(self, steps: Sequence[Step], found: Sequence[raw.Match]) -> None:
         """The update of a moving average waits until it is read, so that it parts no chain."""
-        matches = {match.steps[0]: match for match in raw.find(steps, self._readers)}
+        matches, deferred = {match.steps[0]: match for match in found}, self._deferred
         inner = {step for match in matches.values() for step in match.steps[1:]}
         positions = {step: position for position, step in enumerate(steps)}
         moments: set[Var] = set()  # and all that stems from those alone
@@ -70,6 +76,8 @@ class Lowering(runtime.Computation):
                 flush(updates)
                 self.deadlines |= dict.fromkeys(self._measuring, self.nodes[-1])
                 self._measuring.clear()
+            if step in inner:
+                continue
             if call := deferred.get(step):
                 self._add([step], step.inputs, call.convert)
                 moments.update(step.outputs[1:])
@@ -77,7 +85,7 @@ class Lowering(runtime.Computation):
                 self._add(sorted(match.steps, key=positions.__getitem__), *match[1:])
             elif not step.scope.is_open:
                 closed.append(step)
-            elif step not in inner:
+            else:
                 self._add_opaque([step])
         flush(closed)
         flush(updates)
@@ -102,7 +110,7 @@ class Lowering(runtime.Computation):
 
     def _add(self, steps: list[Step], inputs: list[Var], convert: Any, name: str = "") -> None:
         last = steps[-1]
-        self.name, is_raw = _name(last, name), last.scope.is_open
+        self.name, is_raw = name_of(last, name), last.scope.is_open
         given, start = [self._operand(x, last.place) for x in inputs], len(self.nodes)
         try:
             outputs = tree.flatten(convert(self, given))
@@ -133,12 +141,12 @@ class Lowering(runtime.Computation):
         kind, reason = scope.kind or "notable" * bool(heavy), scope.reason
         if scope.is_open:
             kind = kind or "product" * (steps[-1].kind == "mul")
-            reason = _why_heavy(heavy) if heavy else reason
+            reason = self._reasons.get(heavy) or _why_heavy(heavy) if heavy else reason
             reason += f" ({steps[-1].source})" * bool(steps[-1].source)
         if kind in ("norm", "notable") and not scope.is_open:  # which has one row in the report
             kind = "" if scope in self._explained else kind
             self._explained.add(scope)
-        self.name = _name(steps[-1]) * is_named
+        self.name = name_of(steps[-1]) * is_named
         self.node(Opaque, inputs, [self._values[x] for x in outputs], reason=reason, kind=kind)
         self._tie(start, steps, outputs)
 
@@ -155,29 +163,32 @@ class Lowering(runtime.Computation):
 
             for step in steps:
                 made.update(zip(step.outputs, step.run([*map(tensor, step.inputs)]), strict=True))
+                if step in self._deferred and step is not steps[-1]:  # whose readers wait for it
+                    made.update({x: self.recorder.define(x, made[x]) for x in step.outputs})
             return [made[x] for x in outputs]
 
         self.stock(start, [self._values[x] for x in outputs], run)
         self.places |= dict.fromkeys(self.nodes[start:], steps[-1].place)
 
 
-def _name(step: Step, name: str = "") -> str:
+def name_of(step: Step, name: str = "") -> str:
+    """Returns what the report calls a step."""
     scope = step.scope
     return scope.name if scope.is_leaf else f"{scope.name}/{name or step.kind.lower()}".lstrip("/")
 
 
 def _why_heavy(step: Step) -> str:
     if step.kind == "matmul" and sum(x.is_tracked for x in step.inputs) > 1:
-        return "the kernels have no form of attention, or any product of two activations"
+        return "it multiplies two activations, and is no attention that the kernels know"
     return f"it is a {_HEAVY[step.kind]} outside any stock layer"
 
 
 class Emission(runtime.Execution):
     """Runs a plan, and defines each var of the trace as its value is computed."""
 
-    def __init__(self, lowering: Lowering, plan: Plan, recorder: Recorder) -> None:
+    def __init__(self, lowering: Lowering, plan: Plan) -> None:
         super().__init__(lowering, plan, {})
-        self.lowering, self.recorder = lowering, recorder
+        self.lowering, self.recorder = lowering, lowering.recorder
         norms = (node for node in plan.graph.nodes if isinstance(node, Norm))
         self._counts = {node.moments.rows for node in norms if node.moments}
         self.store(dict(self.values))

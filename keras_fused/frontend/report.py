@@ -13,12 +13,17 @@ from keras_fused.frontend.options import Options
 from keras_fused.frontend.planning import DryRun
 from keras_fused.frontend.survey import holds_work
 from keras_fused.ir import printing
-from keras_fused.ir.nodes import FLOATS, Bias, Cast, Conv, Node, Norm, Opaque, Reshape
+from keras_fused.ir.nodes import FLOATS, Attention, Bias, Cast, Conv, Node, Norm, Opaque, Reshape
 from keras_fused.ir.plan import Plan, Region
 
 _INACTIVE = "The model is not fused now. This is what `keras_fused.fuse(model)` would do."
 _NO_PATTERN = (
-    "It has none of the patterns that `fuse` takes: a norm, a gate, an MLP or a channel shuffle."
+    "It has none of the patterns that `fuse` takes: a norm, attention, an MLP, a gate, a large "
+    "head or a channel shuffle."
+)
+_OTHER_LOSS = "its output is kept whole, since the loss is no plain sparse cross-entropy"
+_OTHER_DRAWS = (
+    "Attention's dropout has the stock layer's rate and seed, but draws another mask from them."
 )
 
 
@@ -94,14 +99,19 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
         report.fused.extend(_entry(region.nodes, region.pattern) for region in plan.regions)
         report.ends.extend(_end(plan, region) for region in plan.regions)
         report.left.extend(_entry(*left) for left in plan.left)
+    _account_for_heads(report, dry.heads)
     report.left.extend(Entry((name,), note) for name, note in dry.left)
     report.left.extend(_uncalled(model, dry, options))
     if not report.fused and not report.left:
         report.remarks.append("All of it is in `skip`." if options.skips(model) else _NO_PATTERN)
+    if any(isinstance(node, Attention) and node.seed for r in regions for node in r.nodes):
+        report.remarks.append(_OTHER_DRAWS)
     texts = [printing.describe(plan) for plan in dry.plans]
     texts += [printing.GUESSES] * any("?" in text for text in texts)
     made = _activation_bytes([node for region in regions for node in region.nodes])
-    total = _activation_bytes([node for plan in dry.plans for node in plan.graph.nodes])
+    nodes = [node for plan in dry.plans for node in plan.graph.nodes]
+    made += _activation_bytes([node for node in nodes if dry.heads.get(node.name)])
+    total = _activation_bytes(nodes)
     kept = printing.bytes_of(x for region in regions for x in region.kept if not x.name)
     return dataclasses.replace(
         report,
@@ -109,6 +119,17 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
         coverage=made / (total or 1),
         kept_bytes=kept,
     )
+
+
+def _account_for_heads(report: FusionReport, heads: dict[str, bool]) -> None:
+    """To the planner, a head is a lone matrix product."""
+    for entry in [entry for entry in report.left if entry.layers[0] in heads]:
+        report.left.remove(entry)
+        if heads[entry.layers[0]]:
+            report.fused.append(entry._replace(note="head, cross-entropy"))
+            report.ends.append(Entry((), ""))
+        else:
+            report.left.append(entry._replace(note=_OTHER_LOSS))
 
 
 def _activation_bytes(nodes: Sequence[Node]) -> int:

@@ -84,7 +84,7 @@ def convolve(c: Computation, layer: Any, x: Value, axis: int) -> Value:
         kernel = c.weight(name, getattr(layer, name), x)
         return c.conv(x, axis, kernel, window, depthwise, frozen=not layer.trainable)
 
-    if isinstance(layer, layers.Dense | layers.EinsumDense):
+    if isinstance(layer, layers.Dense):
         y = _adapted(c, layer, x, axis) if layer.lora_enabled else add("kernel", x, Window())
         has_bias = layer.bias is not None
     else:

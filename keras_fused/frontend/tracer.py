@@ -6,6 +6,7 @@ known and can be planned.
 """
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,17 +14,23 @@ import keras
 from keras import KerasTensor, layers, tree
 
 from keras_fused import native, planner
-from keras_fused.frontend import hooks, kinds, planning, references
+from keras_fused.frontend import function_calls, heads, hooks, kinds, losses, planning, references
 from keras_fused.frontend.converters import NotUnderstood, calls, refuse
-from keras_fused.frontend.layer_call import LayerCall
-from keras_fused.frontend.lowering import Emission, Lowering
+from keras_fused.frontend.layer_call import DeferredCall, LayerCall
+from keras_fused.frontend.lowering import Emission, Lowering, name_of
 from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import tensors_in
 from keras_fused.ir.plan import Plan
 from keras_fused.native.recording import Recorder, Scope, Step
 
 # These are a few ops each, which the raw converters know.
-_TRANSPARENT = (layers.Add, layers.Multiply, layers.Lambda)
+_TRANSPARENT = (
+    layers.Add,
+    layers.Multiply,
+    layers.Lambda,
+    layers.Softmax,
+    layers.ReversibleEmbedding,
+)
 
 
 class Tracer:
@@ -34,7 +41,9 @@ class Tracer:
         self.target, self.arguments = planning.target_for(kwargs, inputs), [args, kwargs]
         self.scope, self.is_skipping = Scope(self.dry.path_of(root) if self.dry else ""), False
         self.called = {id(root): root}
-        self.deferred: dict[Step, LayerCall] = {}
+        self.root = root
+        self.deferred: dict[Step, DeferredCall] = {}
+        self.dropouts: dict[Step, Any] = {}
         locate = kinds.users_line if self.dry else str
         self.recorder: Recorder = native.backend().Recorder(inputs, self.scope, locate)
 
@@ -53,6 +62,8 @@ class Tracer:
     def __call__(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
         if any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs))):
             return proceed()
+        if inspect.isfunction(op):
+            return self._call_function(op, args, kwargs, proceed)
         name = f"{self.scope.name}/{op.name}".lstrip("/")
         if is_layer := isinstance(op, keras.Layer):
             self.called[id(op)] = op
@@ -67,19 +78,30 @@ class Tracer:
             kind = calls.kind_of(op) or "notable"
             with self._within(Scope(name, False, True, SKIPPED, kind), is_skipping=True):
                 return proceed()
-        if kinds.can_open(op):
+        if kinds.can_open(op) or isinstance(op, kinds.ATTENTION):
             scope = Scope(name)
-        elif not is_layer or type(op) in _TRANSPARENT:
+        elif not is_layer or isinstance(op, _TRANSPARENT):
             scope = Scope(name, is_leaf=True) if self.scope.is_open else self.scope
         else:
             try:
-                call = self._checked(op, args, kwargs)
+                call = self._checked(LayerCall(op, args, kwargs))
             except NotUnderstood as error:
                 scope = self._left(op, name, str(error))
             else:
                 return self._defer(call, name)
         with self._within(scope):
             return proceed()
+
+    def _call_function(
+        self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]
+    ) -> Any:
+        if not (self.scope.is_open and self.recorder.is_current()):
+            return proceed()
+        try:
+            call = self._checked(function_calls.deferred_call(function, args, kwargs))
+        except NotUnderstood:
+            return proceed()
+        return self._defer(call, f"{self.scope.name}/{function.__name__}".lstrip("/"))
 
     def _left(self, layer: keras.Layer, name: str, reason: str) -> Scope:
         if type(layer) is layers.Activation:  # whose function may be made of ops that are known
@@ -98,8 +120,7 @@ class Tracer:
             self.scope, self.is_skipping = before, False
             self.recorder.enter(before)
 
-    def _checked(self, layer: keras.Layer, args: Any, kwargs: Any) -> LayerCall:
-        call = LayerCall(layer, args, kwargs)
+    def _checked(self, call: DeferredCall) -> DeferredCall:
         weights = call.read()
         if reason := self.recorder.obstacle([*call.inputs, *weights]):
             refuse(reason)
@@ -107,12 +128,13 @@ class Tracer:
             refuse("its weights are computed in the same call")
         return call
 
-    def _defer(self, call: LayerCall, name: str) -> Any:
+    def _defer(self, call: DeferredCall, name: str) -> Any:
         with self._within(Scope(name, False, True)):
-            call.draw()
+            dropout = call.draw()
             inputs, call.inputs = call.inputs, []
             step, (y, *moments) = self.recorder.defer(inputs, call.weights, call.outputs, call.run)
             self.deferred[step] = call
+            self.dropouts |= {step: dropout} if dropout else {}
             call.update(moments)
         if not call.activation:
             return y
@@ -129,14 +151,16 @@ class Tracer:
         strays = recorder.strays({var for x in held.values() if (var := recorder.tracked(x))})
         held |= {id(x): x for x in strays}
         wanted = [*filter(None, map(recorder.tracked, held.values()))]
-        lowering = Lowering(recorder.steps, self.deferred, wanted)
+        found = self._heads(outputs)
+        wanted += [head.x for _, head in found if head.x not in wanted]
+        lowering = Lowering(recorder, self.deferred, self.dropouts, wanted)
         plan = planner.plan(lowering.graph, self.target)
         if self.dry:
             self.dry.plans.append(plan)
             self.dry.called.update(self.called)
             plan = Plan(plan.graph, [], [])  # since a function of the user's may cache this trace
         with hooks.listening(None):
-            Emission(lowering, plan, recorder).run()
+            Emission(lowering, plan).run()
         recorder.finish()
         final = {key: new for key, x in held.items() if (new := recorder.final(x)) is not x}
         if final:
@@ -145,6 +169,20 @@ class Tracer:
             hooks.rename_losses(called, {key: id(x) for key, x in final.items()})
             references.replace(holders, final)
             references.replace_anywhere(strays, final)
+        for y, head in [] if self.dry else found:
+            operands = head.tensors(head.x.tensor, self.target.training)
+            losses.mark(self.root, final.get(id(y), y), operands, head.has_softmax)
+
+    def _heads(self, outputs: list[Any]) -> list[tuple[Any, heads.FoundHead]]:
+        """Returns each output of a compiled model that a large head gives, and a loss may take."""
+        found = []
+        for y in tree.flatten(outputs) if getattr(self.root, "compiled", False) else ():
+            if (var := self.recorder.tracked(y)) and (head := heads.find(var, self.deferred)):
+                is_taken = losses.takes(self.root, head.has_softmax)
+                found += [(y, head)] * is_taken
+                if self.dry:
+                    self.dry.heads[name_of(head.step)] = is_taken
+        return found
 
     def _masks(self, tensors: dict[int, Any]) -> dict[int, Any]:
         return {id(x): x for x in hooks.masks_of([*tensors.values()]) if self.recorder.tracked(x)}

@@ -6,7 +6,20 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Cast, Conv, Moments, Node, Norm, Pad, Pool, Upsample, Value
+from keras_fused.ir.nodes import (
+    Attention,
+    Cast,
+    Conv,
+    Moments,
+    Node,
+    Norm,
+    Pad,
+    Pool,
+    Rearrange,
+    Reshape,
+    Upsample,
+    Value,
+)
 from keras_fused.ir.settings import Window
 
 N = TypeVar("N", bound=Node)
@@ -131,6 +144,27 @@ class Builder:
             settings["moments"] = Moments(gamma.like(), gamma.like(), gamma.like(()))
         y = self.resized(x, {})
         return self.node(Norm, [x], [y], axis=axis, mode=mode, gamma=gamma, **settings)
+
+    def reshape(self, x: Value, kept: int, sizes: Sequence[int | None]) -> Value:
+        """Keeps some leading axes, and gives the rest these sizes."""
+        if x.shape[kept:] == tuple(sizes):
+            return x
+        y = self.shaped([*self.sizes(x)[:kept], *sizes], x.dtype)
+        return self.node(Reshape, [x], [y]).output
+
+    def with_rank(self, x: Value, rank: int) -> Value:
+        """Puts axes of size 1 in front."""
+        if not (added := rank - len(x.shape)):
+            return x
+        source = tuple((axis,) for axis in range(len(x.shape)))
+        y = self.shaped([*[1] * added, *self.sizes(x)], x.dtype)
+        return self.node(
+            Rearrange, [x], [y], source=source, target=((),) * added + source, sizes=x.shape
+        ).output
+
+    def attention(self, inputs: Sequence[Value], **settings: Any) -> Value:
+        y = self.resized(inputs[0], {3: inputs[2].shape[3]})
+        return self.node(Attention, inputs, [y], **settings).output
 
     def _slid(self, x: Value, axis: int, window: Window, width: int | None = None) -> Value:
         sizes = self.sizes(x)

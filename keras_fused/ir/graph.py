@@ -4,13 +4,27 @@ import collections
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
-from keras_fused.ir.nodes import Cast, Node, Opaque, Value
+from keras_fused.ir.nodes import Attention, Cast, Node, Opaque, Rearrange, Rotary, Transpose, Value
+
+_NEAR = 64  # values, which is more than a block has
 
 
 def inputs_of(nodes: Sequence[Node]) -> list[Value]:
     """Returns what some nodes read and do not compute, besides their weights."""
     own = {x for node in nodes for x in node.outputs}
     return [*dict.fromkeys(x for node in nodes for x in node.inputs if x not in own)]
+
+
+def broadcast_inputs_of(nodes: Sequence[Node]) -> set[Value]:
+    """Returns the biases, masks and angles of attention, whose batch the kernels broadcast."""
+    starts = ((node, {Attention: 3, Rotary: 1}.get(type(node))) for node in nodes)
+    return {x for node, start in starts if start for x in node.inputs[start:]}
+
+
+def batched_inputs_of(nodes: Sequence[Node]) -> list[Value]:
+    """Returns the inputs but for those of them that all samples share."""
+    broadcast = broadcast_inputs_of(nodes)
+    return [x for x in inputs_of(nodes) if x not in broadcast or x.shape[0] != 1]
 
 
 class Graph:
@@ -52,6 +66,15 @@ class Graph:
     def has_one_batch(self, x: Value, y: Value) -> bool:
         """Returns whether two values are sure to have the same batch, even if that is unknown."""
         return None not in (x.shape[0], y.shape[0]) or self._batch_of(x) is self._batch_of(y)
+
+    def covers_batch(self, x: Value, y: Value) -> bool:
+        """Returns whether a sum is sure not to broadcast `x` to the batch of `y`."""
+        found = [x]
+        for each in found:
+            node = self.producers.get(each)
+            if node and not isinstance(node, Opaque | Rearrange | Transpose) and len(found) < _NEAR:
+                found += [earlier for earlier in node.inputs if earlier not in found]
+        return y in found or self.has_one_batch(x, y)
 
     def _batch_of(self, x: Value) -> Value:
         """Returns the earliest value that is sure to have the batch of `x`."""

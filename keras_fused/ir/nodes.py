@@ -3,7 +3,7 @@
 import dataclasses
 from typing import Literal, NamedTuple, dataclass_transform
 
-from keras_fused.ir.settings import Function, Shape, Window
+from keras_fused.ir.settings import Function, Layout, Scoring, Shape, Window
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -220,8 +220,46 @@ class Dropout(Node):
     seed: Seed
 
     @property
+    def boost(self) -> float:
+        """The factor on what it keeps."""
+        return 1 / (1 - self.rate)
+
+    @property
     def weights(self) -> list[Value]:
         return [self.seed.pieces]
+
+
+class Attention(Node):
+    """Its inputs are the queries, keys and values, then any biases, and then any masks.
+
+    The first three are (batch, length, heads, depth). The others broadcast to (batch, heads,
+    queries, keys). For each mask, `hides` says whether it is true where a key is hidden.
+    `by_cudnn` says whether the stock call would use cuDNN's flash attention where that can run.
+    """
+
+    scoring: Scoring
+    hides: tuple[bool, ...] = ()
+    seed: Seed | None = None
+    by_cudnn: bool = False
+
+    @property
+    def biases(self) -> tuple[Value, ...]:
+        return self.inputs[3 : len(self.inputs) - len(self.hides)]
+
+    @property
+    def masks(self) -> tuple[Value, ...]:
+        return self.inputs[len(self.inputs) - len(self.hides) :]
+
+    @property
+    def weights(self) -> list[Value]:
+        return [self.seed.pieces] if self.seed else []
+
+
+class Rotary(Node):
+    """`x * cos + concatenate([-x2, x1]) * sin`, of the halves of each head of `x`.
+
+    That is (batch, length, heads, depth). `cos` and `sin` broadcast to it, and have one head.
+    """
 
 
 class Pad(Node):
@@ -268,7 +306,15 @@ class Shuffle(Node):
 
 
 class Reshape(Node):
-    """Gives each sample the output's shape."""
+    """Gives each sample the output's shape. Unknown sizes lead both shapes, and stay."""
+
+
+class Rearrange(Node):
+    """Splits axes into elementary ones of some `sizes`, permutes those, and merges them again."""
+
+    source: Layout
+    target: Layout
+    sizes: Shape
 
 
 class Transpose(Node):

@@ -52,6 +52,7 @@ class Region:
         upstream: Where `backward` finds the gradient of each output.
         gradients: Where it leaves that of each input and weight, unless that is zero.
         split: Whether it runs on each shard of the batch, with its statistics taken over all.
+        hands_on: Whether its last output is a residual stream, with no weight of its own.
     """
 
     pattern: str
@@ -65,6 +66,7 @@ class Region:
     upstream: tuple[Value, ...]
     gradients: dict[Value, Value]
     split: bool = False
+    hands_on: bool = False
 
     @property
     def output(self) -> Value:

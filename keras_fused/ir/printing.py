@@ -13,6 +13,7 @@ NOMINAL_SIDE = 32
 GUESSES = f"The bytes are for a batch of {NOMINAL_BATCH}, and {NOMINAL_SIDE} for any other ?."
 
 _DTYPES = {
+    "bool": ("bool", 1),
     "uint8": ("u8", 1),
     "float16": ("f16", 2),
     "bfloat16": ("bf16", 2),
@@ -37,7 +38,7 @@ def bytes_of(values: Iterable[Value]) -> int:
 
 def bytes_moved(call: Call) -> int:
     """Counts each operand and result once, and of a slice only its channels."""
-    if call.name == "reshape":
+    if call.name in ("reshape", "regroup", "lengths"):
         return 0
     read = {name: x for name, x in call.operands.items() if name != "like"}
     if call.name == "columns":

@@ -1,10 +1,14 @@
-"""The settings of convolutions, pools and activations."""
+"""The settings of convolutions, pools, activations and attention."""
 
+import enum
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 Shape = tuple[int | None, ...]
+
+# For each axis of a tensor, the elementary axes that it merges, as in einops. A size of 1 has none.
+Layout = tuple[tuple[int, ...], ...]
 
 # "same", or the zeros before and after each spatial axis.
 Padding = str | tuple[tuple[int, int], ...]
@@ -178,3 +182,28 @@ SILU = Function("silu")
 PRELU = Function("prelu")
 # Those of a gate or an MLP, in the order of cc/kernels/mlp/gates.h.
 GATES = (SILU, Function("gelu"), Function("tanh_gelu"), RELU)
+# Each of those and its slope are zero here, so a dropout after one can put this before it.
+DROPPED = -8192.0
+
+
+class EmptyRow(enum.IntEnum):
+    """What a query gives that sees no key, in the order of cc/kernels/attention/tile_mask.h."""
+
+    NAN = 0
+    ZEROS = 1
+    MEAN = 2
+
+
+class Scoring(NamedTuple):
+    """How attention turns the products of queries and keys into weights.
+
+    `left` and `right` are how many keys a query sees to each side, its own place included. Zero is
+    no limit, so causal attention has a `right` of 1. `rate` is the dropout's.
+    """
+
+    scale: float
+    soft_cap: float = 0.0
+    left: int = 0
+    right: int = 0
+    empty_row: EmptyRow = EmptyRow.NAN
+    rate: float = 0.0

@@ -95,9 +95,28 @@ class Adapter(Protocol):
         """Returns `compute(*inputs)`, which equals and is differentiated as the reference."""
 
     def custom_gradient(
-        self, forward: Forward, reference: Reference, inputs: Sequence[Tensor]
+        self,
+        forward: Forward,
+        reference: Reference,
+        inputs: Sequence[Tensor],
+        hands_on: bool = False,
     ) -> Any:
-        """Returns a pass's outputs and side results. Higher derivatives are the reference's."""
+        """Returns a pass's outputs and side results. Higher derivatives are the reference's.
+
+        `hands_on` is as in `Region`.
+        """
+
+    def scan(self, step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:
+        """As `jax.lax.scan`, over dictionaries of tensors with at least one chunk."""
+
+    def wide_matmul(self, x: Tensor, y: Tensor) -> Tensor:
+        """Multiplies two matrices, and gives the result in their wide dtype."""
+
+    def counted_labels(self, labels: Tensor, classes: int) -> Tensor:
+        """Returns which labels the backend's cross-entropy counts, or fails where that does."""
+
+    def primals(self, x: Tensor) -> list[Tensor]:
+        """Returns a tensor, and then what it is outside each gradient that is being traced."""
 
     def replica(self) -> Tensor:
         """As `native.replica`."""
@@ -116,6 +135,9 @@ class Adapter(Protocol):
 
     def seed_operand(self, words: Any) -> Tensor:
         """Returns two seed words, ints or a tensor, as the kernels take them on this replica."""
+
+    def shard_seed(self, seed: Tensor) -> Tensor:
+        """Makes such a seed differ between shards. Only a backend that has those needs it."""
 
     def fresh_seed(self) -> Tensor:
         """Returns two words that differ at each run, and that need no variable."""
@@ -143,7 +165,7 @@ class Adapter(Protocol):
 
 @functools.cache
 def backend() -> Adapter:
-    """Returns the adapter for the Keras backend in use. PyTorch's has only `vjp`."""
+    """Returns the adapter for the Keras backend in use. PyTorch's serves only the reference."""
     if (name := keras.backend.backend()) not in (*KERNEL_BACKENDS, "torch"):
         raise NotImplementedError(f"This needs a backend with gradients. Received: {name}")
     return cast(Adapter, importlib.import_module(f"keras_fused.native.{name}"))

@@ -44,10 +44,13 @@ class Var:
         is_tracked: Whether it depends on the call's inputs or on a deferred call.
         is_plain: Whether it is dense, of known rank, and of a dtype that does not yield to others.
         number: What all its elements are, if that is known while tracing.
+        origin: If it is not tracked, the cast, reshape or broadcast that gave it. That is in no
+            list of steps.
     """
 
     tensor: Tensor = None
     producer: "Step | None" = None
+    origin: "Step | None" = None
     is_tracked = False
     is_plain: bool
     shape: Shape
@@ -62,8 +65,11 @@ class Step:
     Attributes:
         run: Gives the outputs' tensors from the inputs'.
         kind: Its name. These are alike on all backends: add, sub, mul, div, pow, square, sqrt,
-            rsqrt, reciprocal, cast, reshape, matmul, conv, sum and mean (with `axes`), transpose
-            (with `order`), and concat and split (with `axis`).
+            rsqrt, reciprocal, neg, tanh, erf, erfc, cast, reshape, conv, select (of a condition and
+            what true and false give), sum and mean (with `axes`), broadcast (with the `axes` that
+            the input's become), transpose (with `order`), concat, stack and split (with `axis`),
+            columns (a run of the last axis, from `start`), and
+            matmul (with `labels` for the axes of both operands and the output, as in an einsum).
         operands: The inputs that are data, in an op of a known kind. The others are in `settings`.
         is_replaceable: Whether its outputs can be defined as other tensors.
         scope: What the recorder's `scope` was.
@@ -90,6 +96,16 @@ class Step:
     def orders(self) -> list[Sequence[Var]]:
         """The operands, in each order that gives the same result."""
         return [self.operands, self.operands[::-1]][: 1 + (self.kind in ("add", "mul"))]
+
+
+def is_open(step: Step) -> bool:
+    """Returns whether a step's operands are known, and it may join a region."""
+    return step.scope.is_open and bool(step.operands and step.outputs)
+
+
+def made_by(x: Var, kind: str) -> Step | None:
+    """Returns the open step of some kind that gives a var."""
+    return x.producer if x.producer and x.producer.kind == kind and is_open(x.producer) else None
 
 
 class Recorder(Protocol):

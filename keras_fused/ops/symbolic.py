@@ -6,6 +6,8 @@ from typing import Any, ParamSpec
 
 import keras
 
+from keras_fused.frontend.shapes import abstractly
+
 P = ParamSpec("P")
 _FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
@@ -20,6 +22,10 @@ class SymbolicOp(keras.Operation):
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
         return _FUNCTIONS[self.function](*args, **kwargs)
+
+    def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
+        """Keras would trace the numbers in a tuple too."""
+        return abstractly(self.call, args, kwargs)
 
 
 def symbolic(function: Callable[P, Any]) -> Callable[P, Any]:

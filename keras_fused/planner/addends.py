@@ -1,11 +1,11 @@
-"""What a layer, RMS or group norm adds up as it loads: a residual sum, biases and embeddings."""
+"""What a layer, RMS or group norm adds up as it loads: a residual, biases and embeddings."""
 
 import dataclasses
 from collections.abc import Sequence, Set
 from typing import Any
 
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Add, Bias, Node, Offset, Opaque, Value
+from keras_fused.ir.nodes import Add, Bias, Dropout, Node, Offset, Opaque, Value
 from keras_fused.planner.program import Program
 
 
@@ -16,6 +16,7 @@ class Addends:
     Attributes:
         tensors: One or two of its shape.
         shifts: Those with a number for each channel, of all samples or of each.
+        dropout: One that the first tensor and all the shifts go through.
         later: Its other readers, if it is handed on to them. The norm then adds their gradient.
     """
 
@@ -23,6 +24,7 @@ class Addends:
     nodes: list[Node]
     tensors: list[Value]
     shifts: list[Value] = dataclasses.field(default_factory=list)
+    dropout: Dropout | None = None
     later: list[Node | None] = dataclasses.field(default_factory=list)
 
     @classmethod
@@ -31,7 +33,7 @@ class Addends:
 
     @property
     def words(self) -> list[str]:
-        kinds = {Bias: "bias", Offset: "shift", Add: "sum"}
+        kinds = {Bias: "bias", Offset: "shift", Dropout: "dropout", Add: "sum"}
         return [word for kind, word in kinds.items() if kind in map(type, self.nodes)]
 
     @property
@@ -47,7 +49,11 @@ class Addends:
         """Returns them as the norms' kernels take them."""
         shift = program.sum([per_channel(program, x) for x in self.shifts])
         tensors = dict(zip(("x", "x2"), self.tensors, strict=False))
-        return tensors | {"shift": shift, "want_total": self.is_written}
+        drops = self.dropout and {
+            "keep": program.keep_mask(self.dropout, self.tensors[0]),
+            "boost": self.dropout.boost,
+        }
+        return tensors | {"shift": shift, "want_total": self.is_written} | (drops or {})
 
 
 def per_channel(program: Program, x: Value) -> Value:
@@ -73,14 +79,32 @@ def find(
     def unfold(x: Value, node: Node | None) -> None:
         is_second_sum = isinstance(node, Add) and Add in map(type, found.nodes)
         is_last = getattr(node, "axis", -1) in (-1, len(x.shape) - 1)
-        if not (node and isinstance(node, kinds) and is_last) or is_second_sum or node in taken:
+        is_taken = node in taken or is_second_sum or isinstance(node, Dropout)
+        if not (node and isinstance(node, kinds) and is_last) or is_taken:
             found.tensors.append(x)
             return
         found.nodes.append(node)
+        if isinstance(node, Add) and Dropout in kinds and not found.shifts and unfold_dropout(node):
+            return
         tensors = node.inputs[: 1 + isinstance(node, Add)]
         found.shifts += [*node.weights, *node.inputs[len(tensors) :]]
         for each in tensors:
             unfold(each, graph.before(each))
+
+    def unfold_dropout(add: Add) -> bool:
+        for dropped, other in (add.inputs, add.inputs[::-1]):
+            node = graph.before(dropped)
+            if (
+                isinstance(node, Dropout)
+                and node not in taken
+                and graph.covers_batch(dropped, other)
+            ):
+                found.nodes.append(node)
+                found.dropout = node
+                unfold(node.input, graph.before(node.input))
+                found.tensors.append(other)
+                return True
+        return False
 
     unfold(x, graph.producers.get(x))
     return found

@@ -1,12 +1,13 @@
 """The calls of an MLP. It keeps only what goes into its activation, and activates that again.
 
-A layer scale `s` costs no pass, since `(h @ w + b) * s` is `h @ (w * s) + b * s`.
+A layer scale `s` costs no pass, since `(h @ w + b) * s` is `h @ (w * s) + b * s`. Nor does a
+dropout keep a mask: it sets the kept tensor to `DROPPED`, and its factor goes into `w`.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from keras_fused.ir.nodes import Value
+from keras_fused.ir.nodes import Dropout, Value
 from keras_fused.ir.settings import LINEAR
 from keras_fused.planner import dense
 from keras_fused.planner.dense import Dense
@@ -17,10 +18,14 @@ from keras_fused.planner.sources import Source, bias_table, vector_for
 
 
 class Mlp(NamedTuple):
-    """`down(gate(first(x))) * scale + residual`. With `multiplies`, the gate is an epilogue."""
+    """`down(dropout(gate(first(x)))) * scale + residual`.
+
+    With `multiplies`, the gate is an epilogue.
+    """
 
     first: list[Dense]
     gate: Gate
+    dropout: Dropout | None
     down: Dense
     scale: Value | None
     residual: Value | None
@@ -29,21 +34,28 @@ class Mlp(NamedTuple):
 
 def lower(mlp: Mlp, program: Program) -> Read:
     """Adds the forward pass."""
-    (first, gate, down, *_), call = mlp, program.call
+    (first, gate, dropout, down, *_), call = mlp, program.call
     x, hidden, out = first[0].conv.input, down.conv.input, down.output.like()
     biases = [layer.offsets for layer in first]
-    matrix = dense.joined(program, [layer.matrix(program) for layer in first], x.dtype)
+    matrix = dense.joined(program, first, [layer.matrix(program) for layer in first])
     assert matrix
-    product = {"x": x, "matrix": matrix, "bias": dense.joined(program, biases, x.dtype)}
+    product = {"x": x, "matrix": matrix, "bias": dense.joined(program, first, biases)}
     settings = {"gate": gate.number, "plain": gate.plain}
     packed = x.like((*x.shape[:-1], matrix.shape[1]))
+    keep = dropout and program.keep_mask(dropout, x)
+
+    def multiplied(result: Value) -> Value:
+        if not keep:
+            return call("matmul", result, **product)
+        return call("drop_gates", result, x=call("matmul", result.like(), **product), keep=keep)
+
     if mlp.multiplies:
         results = {"out": (activated := hidden.like()), "packed": packed}
-        call("FeedForwardGate", results, **product, **settings, want_packed=True)
+        call("FeedForwardGate", results, **product, **settings, keep=keep, want_packed=True)
     else:
-        activated = _activated(program, gate, call("matmul", packed, **product), hidden)
+        activated = _activated(program, gate, multiplied(packed), hidden)
     scale = mlp.scale and program.reshape(mlp.scale, out.shape[-1:])
-    weight = program.product(down.matrix(program), scale)
+    weight = _boosted(program, program.product(down.matrix(program), scale), dropout)
     offsets = down.offsets and program.product(down.offsets, scale)
     last = program.cast(weight, x.dtype)
     if mlp.residual:
@@ -54,7 +66,7 @@ def lower(mlp: Mlp, program: Program) -> Read:
         call("matmul", out, x=activated, matrix=last, bias=offsets)
 
     def backward(grad: Value, _: Value) -> tuple[Flows, Callable[[Value], Flows]]:
-        kept = call("matmul", packed.like(), **product) if program.target.lean else packed
+        kept = multiplied(packed.like()) if program.target.lean else packed
         source = {"grad": grad, "matrix": last}
         if not mlp.multiplies:
             source = {"grad": call("matmul", hidden.like(), x=grad, matrix=last, transposed=True)}
@@ -69,10 +81,14 @@ def lower(mlp: Mlp, program: Program) -> Read:
         flows += _unwind_down(mlp, scale, rebuilt, grad, program)
         if any(biases):
             total = found.get("grad_bias") or call("total", vector_for(packed), x=to_packed)
-            flows += dense.parted(program, total, biases)
+            flows += dense.parted(program, first, total, biases)
         return flows, lambda x: dense.to_kernels(program, first, x, to_packed)
 
     return Read(out, backward)
+
+
+def _boosted(program: Program, x: Value, dropout: Dropout | None) -> Value:
+    return program.call("times", x.like(), x=x, factor=dropout.boost) if dropout else x
 
 
 def _activated(program: Program, gate: Gate, packed: Value, like: Value) -> Value:
@@ -84,6 +100,7 @@ def _activated(program: Program, gate: Gate, packed: Value, like: Value) -> Valu
 def _unwind_down(mlp: Mlp, scale: Value | None, x: Value, grad: Value, program: Program) -> Flows:
     """Returns the gradients of the last layer's weights, of the scale and of the residual."""
     flows, bias = dense.to_kernels(program, [mlp.down], x, grad), mlp.down.offsets
+    flows = [(w, _boosted(program, g, mlp.dropout)) for w, g in flows]
     flows += [(bias, program.call("total", bias.like(), x=grad))] if bias else []
     if mlp.scale and scale:
         terms = [program.call("total", scale.like(), x=program.product(w, g)) for w, g in flows]

@@ -1,4 +1,4 @@
-"""Finds `activation(gate) * value`, and a GELU that an MLP has in its place."""
+"""Finds `activation(gate) * value`, and the plain activation that an MLP may have in its place."""
 
 from typing import NamedTuple
 
@@ -28,7 +28,7 @@ class Gate(NamedTuple):
 
 def gate_at(graph: Graph, node: Node) -> Gate | None:
     """Returns the gate that ends with a node."""
-    return _product(graph, node) if isinstance(node, Multiply) else _gelu(graph, node)
+    return _product(graph, node) if isinstance(node, Multiply) else _plain(graph, node)
 
 
 def _product(graph: Graph, product: Node) -> Gate | None:
@@ -44,9 +44,9 @@ def _product(graph: Graph, product: Node) -> Gate | None:
     return None
 
 
-def _gelu(graph: Graph, node: Node) -> Gate | None:
+def _plain(graph: Graph, node: Node) -> Gate | None:
     """Takes one over tokens or pixels. A classifier's head is too small to gain."""
-    if not isinstance(node, Activation) or not node.function.kind.endswith("gelu"):
+    if not isinstance(node, Activation) or node.function not in GATES:
         return None
     gains = len(node.input.shape) > 2 and takes_activation(graph, node)
     return Gate([node], node.inputs, node.function, plain=True) if gains else None

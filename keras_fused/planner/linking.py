@@ -121,11 +121,7 @@ def dropout(sources: Sources, link: Link) -> Unwind:
     if source.sizes or "keep" in source.weighting:
         source = sources.tensor(node.input)
     per_sample = set(node.noise_shape[1:-1]) == {1}
-    keep = (_samples(source) if per_sample else source.like).like(dtype="uint8")
-    program.call(
-        "keep_mask", keep, seed=node.seed.pieces, like=source.x, node=node, per_sample=per_sample
-    )
-    weighting = {"keep": keep, "boost": 1 / (1 - node.rate)}
+    weighting = {"keep": program.keep_mask(node, source.x, per_sample), "boost": node.boost}
     sources[node.output] = dataclasses.replace(source, weighting=source.weighting | weighting)
     return lambda gradient: Unwound([Backflow.of(Gathered.of(gradient).weighted(**weighting))], {})
 

@@ -1,8 +1,7 @@
-"""The rule for MLPs with a gate or a GELU, and for a gate that is in none."""
+"""The rule for MLPs with a gate or one of its activations, and for a gate that is in none."""
 
 import functools
-import math
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Set
 
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import (
@@ -19,7 +18,8 @@ from keras_fused.ir.nodes import (
     Value,
 )
 from keras_fused.ir.plan import Left
-from keras_fused.planner import feed_forward, gated
+from keras_fused.ir.settings import GATES, RELU
+from keras_fused.planner import dense, feed_forward, gated
 from keras_fused.planner.dense import Dense
 from keras_fused.planner.gated import Gate
 from keras_fused.planner.program import XLA_IS_AS_FAST, Match
@@ -27,7 +27,6 @@ from keras_fused.planner.readers import Reader
 from keras_fused.planner.target import Target
 
 _NAMES = ("SwiGLU", "GeGLU", "GeGLU", "ReGLU")  # of `GATES`
-_CACHED_WIDTH = 256  # the kernels of a narrower MLP fit in a cache
 # Multiply-adds for each element moved. Below this, our last product with the residual sum as its
 # epilogue beats the backend's and a pass after it.
 _MOST_ARITHMETIC = 200
@@ -61,12 +60,10 @@ def why_left(graph: Graph, product: Conv) -> str | None:
         kinds = {type(node) for node in between}
         if not isinstance(other, Conv) or kinds <= {Bias, Cast}:
             continue
-        if Dropout in kinds:
-            return "its MLP has a dropout inside, which the kernels lack"
         functions = (node.function for node in between if isinstance(node, Activation))
-        if Multiply in kinds or any(each.kind.endswith("gelu") for each in functions):
+        if Multiply in kinds or any(each in GATES for each in functions):
             return "its MLP is as fast in the backend's ops"
-        return "its MLP has neither a gate nor a GELU, and the kernels take only those"
+        return "the kernels take an MLP only with ReLU, SiLU, GELU or a gate"
     return "it is a lone matrix product, which the backend computes as fast"
 
 
@@ -85,22 +82,14 @@ def _gates(graph: Graph, taken: Set[Node]) -> Iterator[Gate]:
     return (gate for gate in found if gate and taken.isdisjoint(gate.nodes))
 
 
-def _dense(graph: Graph, conv: Node | None, taken: Set[Node]) -> Dense | None:
-    if not isinstance(conv, Conv) or conv.depthwise or conv.axis != len(conv.input.shape) - 1:
-        return None
-    is_plain = conv.window.is_pointwise and set(conv.window.strides) == {1}
-    if conv.window.size and not (is_plain and conv.kernel.shape[-2] == conv.input.shape[-1]):
-        return None
-    after = graph.after(conv.output)
-    return Dense(conv, after if isinstance(after, Bias) and after not in taken else None)
-
-
 def _mlp(graph: Graph, target: Target, gate: Gate, taken: Set[Node]) -> Reader | None:
     ends = [graph.before(x) for x in gate.inputs]
     convs = (graph.before(node.input) if isinstance(node, Bias) else node for node in ends)
-    found = [_dense(graph, conv, set()) for conv in convs]
+    found = [dense.at(graph, conv, set()) for conv in convs]
     first = list(filter(None, found))
-    down = _dense(graph, graph.after(gate.nodes[-1].output), taken)
+    after = graph.after(gate.nodes[-1].output)
+    dropout = after if isinstance(after, Dropout) and target.shards == 1 else None
+    down = dense.at(graph, graph.after(dropout.output) if dropout else after, taken)
     if not down or first != found or first[0].conv.input is not first[-1].conv.input:
         return None
     x = first[0].conv.input
@@ -111,17 +100,31 @@ def _mlp(graph: Graph, target: Target, gate: Gate, taken: Set[Node]) -> Reader |
     scale = _scale_after(graph, down, taken)
     y = (scale or down).output
     add = _sum_after(graph, target, down, y, taken)
+    if add and dropout and not all(graph.covers_batch(y, each) for each in add.inputs):
+        add = None  # since the mask is drawn before any broadcast
     layers = (node for layer in (*first, down) for node in layer)
-    nodes = graph.ordered(*gate.nodes, *layers, scale, add)
+    nodes = graph.ordered(*gate.nodes, dropout, *layers, scale, add)
     along_width = len(first) == 2 or gate.plain or gate.axis == len(x.shape) - 1
     saves_a_pass = not (target.xla or (gate.plain and target.infers_with_onednn))
     saves_memory = target.training and not down.conv.frozen
-    gains = (multiplies or saves_a_pass or saves_memory) and _repays_joining(first)
+    gains = (multiplies or saves_a_pass or saves_memory) and dense.repays_joining(first)
+    if gate.plain and gate.function == RELU and not dropout:  # which stock keeps no more of
+        gains &= multiplies
+    if gate.plain and not gate.function.kind.endswith("gelu"):  # a convolution's is a chain's
+        gains &= not (first[0].conv.window.size or down.conv.window.size)
     if not (along_width and (gains or target.insist) and taken.isdisjoint(nodes)):
         return None
     residual = next(each for each in add.inputs if each is not y) if add else None
-    mlp = feed_forward.Mlp(first, gate, down, scale.factor if scale else None, residual, multiplies)
-    words = ["MLP" if gate.plain else "gated MLP", *["scale"] * bool(scale), *["sum"] * bool(add)]
+    mlp = feed_forward.Mlp(
+        first, gate, dropout, down, scale.factor if scale else None, residual, multiplies
+    )
+    parts = {
+        "MLP" if gate.plain else "gated MLP": gate,
+        "dropout": dropout,
+        "scale": scale,
+        "sum": add,
+    }
+    words = [word for word, part in parts.items() if part]
     trains = not all(layer.conv.frozen for layer in first)
     return Reader(", ".join(words), nodes, x, functools.partial(feed_forward.lower, mlp), trains)
 
@@ -139,11 +142,3 @@ def _sum_after(graph: Graph, target: Target, down: Dense, y: Value, taken: Set[N
     is_narrow = hidden * width < _MOST_ARITHMETIC * (hidden + width)
     gains = is_narrow and len(y.shape) > 2 and target.multiplies(y.dtype, hidden, width)
     return node if gains and isinstance(node, Add) and node not in taken else None
-
-
-def _repays_joining(first: Sequence[Dense]) -> bool:
-    """Two kernels are copied side by side, which few rows do not repay, as in generating text."""
-    *rows, width = first[0].conv.input.shape
-    if len(first) == 1 or None in rows or not width or width < _CACHED_WIDTH:
-        return True
-    return math.prod(size or 0 for size in rows) >= 2 * width

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from keras_fused.ir.nodes import Node, Value
+from keras_fused.ir.nodes import Dropout, Node, Value
 from keras_fused.ir.plan import Call
 from keras_fused.ir.settings import Shape
 from keras_fused.planner.target import Target
@@ -71,6 +71,15 @@ class Program:
     def cast(self, x: Value, dtype: str) -> Value:
         return x if x.dtype == dtype else self.call("cast", x.like(dtype=dtype), x=x, dtype=dtype)
 
+    def keep_mask(self, node: Dropout, like: Value, per_sample: bool = False) -> Value:
+        """Draws a dropout's mask, for each element or for each channel of each sample.
+
+        Of `like`, only the sizes before the last are read.
+        """
+        shape = (like.shape[0], node.input.shape[-1]) if per_sample else node.input.shape
+        settings = {"seed": node.seed.pieces, "like": like, "node": node, "per_sample": per_sample}
+        return self.call("keep_mask", Value(shape, "uint8"), **settings)
+
     def product(self, x: Value, y: Value | None) -> Value:
         """Multiplies by a value that may be missing. One of the two may lack the first axes."""
         return self._broadcast("multiply", x, y) if y else x
@@ -102,7 +111,8 @@ class Match(NamedTuple):
     """Nodes that a rule found, in the graph's order. They become a `Region`.
 
     `lower` adds their forward pass to a program. The default `anchor` is the last node.
-    `passed` has the values that something outside reads, besides that node's output.
+    `passed` has the values that something outside reads, besides that node's output. `hands_on` is
+    as in `Region`.
     """
 
     pattern: str
@@ -110,3 +120,4 @@ class Match(NamedTuple):
     lower: Callable[[Program], Passes]
     anchor: Node | None = None
     passed: tuple[Value, ...] = ()
+    hands_on: bool = False

@@ -19,11 +19,13 @@ class Read(NamedTuple):
     """A reader's output, and its backward pass.
 
     That takes the output's gradient and any tensor of the input's shape. It gives the gradients
-    that need no more, and a function that takes the input itself and gives the others.
+    that need no more, and a function that takes the input itself and gives the others. If there
+    are `others` outputs, it takes their gradients last.
     """
 
     out: Value
-    backward: Callable[[Value, Value], tuple[Flows, Callable[[Value], Flows]]]
+    backward: Callable[..., tuple[Flows, Callable[[Value], Flows]]]
+    others: tuple[Value, ...] = ()
 
 
 class Reader(NamedTuple):
@@ -32,6 +34,7 @@ class Reader(NamedTuple):
     Attributes:
         keeps_input: Whether training would keep `x` for them, which it does not for frozen ones.
         gains_alone: Whether they are worth fusing without a norm before them.
+        others: Their outputs besides the last node's. They must then run at the turn of `anchor`.
     """
 
     pattern: str
@@ -40,18 +43,25 @@ class Reader(NamedTuple):
     lower: Callable[[Program], Read]
     keeps_input: bool
     gains_alone: bool = True
+    others: tuple[Value, ...] = ()
+    anchor: Node | None = None
+
+    def results(self, read: Read) -> dict[Value, Value]:
+        return dict(
+            zip((self.nodes[-1].output, *self.others), (read.out, *read.others), strict=True)
+        )
 
     def alone(self) -> Match:
         def lower(program: Program) -> Passes:
             read = self.lower(program)
 
-            def backward(grad: Value) -> dict[Value, Value]:
-                flows, to_weights = read.backward(grad, self.x)
+            def backward(grad: Value, *others: Value) -> dict[Value, Value]:
+                flows, to_weights = read.backward(grad, self.x, *others)
                 return program.gathered(flows + to_weights(self.x))
 
-            return Passes({self.nodes[-1].output: read.out}, backward)
+            return Passes(self.results(read), backward)
 
-        return Match(self.pattern, self.nodes, lower)
+        return Match(self.pattern, self.nodes, lower, self.anchor, self.others)
 
 
 def convolution(graph: Graph, target: Target, conv: Node | None, taken: Set[Node]) -> Reader | None:

@@ -14,7 +14,7 @@ def norm_at(node: Node) -> SampleNorm | None:
     if not isinstance(node, nodes.LayerNorm):
         return None
     name, lower = "layer norm" if node.centers else "RMS norm", functools.partial(_lower, node)
-    return SampleNorm([name], (node,), node.input, lower, (nodes.Bias, nodes.Add))
+    return SampleNorm([name], (node,), node.input, lower, (nodes.Bias, nodes.Dropout, nodes.Add))
 
 
 def _lower(norm: nodes.LayerNorm, addends: Addends, program: Program) -> Normed:
@@ -30,11 +30,15 @@ def _lower(norm: nodes.LayerNorm, addends: Addends, program: Program) -> Normed:
         found |= {f"grad_{name}": gamma.like() for name in ("gamma", "beta", "shift")}
         given = {"x": x, "shift": None if addends.is_written else operands["shift"]}
         given |= {"grad": grad, "addend": addend, "moments": moments}
+        if addends.dropout:
+            found["grad_dropped"] = x.like()
+            given |= {name: operands[name] for name in ("keep", "boost")}
         wants = {"want_activated": True, "want_grad_shift": True}
         program.call("LayerNormGrad", found, **given, **settings, **wants)
         flows = [(gamma, found["grad_gamma"])]
         flows += [(norm.beta, found["grad_beta"])] if norm.beta else []
         flows += [(each, found["grad_shift"]) for each in addends.shifts]
-        return flows + [(each, found["grad_x"]) for each in addends.tensors], found["activated"]
+        grads = found.get("grad_dropped", found["grad_x"]), found["grad_x"]
+        return flows + list(zip(addends.tensors, grads, strict=False)), found["activated"]
 
     return Normed(out, backward)

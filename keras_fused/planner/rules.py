@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Set
 
-from keras_fused.ir.graph import Graph, inputs_of
+from keras_fused.ir.graph import Graph, batched_inputs_of, inputs_of
 from keras_fused.ir.nodes import Activation, Bias, Conv, Node, Norm, Opaque
 from keras_fused.ir.plan import Left, Plan, Region, pruned
-from keras_fused.planner import chains, mlp, sample_norms, shuffles
+from keras_fused.planner import attention, chains, mlp, sample_norms, shuffles
 from keras_fused.planner.program import Match, Program
 from keras_fused.planner.target import Target
 
@@ -17,6 +17,7 @@ RULES: list[Rule] = [
     chains.find_subsamples,
     sample_norms.find,
     mlp.find,
+    attention.find,
     shuffles.find,
 ]
 
@@ -46,7 +47,10 @@ def plan(graph: Graph, target: Target) -> Plan:
 
 def _region(match: Match, target: Target) -> Region:
     inputs, last = inputs_of(match.nodes), match.nodes[-1]
-    divides = all(len(x.shape) > 1 and (x.shape[0] or 1) % target.shards == 0 for x in inputs)
+    divides = all(
+        len(x.shape) > 1 and (x.shape[0] or 1) % target.shards == 0
+        for x in batched_inputs_of(match.nodes)
+    )
     mixes_rows = any(getattr(node, "axis", None) == 0 for node in match.nodes)
     program = Program(target, split=target.shards > 1 and divides and not mixes_rows)
     results, add_backward = match.lower(program)
@@ -56,7 +60,7 @@ def _region(match: Match, target: Target) -> Region:
     backward = pruned(program.calls[count:], gradients.values())
     read = [x for call in backward for x in call.operands.values()]
     forward = pruned(program.calls[:count], [*results.values(), *read, *gradients.values()])
-    passes = forward, results, backward, upstream, gradients, program.split
+    passes = forward, results, backward, upstream, gradients, program.split, match.hands_on
     return Region(match.pattern, match.nodes, match.anchor or last, inputs, outputs, *passes)
 
 

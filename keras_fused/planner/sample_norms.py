@@ -1,16 +1,16 @@
 """The rule for layer, RMS and group norm, whose statistics are taken within one sample.
 
-A norm takes in the sums before it. In training it also takes in the convolution or MLP that reads
-it, so that its output need not be kept: its backward pass writes that again.
+A norm takes in the sums before it. In training it also takes in the convolution, MLP or attention
+that reads it, so that its output need not be kept: its backward pass writes that again.
 """
 
 import functools
 from collections.abc import Iterator, Set
 
-from keras_fused.ir.graph import Graph, inputs_of
-from keras_fused.ir.nodes import Cast, GroupNorm, Node, Pad, Value
+from keras_fused.ir.graph import Graph, broadcast_inputs_of, inputs_of
+from keras_fused.ir.nodes import Cast, Dropout, GroupNorm, Node, Pad, Value
 from keras_fused.ir.plan import Left
-from keras_fused.planner import addends, group_norms, mlp, readers, row_norms
+from keras_fused.planner import addends, attention, group_norms, mlp, readers, row_norms
 from keras_fused.planner.addends import Addends
 from keras_fused.planner.normed import SampleNorm
 from keras_fused.planner.program import XLA_IS_AS_FAST, Match, Passes, Program
@@ -34,13 +34,16 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
         hands_on = norm.is_plain and (
             target.insist or addends.paths_meet(graph, norm.x, norm.nodes)
         )
-        terms = addends.find(graph, norm.x, norm.nodes, claimed, norm.absorbs, hands_on)
+        # A shard cannot draw its part of the whole batch's mask.
+        absorbs = tuple(kind for kind in norm.absorbs if kind is not Dropout or target.shards == 1)
+        terms = addends.find(graph, norm.x, norm.nodes, claimed, absorbs, hands_on)
         found.append((norm, terms))
         claimed.update(norm.nodes, terms.nodes)
-    mlps = {each.x: each for each in mlp.readers(graph, target, claimed)}
+    layers = (*mlp.readers(graph, target, claimed), *attention.readers(graph, target, claimed))
+    by_input = {each.x: each for each in layers}
     for norm, terms in found:
         after = _past_padding(graph, norm.output)
-        reader = mlps.get(norm.output) or readers.convolution(graph, target, after, claimed)
+        reader = by_input.get(norm.output) or readers.convolution(graph, target, after, claimed)
         if not (reader and target.training and _joins(graph, norm, terms, reader, claimed)):
             reader = None
         claimed.update(reader.nodes if reader else ())
@@ -73,7 +76,8 @@ def _joins(
     in_time = all(node and graph.positions[node] > end for node in later)
     in_time &= graph.deadline([*terms.nodes, *norm.nodes, *reader.nodes]) > end
     # Another input could broadcast the batch of what is handed on.
-    keeps_batch = not later or set(inputs_of(reader.nodes)) <= {reader.x, norm.x}
+    others = set(inputs_of(reader.nodes)) - broadcast_inputs_of(reader.nodes)
+    keeps_batch = not later or others <= {reader.x, norm.x}
     gains = norm.rebuilds and reader.keeps_input and taken.isdisjoint(reader.nodes)
     return gains and reads_alone and in_time and keeps_batch
 
@@ -83,7 +87,8 @@ def _match(graph: Graph, norm: SampleNorm, terms: Addends, reader: Reader | None
     passed = (norm.x,) * any(node not in nodes for node in terms.later)
     pattern = ", ".join([*terms.words, *norm.words, *([reader.pattern] if reader else [])])
     lower = functools.partial(_lower, norm, terms, reader, passed)
-    return Match(pattern, nodes, lower, passed=passed)
+    others, anchor = (reader.others, reader.anchor) if reader else ((), None)
+    return Match(pattern, nodes, lower, anchor, others + passed, hands_on=bool(passed))
 
 
 def _lower(
@@ -102,12 +107,12 @@ def _lower(
         return Passes({norm.output: normed.out} | results, alone)
     read = reader.lower(program)
 
-    def backward(grad: Value, addend: Value | None = None) -> dict[Value, Value]:
-        flows, to_weights = read.backward(grad, terms.kept)
+    def backward(grad: Value, *more: Value) -> dict[Value, Value]:
+        flows, to_weights = read.backward(grad, terms.kept, *more[: len(read.others)])
         found = program.gathered(flows)
-        addend = program.sum([addend, found.pop(norm.x, None)])
+        addend = program.sum([*more[len(read.others) :], found.pop(norm.x, None)])
         flows, rebuilt = normed.backward(found.pop(norm.output), addend)
         program.supersede(norm.output, rebuilt)
         return program.gathered([*found.items(), *flows, *to_weights(rebuilt)])
 
-    return Passes({reader.nodes[-1].output: read.out} | results, backward)
+    return Passes(reader.results(read) | results, backward)

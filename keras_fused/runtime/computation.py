@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from keras_fused.ir.builder import Builder
-from keras_fused.ir.nodes import Node, Opaque, Value
+from keras_fused.ir.nodes import Node, Opaque, Seed, Value
 from keras_fused.native import Tensor
 
 
@@ -28,6 +28,7 @@ class Computation(Builder):
 
     Attributes:
         sources: For each weight, a variable, a tensor, the number that fills it, or a generator.
+        views: For some weights, what turns the source into that shape.
         constants: The tensors that stem from no input.
         moving: The layer whose moving statistics a batch norm updates.
     """
@@ -35,6 +36,7 @@ class Computation(Builder):
     def __init__(self) -> None:
         super().__init__()
         self.sources: dict[Value, Any] = {}
+        self.views: dict[Value, Callable[[Tensor], Tensor]] = {}
         self.constants: dict[Value, Tensor] = {}
         self.moving: dict[Node, keras.Layer] = {}
         self.calls: dict[Node, StockCall] = {}
@@ -50,6 +52,11 @@ class Computation(Builder):
         weight = Value(tuple(shape or source.shape), x.wide, f"{self.name}.{name}")
         self.sources[weight] = source
         return weight
+
+    def seed(self, generator: keras.random.SeedGenerator, x: Value) -> Seed:
+        """Returns the seed that a node which reads `x` draws when it runs."""
+        dtype = keras.backend.standardize_dtype(generator.state.dtype)
+        return Seed(self.weight("seed", generator, x, (4, 2)), dtype)
 
     def stock(self, start: int, outputs: Sequence[Value], run: Callable[..., Any]) -> None:
         """Says which call the nodes from number `start` on were read from. Casts belong to none."""

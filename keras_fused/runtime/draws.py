@@ -45,14 +45,20 @@ def _words(pieces: Tensor, dtype: str) -> Tensor:
     return functools.reduce(ops.bitwise_or, shifted)
 
 
-def seed_operand(pieces: Tensor, dtype: str) -> Tensor:
-    """Returns a seed as the kernels take it."""
-    return native.backend().seed_operand(_words(pieces, dtype))
+def generator_of(pieces: Tensor, dtype: str) -> Drawn:
+    """Returns a seed as `keras.random` takes it."""
+    return Drawn(_words(pieces, dtype))
+
+
+def seed_operand(pieces: Tensor, dtype: str, split: bool = False) -> Tensor:
+    """Returns a seed as the kernels take it. With `split`, each shard of the batch gets its own."""
+    seed = native.backend().seed_operand(_words(pieces, dtype))
+    return native.backend().shard_seed(seed) if split else seed
 
 
 def kept(node: Dropout, pieces: Tensor, shape: Sequence[Any]) -> Tensor:
     """Returns what is kept of a tensor of this shape, as booleans in the node's noise shape."""
-    seed = Drawn(_words(pieces, node.seed.dtype))
+    seed = generator_of(pieces, node.seed.dtype)
     noise = [size if n is None else n for n, size in zip(node.noise_shape, shape, strict=True)]
     return keras.random.dropout(ops.ones(noise, node.input.dtype), node.rate, seed=seed) > 0
 

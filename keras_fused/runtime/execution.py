@@ -8,6 +8,7 @@ import keras
 from keras import ops
 
 from keras_fused import arguments, native, planner
+from keras_fused.ir.graph import batched_inputs_of
 from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
 from keras_fused.native import Tensor, matrix, settings
@@ -104,7 +105,8 @@ class Execution:
         # Reading a seed advances it, so it must wait until the region is sure to run.
         steady = [x for x in region.weights if not self._is_seed(x)]
         weights = self._weights(steady)
-        shards = native.backend().shards(inputs, list(weights.values()))
+        rows = [self.values[x] for x in batched_inputs_of(region.nodes)]
+        shards = native.backend().shards(rows, list(weights.values()))
         is_split_as_planned = shards and (shards > 1) == region.split
         if not (is_split_as_planned and all(map(_is_as_planned, inputs, region.inputs))):
             for node in region.nodes:
@@ -127,7 +129,8 @@ class Execution:
                 return ops.full(weight.shape, source, weight.dtype)
             if self._is_seed(weight):
                 return draws.next_seed(source, weight.dtype)
-            return arguments.cast(source, weight.dtype)
+            tensor = arguments.cast(source, weight.dtype)
+            return view(tensor) if (view := self.computation.views.get(weight)) else tensor
 
         return self.uncast(lambda: {weight: read(weight) for weight in weights}) if weights else {}
 

@@ -10,13 +10,15 @@ from keras import ops
 
 from keras_fused import arguments, native
 from keras_fused.ir.nodes import Dropout, Node
-from keras_fused.ir.settings import RELU, Function, Window
+from keras_fused.ir.settings import DROPPED, RELU, Function, Window
 from keras_fused.native import Tensor
-from keras_fused.runtime import draws, reference, statistics
+from keras_fused.runtime import attention, draws, reference, statistics
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
 seed_operand, adapted = draws.seed_operand, reference.adapted
+lengths, visible, sum_to = attention.lengths, attention.visible, attention.sum_to
+angle_grads = attention.angle_grads
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -244,14 +246,33 @@ def excited_sums(sums: Tensor, factor: Tensor, table: Tensor, shift: Tensor = 0)
     return moment * Rows.of(table).inv_std, total
 
 
-def join(count: int, dtype: str, x: Tensor = None, y: Tensor = None) -> Tensor:
-    parts = (ops.zeros_like(y) if x is None else x, ops.zeros_like(x) if y is None else y)
-    return ops.concatenate([ops.cast(part, dtype) for part in parts[:count]], -1)
+def join(widths: Sequence[int], dtype: str, **parts: Tensor) -> Tensor:
+    """Puts `part0`, `part1` and so on side by side. A missing one is zeros."""
+    rows = next(iter(parts.values())).shape[:-1]
+    given = ((parts.get(f"part{i}"), width) for i, width in enumerate(widths))
+    filled = [ops.zeros((*rows, n), dtype) if x is None else ops.cast(x, dtype) for x, n in given]
+    return ops.concatenate(filled, -1)
 
 
-def part(x: Tensor, index: int, count: int, dtype: str) -> Tensor:
-    width = x.shape[-1] // count
-    return ops.cast(x[..., index * width : (index + 1) * width], dtype)
+def part(x: Tensor, start: int, stop: int, dtype: str) -> Tensor:
+    return ops.cast(x[..., start:stop], dtype)
+
+
+def regroup(x: Tensor, axes: int, sizes: Sequence[int]) -> Tensor:
+    """Gives the last axes other sizes."""
+    return ops.reshape(x, (*ops.shape(x)[:-axes], *sizes))
+
+
+def drop_gates(x: Tensor, keep: Tensor) -> Tensor:
+    """Applies an MLP's dropout before its activation. The gates are the first columns."""
+    keep = ops.pad(
+        keep, [*[(0, 0)] * (len(x.shape) - 1), (0, x.shape[-1] - keep.shape[-1])], constant_values=1
+    )
+    return ops.where(keep > 0, x, ops.cast(DROPPED, x.dtype))
+
+
+def times(x: Tensor, factor: float) -> Tensor:
+    return x * factor
 
 
 def matmul(x: Tensor, matrix: Tensor, bias: Tensor = None, transposed: bool = False) -> Tensor:
@@ -272,13 +293,12 @@ def adapted_grad(
 ) -> tuple[Tensor, ...]:
     """Returns the gradients of some pairs of LoRA's factors, without that of a whole kernel.
 
-    `places` has each pair's scale, after the number of its layer's part of `grad`.
+    `places` has each pair's scale, after the first of its layer's columns of `grad`.
     """
 
     def forward(*varied: Tensor) -> Tensor:
         ups = []
-        for b, (index, scale) in zip(varied[1::2], places, strict=True):
-            before = index * b.shape[1]
+        for b, (before, scale) in zip(varied[1::2], places, strict=True):
             ups.append(pad(scale * b, [(0, 0), (before, grad.shape[-1] - before - b.shape[1])]))
         down, up = ops.concatenate(varied[::2], 1), ops.concatenate(ups, 0)
         return ops.matmul(ops.matmul(_rows(x), ops.cast(down, x.dtype)), ops.cast(up, x.dtype))

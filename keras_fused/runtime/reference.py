@@ -10,7 +10,7 @@ from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
-from keras_fused.runtime import draws, statistics, windows
+from keras_fused.runtime import attention, draws, statistics, windows
 
 _SMOOTH = {
     "silu": ops.silu,
@@ -116,12 +116,34 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
         case nodes.Shuffle():
             return shuffle(x, node.groups, node.axis)
         case nodes.Reshape():
-            return ops.reshape(x, (ops.shape(x)[0], *node.output.shape[1:]))
+            sizes = enumerate(node.output.shape)
+            return ops.reshape(x, [ops.shape(x)[i] if n is None or i == 0 else n for i, n in sizes])
+        case nodes.Rearrange():
+            return _rearrange(node, x)
+        case nodes.Rotary():
+            cos, sin = (widen(values[each]) for each in node.inputs[1:])
+            return widen(x) * cos + attention.rotated(widen(x)) * sin
+        case nodes.Attention():
+            seed = node.seed and values[node.seed.pieces]
+            return attention.attend(node, [values[each] for each in node.inputs], seed, split)
         case nodes.Transpose():
             return ops.transpose(x, node.order)
         case nodes.Cast():
             return x
     raise TypeError(f"A {type(node).__name__} node has no reference. Received: `{node.name}`")
+
+
+def _rearrange(node: nodes.Rearrange, x: Tensor) -> Tensor:
+    sizes: list[Any] = list(node.sizes)
+    for axis, size in zip(node.source, ops.shape(x), strict=True):
+        if len(axis) == 1:  # whose size may be known only now
+            sizes[axis[0]] = size
+    before, after = (
+        [each for axis in side for each in axis] for side in (node.source, node.target)
+    )
+    x = ops.reshape(x, [sizes[each] for each in before])
+    x = ops.transpose(x, [before.index(each) for each in after])
+    return ops.reshape(x, [math.prod(sizes[each] for each in axis) for axis in node.target])
 
 
 def adapted(kernel: Tensor, a: Tensor, b: Tensor, scale: float) -> Tensor:

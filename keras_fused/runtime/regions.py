@@ -8,6 +8,7 @@ from typing import Any
 from keras import ops
 
 from keras_fused import native
+from keras_fused.ir.graph import batched_inputs_of, broadcast_inputs_of
 from keras_fused.ir.nodes import Norm, Value
 from keras_fused.ir.plan import Call, Region
 from keras_fused.native import Tensor, search
@@ -47,7 +48,13 @@ def _launch(call: Call, arguments: dict[str, Any]) -> Any:
 
 def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
     """Returns the region's outputs, and moments that are not to be differentiated."""
-    given = [*region.inputs, *region.weights]
+    tensors = dict(zip([*region.inputs, *region.weights], [*inputs, *weights], strict=True))
+    batched, terms = batched_inputs_of(region.nodes), broadcast_inputs_of(region.nodes)
+    whole_batches = [x for x in batched if x not in terms]
+    tensors.update(
+        zip(whole_batches, _in_one_batch([tensors[x] for x in whole_batches]), strict=True)
+    )
+    given = [*batched, *(x for x in tensors if x not in batched)]
     side = [x for x in region.results if x not in region.outputs]
 
     def forward(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]], Any]:
@@ -73,9 +80,14 @@ def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> 
         return [values[x] for x in region.outputs], [values[x] for x in side]
 
     def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        return native.backend().custom_gradient(forward, by_reference, [*rows, *rest])
+        return native.backend().custom_gradient(
+            forward, by_reference, [*rows, *rest], region.hands_on
+        )
 
-    outputs, moments = native.backend().per_shard(whole, _in_one_batch(inputs), list(weights))
+    ordered = [tensors[x] for x in given]
+    outputs, moments = native.backend().per_shard(
+        whole, ordered[: len(batched)], ordered[len(batched) :]
+    )
     counts = [node.moments.rows for node in region.nodes if isinstance(node, Norm) and node.moments]
     found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
     return found | dict(zip([*region.outputs, *side], [*outputs, *moments], strict=True))

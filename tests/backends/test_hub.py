@@ -1,17 +1,18 @@
 """KerasHub's models are fused by their patterns. An install test runs this, on Keras 3.15."""
 
-import functools
 import json
 from pathlib import Path
 from pydoc_data.topics import topics
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 from portable import assert_near, normal
-from steps import fused_nodes, step
+from steps import fused_nodes
 
 import keras_fused as kf
+from keras_fused import native
 
 models = pytest.importorskip("keras_hub").models
 
@@ -110,10 +111,18 @@ def test_every_batch_norm_is_fused(name):
     assert {norm.name for norm in norms} <= {*fused, *idle}, report
 
 
+LENGTH, VOCABULARY = 40, 1100
+
+
 def text_model(family, policy):
-    sizes = {"vocabulary_size": 20, "num_layers": 2, "hidden_dim": 16, "intermediate_dim": 24}
+    sizes = {
+        "vocabulary_size": VOCABULARY,
+        "num_layers": 2,
+        "hidden_dim": 16,
+        "intermediate_dim": 24,
+    }
     if family in ("GPT2", "Bert"):
-        sizes |= {"num_heads": 2, "max_sequence_length": 6}
+        sizes |= {"num_heads": 2, "max_sequence_length": LENGTH, "dropout": 0.0}
     else:
         sizes |= {"num_query_heads": 2, "num_key_value_heads": 1}
         sizes |= {"head_dim": 8} if family in ("Gemma", "Qwen3") else {}
@@ -123,22 +132,66 @@ def text_model(family, policy):
     return getattr(models, f"{family}CausalLM")(backbone)
 
 
+def tokens_for(family):
+    ids = np.random.default_rng(0).integers(0, VOCABULARY, (2, LENGTH))
+    x = {"token_ids": ids, "padding_mask": np.arange(LENGTH) < np.array([[25], [LENGTH]])}
+    return x | ({"segment_ids": np.zeros_like(ids)} if family == "Bert" else {})
+
+
+@pytest.mark.usefixtures("exact_products")
 @pytest.mark.parametrize("family", ["Llama", "Mistral", "Qwen", "Qwen3", "Gemma", "GPT2", "Bert"])
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
-def test_every_norm_is_fused(family, policy):
-    x = {"token_ids": np.arange(12).reshape(2, 6), "padding_mask": np.tri(2, 6, 3, "int32")}
-    x |= {"segment_ids": np.zeros((2, 6), "int32")} if family == "Bert" else {}
-    build = functools.partial(text_model, family, policy)
-    model = assert_trains_alike(build, x)[0] if policy == "float32" else kf.fuse(build())
+def test_every_norm_attention_and_loss_is_fused(family, policy):
+    x = tokens_for(family)
+    y, weights = (np.arange(2), None) if family == "Bert" else (x["token_ids"], x["padding_mask"])
+
+    def fitted(prepare):
+        keras.utils.set_random_seed(0)
+        model = prepare(text_model(family, policy))
+        model.compile(keras.optimizers.SGD(0.1), jit_compile="auto")  # with its own loss and metric
+        logs = model.fit(x, y, sample_weight=weights, epochs=2, shuffle=False, verbose=0).history
+        # In bfloat16, rounding may turn a prediction.
+        return model, [
+            *(
+                np.array(each)
+                for name, each in logs.items()
+                if name == "loss" or policy == "float32"
+            ),
+            np.concatenate([w.ravel() for w in model.get_weights()]),
+        ]
+
+    with fused_nodes() as nodes, mock.patch.object(native, "call", wraps=native.call) as call:
+        model, found = fitted(kf.fuse)
+    assert_near(found, fitted(lambda model: model)[1], 1e-3 if policy == "float32" else 2e-2)
     count = sum("Norm" in type(layer).__name__ for layer in model._flatten_layers())
     report = kf.fusion_report(model)
     words = [word for entry in report.fused for word in entry.note.split(", ")]
     assert words.count("RMS norm") + words.count("layer norm") == count >= 5, report
-    if family != "Gemma":  # whose gate has its own kind of product
-        assert words.count("MLP" if family in ("GPT2", "Bert") else "gated MLP") == 2, report
-    with fused_nodes() as nodes:
-        step(model, x)
-    assert nodes["LayerNorm"] == count
+    assert words.count("MLP" if family in ("GPT2", "Bert") else "gated MLP") == 2, report
+    assert words.count("attention") == 2, report
+    assert nodes["LayerNorm"] * 2 == nodes["Attention"] * count > 0
+    has_loss = any(each.args[0] == "CrossEntropyGrad" for each in call.call_args_list)
+    assert has_loss == ("cross-entropy" in words) == (family != "Bert"), report
+
+
+@pytest.mark.usefixtures("exact_products")
+def test_a_vision_transformer_has_its_attention_fused():
+    def build():
+        return models.ViTImageClassifier(models.ViTBackbone((32, 32, 3), 4, 2, 2, 16, 32), 3)
+
+    _, report = assert_trains_alike(build, normal((2, 32, 32, 3)))
+    assert sum("projections, attention" in entry.note for entry in report.fused) == 2, report
+
+
+@pytest.mark.usefixtures("exact_products")
+@pytest.mark.parametrize("family", ["Llama", "GPT2"])
+def test_generating_with_a_cache_gives_the_same_tokens(family):
+    x = tokens_for(family) | {"padding_mask": np.arange(LENGTH) < np.array([[20], [30]])}
+    model, found = text_model(family, "float32"), []
+    for prepare in (kf.fuse, kf.unfuse):
+        prepare(model).compile(sampler="greedy")
+        found.append(model.generate(x, stop_token_ids=None)["token_ids"])
+    np.testing.assert_array_equal(*found)
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -178,6 +231,7 @@ def test_published_weights_give_the_same_tokens():
     assert sum("RMS norm" in entry.note for entry in kf.fusion_report(model).fused) == 61
 
 
+@pytest.mark.usefixtures("exact_products")
 def test_published_weights_follow_the_loss_curve_under_lora():
     def losses(prepare):
         keras.utils.set_random_seed(0)
@@ -185,10 +239,12 @@ def test_published_weights_follow_the_loss_curve_under_lora():
         model.backbone.enable_lora(4)
         loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
         prepare(model).compile(keras.optimizers.Adam(3e-3), loss, weighted_metrics=[])
-        x = encode(topics["with"], 33)
+        x = encode(topics["with"], 101)
         x, y = {name: each[:, :-1] for name, each in x.items()}, x["token_ids"][:, 1:]
         return model.fit(x, y, epochs=10, shuffle=False, verbose=0).history["loss"]
 
     stock = losses(lambda model: model)
     assert stock[-1] < 0.9 * stock[0]
-    np.testing.assert_allclose(losses(kf.fuse), stock, rtol=1e-3)
+    with fused_nodes() as nodes:
+        np.testing.assert_allclose(losses(kf.fuse), stock, rtol=1e-3)
+    assert nodes["Attention"] >= 30

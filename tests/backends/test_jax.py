@@ -59,9 +59,18 @@ TRANSFORMS = {
 }
 
 
-@pytest.fixture(params=["pointwise", "model"])
+def attending(x):
+    y = kf.ops.attention(x, x[:, :, :1], x[:, :, 1:2], mask=x[:, None, None, :, 0, 0] > -1)
+    return (
+        y * kf.ops.linear_cross_entropy(y, x[0, 0].T, np.ones(x.shape[:3]), sample_weight=0.01).loss
+    )
+
+
+@pytest.fixture(params=["pointwise", "attending", "model"])
 def function(request):
-    return pointwise if request.param == "pointwise" else as_function(kf.fuse(mobile_network()))
+    if request.param == "model":
+        return as_function(kf.fuse(mobile_network()))
+    return pointwise if request.param == "pointwise" else attending
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)
@@ -146,6 +155,45 @@ def test_data_parallel_gathers_nothing(make, distribution):
         y = normal(jax.eval_shape(as_function(model), x).shape)
         losses = model.fit(np.asarray(x), y, 20, 6, verbose=0).history["loss"]
     assert losses[-1] < losses[0]
+
+
+def language_model(rate=0.0):
+    tokens = keras.Input((40,), dtype="int32")
+    x = keras.layers.Embedding(9, 16, mask_zero=True)(tokens)
+    y = keras.layers.LayerNormalization()(x)
+    y = keras.layers.MultiHeadAttention(2, 8, dropout=rate)(y, y, use_causal_mask=True)
+    return keras.Model(tokens, keras.layers.Dense(1024)(x + y))
+
+
+@pytest.mark.usefixtures("exact_products")
+def test_data_parallel_attention_and_loss_gather_nothing(distribution):
+    tokens, found = np.random.default_rng(0).integers(0, 9, (12, 40), "int32"), []
+    with distribution.scope():
+        for prepare in (lambda model: model, kf.fuse):
+            keras.utils.set_random_seed(0)
+            model = prepare(language_model())
+            model.compile(
+                "sgd", keras.losses.SparseCategoricalCrossentropy(True), metrics=["accuracy"]
+            )
+            logs = model.fit(tokens, tokens, 12, 2, 0, shuffle=False).history
+            found.append([*map(np.array, logs.values()), *model.get_weights()])
+        sharding = NamedSharding(distribution.device_mesh.backend_mesh, PartitionSpec("batch"))
+        state, data = (
+            model._get_jax_state(True, True, True, True),
+            jax.device_put((tokens, tokens), sharding),
+        )
+        text = jax.jit(model.train_step).lower(state, data).compile().as_text()
+    assert_near(found[1], found[0])
+    assert all(kernel in text for kernel in ("AttentionGrad", "CrossEntropyGrad"))
+    assert not re.search("all-gather|all-to-all|collective-permute", text)
+
+
+@pytest.mark.usefixtures("exact_products")
+def test_each_shard_draws_its_own_attention_dropout(distribution):
+    with distribution.scope():
+        run = jax.jit(as_function(kf.fuse(language_model(0.5))))
+        logits = np.asarray(run(np.tile(np.arange(40, dtype="int32") % 8 + 1, (4, 1))))
+    assert len({sample.tobytes() for sample in logits}) == 4
 
 
 def transformer():

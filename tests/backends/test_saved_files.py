@@ -7,7 +7,14 @@ import numpy as np
 import pytest
 from portable import assert_near, normal
 from processes import ROOT, python
-from samples import activation_functions, every_layer, norms_and_gates, other_ranks, randomize
+from samples import (
+    activation_functions,
+    every_layer,
+    norms_and_gates,
+    other_ranks,
+    randomize,
+    transformer_ops,
+)
 
 import keras_fused as kf
 
@@ -17,6 +24,7 @@ STORED = {
     "0.2.0": other_ranks,
     "0.3.0": norms_and_gates,
     "0.4.0": activation_functions,
+    "0.4.0/transformers": transformer_ops,
 }
 
 

@@ -130,15 +130,14 @@ class Transformer(layers.Layer):
 
 def test_everything_heavy_has_a_row_and_equal_rows_are_counted():
     report = kf.fusion_report(compiled(model_of(lambda x: Transformer()(Transformer()(x)), (5, 8))))
-    written_out = "the kernels have no form of attention, or any product of two activations"
     line = Transformer.call.__code__.co_firstlineno + 2
     assert collections.Counter(reasons(report)) == {
-        "the kernels have no form of attention": 2,
-        f"{written_out} (test_report.py:{line})": 2,
-        "its MLP has a dropout inside, which the kernels lack": 4,
+        "it is a lone matrix product, which the backend computes as fast": 8,
+        "its attention is too short to gain": 2,
+        f"its attention weights are returned, read elsewhere or changed (test_report.py:{line})": 2,
     }
     *rows, last = str(report).splitlines()
-    assert [row.count(" more ") for row in rows if row.startswith(("fused", "left"))] == [1] * 4
+    assert [row.count(" more ") for row in rows if row.startswith(("fused", "left"))] == [1] * 5
     assert "CPU" not in str(report)
     assert f"{report.coverage:.0%}" in last
     assert f"{report.kept_bytes / 1e6:.1f} MB" in last

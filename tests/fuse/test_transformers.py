@@ -17,6 +17,7 @@ from keras import layers, ops
 from linked_networks import LayerScale, conv
 
 import keras_fused as kf
+from keras_fused.native import matrix
 from keras_fused.planner.program import XLA_IS_AS_FAST
 
 TOKENS = (5, 16)
@@ -43,9 +44,9 @@ class NormOps(layers.Layer):
         return ops.rms_normalization(x, self.beta, epsilon=0.1)
 
 
-def gated(x, activation="silu"):
+def gated(x, activation="silu", between=lambda x: x):
     gate, up = layers.Dense(24, activation)(x), layers.Dense(24, use_bias=False)(x)
-    return layers.Dense(16)(gate * up)
+    return layers.Dense(16)(between(gate * up))
 
 
 def pre_norm(x, norm):
@@ -147,12 +148,29 @@ def einsum(width, activation=None):
     return layers.EinsumDense("abc,cd->abd", (None, width), activation, "d")
 
 
+class Written(layers.Layer):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+GELUS = {
+    "erf": lambda x: x * 0.5 * (1.0 + ops.erf(x / 2**0.5)),
+    "tanh": lambda x: 0.5 * x * (1 + ops.tanh(0.7978845608 * (x + 0.044715 * ops.power(x, 3)))),
+    "factored": lambda x: (ops.tanh(x * 0.7978845608 * (1 + 0.044715 * x * x)) + 1) * x / 2,
+    "another constant": lambda x: 0.5 * x * (1 + ops.tanh(0.8 * (x + 0.044715 * x**3))),
+}
 MLPS = {
     "GELU": lambda x: x + LayerScale()(layers.Dense(16)(layers.Dense(32, "gelu")(x))),
     "by tanh": lambda x: einsum(16)(ops.gelu(einsum(48)(x), True)),
     "convolutions": lambda x: layers.Conv1D(16, 1)(layers.Conv1D(32, 1, activation="gelu")(x)),
     "GeGLU": lambda x: gated(x, "gelu"),
     "ReGLU": lambda x: gated(x, "relu"),
+    "SiLU": lambda x: layers.Dense(16)(layers.Dense(32, "silu")(x)),
+    "by erf": lambda x: einsum(16)(Written(GELUS["erf"])(einsum(48)(x))),
 }
 
 
@@ -166,6 +184,62 @@ def test_an_mlp_keeps_no_activated_tensor(name, policy, pretend):
     keras.config.set_dtype_policy(policy)
     model = kf.fuse(model_of(MLPS[name], TOKENS))
     assert "FeedForwardGateGrad" in kernels_of(model, batch_for(model), backward=True)
+
+
+@pytest.mark.parametrize("name", GELUS)
+def test_gelu_is_found_however_it_is_written(name):
+    def network(x):
+        return layers.RMSNormalization()(einsum(16)(Written(GELUS[name])(einsum(48)(x))))
+
+    report = check_fused(model_of(network, TOKENS), tolerance=1e-4)
+    assert ("MLP" in patterns(report)) == (name != "another constant")
+
+
+def dropped(x):
+    return layers.Dropout(0.25)(x)
+
+
+DROPPING = {
+    "MLP, dropout": lambda x: layers.Dense(16)(dropped(layers.Dense(32, "silu")(x))),
+    "MLP, dropout, scale": lambda x: LayerScale()(einsum(16)(dropped(einsum(32, "silu")(x)))),
+    "gated MLP, dropout": lambda x: gated(x, between=dropped),
+    "bias, dropout, sum, RMS norm": lambda x: layers.RMSNormalization()(x + dropped(einsum(16)(x))),
+    "dropout, sum, layer norm": lambda x: layers.LayerNormalization()(
+        layers.Dropout(0.5, (None, 1, 1))(x * 2) + einsum(16)(x)
+    ),
+}
+
+
+@pytest.mark.usefixtures("float64", "fused_inference")
+@pytest.mark.parametrize("pattern", DROPPING)
+def test_a_dropout_keeps_its_mask(pattern):
+    assert patterns(check_fused(model_of(DROPPING[pattern], TOKENS))) == [pattern]
+
+
+@pytest.mark.parametrize("pattern", ["MLP, dropout", "gated MLP, dropout"])
+def test_a_dropout_in_the_epilogue_keeps_its_mask(pattern, pretend):
+    if not kf.native.load().gpus:
+        pretend(generations=frozenset({90}))
+    keras.config.set_dtype_policy("mixed_float16")
+    assert patterns(check_fused(model_of(DROPPING[pattern], TOKENS), tolerance=2e-2)) == [pattern]
+
+
+@pytest.mark.usefixtures("float64")
+def test_a_dropout_before_a_sum_that_broadcasts_it_keeps_its_mask():
+    model = model_of(
+        lambda x: layers.RMSNormalization()(x + dropped(Written(lambda x: x[:1])(x))), TOKENS
+    )
+    assert "dropout" not in " ".join(patterns(check_fused(model)))
+
+
+def test_a_relu_mlp_gains_only_by_its_epilogues(pretend):
+    keras.config.set_dtype_policy("mixed_float16")
+    model = model_of(lambda x: layers.Dense(16)(layers.Dense(32, "relu")(x)), TOKENS)
+    for generation, expected in [(80, []), (90, ["MLP"])]:
+        pretend(generations=frozenset({generation}))
+        assert patterns(kf.fusion_report(model)) == expected
+    if matrix.generations() <= {90}:
+        check_fused(model, tolerance=2e-2)
 
 
 @pytest.mark.parametrize(("tokens", "joins"), [(1, False), (127, False), (128, True)])

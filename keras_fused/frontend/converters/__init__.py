@@ -4,5 +4,5 @@ Each names every setting that it accounts for, and how many operands it takes. `
 to Keras's layers and ops, and `raw` to the backend's ops.
 """
 
-from keras_fused.frontend.converters import arithmetic, layers, norms
+from keras_fused.frontend.converters import arithmetic, einsum, layers, norms
 from keras_fused.frontend.converters.table import CONVERTERS, NotUnderstood, Use, refuse

@@ -47,7 +47,7 @@ def operands(
     if place := kinds.foreign_code(op):
         refuse(f"its code is not Keras's own ({place})")
     if (name := name_of(op)) not in CONVERTERS:
-        refuse(*["the kernels have no form of attention"] * isinstance(op, kinds.ATTENTION))
+        refuse(*["attention is fused only in a traced step"] * isinstance(op, kinds.ATTENTION))
     _, settings, count = CONVERTERS[name]
     _check_settings(op, settings)
     rest = dict(kwargs)

@@ -1,4 +1,4 @@
-"""Recognises the activations and the layer norm among the backend's ops.
+"""Recognises the activations, the softmax and the layer norm among the backend's ops.
 
 Each is traced once by itself, and whatever ends in the same ops is the same function. So
 `tf.nn.gelu`, `keras.ops.gelu` and a lambda that calls either are one case, in any release.
@@ -17,7 +17,7 @@ from keras_fused import native
 from keras_fused.frontend import stock
 from keras_fused.ir.nodes import FLOATS, Value
 from keras_fused.ir.settings import SILU, Function
-from keras_fused.native.recording import Step, Var
+from keras_fused.native.recording import Step, Var, is_open
 
 _ANY = 0.3125  # stands for a function's setting, and is exact in every dtype
 _PLAIN = ("relu", "relu6", "silu", "hard_silu", "elu", "selu", "mish", "sigmoid", "tanh")
@@ -62,6 +62,26 @@ def _traced_activations(dtype: str) -> list[tuple[Var, Var, Any]]:
 
 def _depth(x: Var) -> int:
     return 1 + max(map(_depth, x.producer.inputs)) if x.producer else 0
+
+
+def softmaxes(last: Step) -> Iterator[tuple[list[Step], Var]]:
+    """Yields the ops and the input of a softmax over the last axis that ends with an op."""
+    if not (is_open(last) and last.kind in ("Softmax", "div", "custom_jvp")):
+        return
+    # JAX has it written out, or as a function with a derivative of its own.
+    is_possible = (
+        last.kind == "Softmax" or last.settings.get("axes") or _follows(last.operands[0], "exp", 1)
+    )
+    if (y := last.outputs[0]).shape and is_possible:
+        x, output = _traced_softmax(y.shape, y.dtype)
+        yield from (
+            (_steps(bound, x), bound[x]) for bound in itertools.islice(_matches(output, y, x), 1)
+        )
+
+
+@functools.lru_cache(64)
+def _traced_softmax(shape: Any, dtype: str) -> list[Var]:
+    return native.backend().Recorder.example(ops.softmax, [Value(shape, dtype)])
 
 
 def layer_norms(last: Step) -> Iterator[tuple[list[Step], Var, float, list[Var | None]]]:

@@ -2,14 +2,12 @@
 
 import math
 import numbers
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import keras
 from keras import layers
 
-from keras_fused import arguments
 from keras_fused.frontend import kinds, stock
 from keras_fused.frontend.converters.table import Use, converter, refuse, rounded
 from keras_fused.ir import nodes
@@ -36,16 +34,6 @@ def _convolution(c: Computation, use: Use) -> Value:
     if getattr(use.op, "lora_enabled", False) and use.x.dtype == "float64":
         refuse("Keras rounds its LoRA term to float32")
     return stock.activate(c, function, stock.convolve(c, use.op, use.x, use.axis))
-
-
-@converter("EinsumDense", "equation output_shape bias_axes activation lora_rank lora_alpha")
-def _einsum_dense(c: Computation, use: Use) -> Value:
-    """Only an equation that is a `Dense`'s, such as "abc,cd->abd"."""
-    found = re.fullmatch(r"(\.\.\.|[a-zA-Z]+)([a-zA-Z]),\2([a-zA-Z])->\1\3", use.op.equation)
-    letters = "".join(found.groups()).lstrip(".") if found else ""
-    if not 0 < len(set(letters)) == len(letters) or use.op.bias_axes not in (None, letters[-1]):
-        refuse("it is a lone matrix product, which the backend computes as fast")
-    return _convolution(c, use)
 
 
 @converter("Conv1DTranspose Conv2DTranspose Conv3DTranspose", f"{_WINDOW} filters")
@@ -118,9 +106,7 @@ def _seed(c: Computation, use: Use) -> nodes.Seed:
     generator: Any = getattr(use.op, "seed_generator", None)
     if type(generator) not in (keras.random.SeedGenerator, Drawn):
         refuse("it has an unusual seed generator")
-    return nodes.Seed(
-        c.weight("seed", generator, use.x, (4, 2)), arguments.dtype_of(generator.state)
-    )
+    return c.seed(generator, use.x)
 
 
 @converter("ZeroPadding1D ZeroPadding2D ZeroPadding3D", "padding data_format")
@@ -220,6 +206,8 @@ def _transpose(c: Computation, use: Use) -> Value:
     else:
         axes = (0, *op.dims) if hasattr(op, "dims") else op.axes or order[::-1]
         order = [order[i] for i in axes]
+    if order == sorted(order):
+        return use.x
     y = c.shaped([c.sizes(use.x)[i] for i in order], use.x.dtype)
     return c.node(nodes.Transpose, [use.x], [y], order=tuple(order)).output
 

@@ -1,6 +1,7 @@
 """Finds the backend's ops that nodes can stand for, whether `keras.ops` made them or the user."""
 
 import functools
+import itertools
 import math
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple
 from keras import ops
 
 from keras_fused.frontend import stock
-from keras_fused.frontend.converters import CONVERTERS, Use, examples, refuse
+from keras_fused.frontend.converters import CONVERTERS, Use, examples, formulas, refuse, rotary
 from keras_fused.ir.nodes import FLOATS, Value
 from keras_fused.ir.settings import Function
-from keras_fused.native.recording import Step, Var
+from keras_fused.native.recording import Step, Var, is_open, made_by
 from keras_fused.runtime import Computation
 
 Convert = Callable[[Computation, list[Value]], Any]
+Readers = Mapping[Var, Sequence[Step | None]]  # in which `None` is Python
 
 
 class Match(NamedTuple):
@@ -27,16 +29,16 @@ class Match(NamedTuple):
     name: str = ""  # for the report, in place of the last op's kind
 
 
-def find(steps: Sequence[Step], readers: Mapping[Var, Sequence[Step | None]]) -> list[Match]:
-    """Returns the matches that do not overlap, and whose inner tensors nothing else reads."""
-    found, taken = [], set[Step]()
+def find(steps: Sequence[Step], readers: Readers, earlier: Sequence[Match]) -> list[Match]:
+    """Adds the matches that overlap no other, and whose inner tensors nothing else reads."""
+    found, taken = list(earlier), {step for match in earlier for step in match.steps}
     for last in reversed(steps):
-        if last in taken or not (last.is_replaceable and _is_open(last)):
+        if last in taken or not (last.is_replaceable and is_open(last)):
             continue
         for match in _candidates(last):
             inner = {x for step in match.steps[1:] for x in step.outputs}
             is_alone = all(each in match.steps for x in inner for each in readers.get(x, ()))
-            is_whole = all(_is_open(step) and step.place == last.place for step in match.steps)
+            is_whole = all(is_open(step) and step.place == last.place for step in match.steps)
             is_float = all(x.dtype in FLOATS and x.is_plain for x in match.inputs + last.outputs)
             if is_alone and is_whole and is_float and taken.isdisjoint(match.steps):
                 found.append(match)
@@ -45,27 +47,29 @@ def find(steps: Sequence[Step], readers: Mapping[Var, Sequence[Step | None]]) ->
     return found
 
 
-def _is_open(step: Step) -> bool:
-    return step.scope.is_open and bool(step.operands and step.outputs)
-
-
-def _made_by(x: Var, kind: str) -> Step | None:
-    return x.producer if x.producer and x.producer.kind == kind and _is_open(x.producer) else None
+def scaling(step: Step) -> tuple[Var, float] | None:
+    """Returns what a step multiplies by a number, and that number."""
+    for x, other in _orders(step) if step.kind in ("mul", "div") and is_open(step) else ():
+        if other.number and math.isfinite(other.number) and x.shape == step.outputs[0].shape:
+            return x, other.number if step.kind == "mul" else 1 / other.number
+    return None
 
 
 def _candidates(last: Step) -> Iterator[Match]:
     """Yields the longest first."""
-    if last.kind == "cast" and (inner := last.operands[0].producer) and _is_open(inner):
+    if last.kind == "cast" and (inner := last.operands[0].producer) and is_open(inner):
         # Reductions widen their input and narrow their result, as the kernels do.
         for match in _reductions(inner):
-            first = _made_by(x := match.inputs[0], "cast")
+            first = made_by(x := match.inputs[0], "cast")
             dtypes = {first.operands[0].dtype, last.outputs[0].dtype} if first else set()
             if first and x.dtype == "float32" and dtypes in ({"float16"}, {"bfloat16"}):
                 yield Match([last, *match.steps, first], [first.operands[0]], *match[2:])
     yield from _reductions(last)
-    for steps, x, function in examples.activations(last):
+    for steps, x, function in itertools.chain(examples.activations(last), formulas.gelus(last)):
         name = "relu" if function.is_rectifier else function.kind
         yield Match(steps, [x], functools.partial(_activate, function), name)
+    for steps, inputs in rotary.rotaries(last):
+        yield Match(steps, inputs, rotary.convert, "rotary")
     yield from _single(last)
 
 
@@ -130,13 +134,13 @@ def _norm(name: str, x: Var, epsilon: float, weights: Sequence[Var | None]) -> C
 
 def _mean(y: Var) -> tuple[list[Step], Var, tuple[int, ...]] | None:
     """JAX has it as a sum that is divided."""
-    if mean := _made_by(y, "mean"):
+    if mean := made_by(y, "mean"):
         return ([mean], mean.operands[0], mean.settings["axes"]) if mean.settings["axes"] else None
-    if not (quotient := _made_by(y, "div")):
+    if not (quotient := made_by(y, "div")):
         return None
     total, count = quotient.operands
-    reshape = _made_by(total, "reshape")
-    if not (step := _made_by(reshape.operands[0] if reshape else total, "sum")):
+    reshape = made_by(total, "reshape")
+    if not (step := made_by(reshape.operands[0] if reshape else total, "sum")):
         return None
     x, axes = step.operands[0], step.settings["axes"]
     kept = tuple(1 if i in axes else size for i, size in enumerate(x.shape))
@@ -164,7 +168,7 @@ def _rms_norms(last: Step) -> Iterator[Match]:
     for steps, scale in ends:
         for x, factor in _orders(steps[-1]):
             root = _root(steps[-1].kind, factor)
-            shift = _made_by(root[-1].operands[0], "add") if root else None
+            shift = made_by(root[-1].operands[0], "add") if root else None
             for moment, epsilon in _orders(shift):
                 mean = _mean(moment) if factor.shape == (*x.shape[:-1], 1) else None
                 square = _square(mean[1], x) if mean and mean[2] == (len(x.shape) - 1,) else None
@@ -175,16 +179,16 @@ def _rms_norms(last: Step) -> Iterator[Match]:
 
 def _root(kind: str, factor: Var) -> list[Step]:
     """Returns the ops by which a product or a quotient divides by a square root."""
-    if kind == "mul" and (step := _made_by(factor, "rsqrt")):
+    if kind == "mul" and (step := made_by(factor, "rsqrt")):
         return [step]
-    inverse = _made_by(factor, "reciprocal") or _made_by(factor, "div")
+    inverse = made_by(factor, "reciprocal") or made_by(factor, "div")
     if kind == "mul" and inverse and all(x.number == 1 for x in inverse.operands[:-1]):
         return [inverse, *root] if (root := _root("div", inverse.operands[-1])) else []
-    return [step] if kind == "div" and (step := _made_by(factor, "sqrt")) else []
+    return [step] if kind == "div" and (step := made_by(factor, "sqrt")) else []
 
 
 def _square(y: Var, x: Var) -> Step | None:
-    step = _made_by(y, "square") or _made_by(y, "mul") or _made_by(y, "pow")
+    step = made_by(y, "square") or made_by(y, "mul") or made_by(y, "pow")
     if not step or step.operands[0] is not x or y.shape != x.shape:
         return None
     other = step.operands[-1]

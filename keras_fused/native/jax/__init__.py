@@ -15,7 +15,7 @@ from keras_fused.native.exporting import called_by_exporter
 from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_of
 from keras_fused.native.jax.calls import call, gpus, register
 from keras_fused.native.jax.recorder import Recorder
-from keras_fused.native.jax.sharding import all_reduce, per_shard, shards
+from keras_fused.native.jax.sharding import all_reduce, per_shard, shard_seed, shards, varying_alike
 
 compiled, name_scope = jax.jit, jax.named_scope
 
@@ -74,6 +74,23 @@ def fresh_seed() -> Tensor:
     generator = np.random.default_rng(random.getrandbits(64))
     words = jax.ShapeDtypeStruct((2,), "uint32")
     return io_callback(lambda: generator.integers(1 << 32, size=2, dtype="uint32"), words)
+
+
+def primals(x: Tensor) -> list[Tensor]:
+    return [x, *primals(x.primal)] if hasattr(type(x), "primal") else [x]
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:
+    return jax.lax.scan(step, *varying_alike((state, chunks)))
+
+
+def wide_matmul(x: Tensor, y: Tensor) -> Tensor:
+    return jnp.matmul(x, y, preferred_element_type=jnp.promote_types(x.dtype, "float32"))
+
+
+def counted_labels(labels: Tensor, classes: int) -> Tensor:
+    """The one-hot vector of any other is zeros."""
+    return (labels > -1) & (labels < classes)
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:

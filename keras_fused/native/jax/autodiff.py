@@ -47,7 +47,9 @@ def _with_residuals(backward: Callable[..., Any], like: Any) -> Any:
     return jax.tree_util.Partial(evaluate, [x if x.size else None for x in traced.consts])
 
 
-def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
+def custom_gradient(
+    forward: Forward, reference: Reference, inputs: Sequence[Tensor], hands_on: bool = False
+) -> Any:
     def output_of(*tensors: Tensor) -> Tensor:
         return reference(*tensors)[0]
 

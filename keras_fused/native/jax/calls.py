@@ -98,8 +98,7 @@ def _on_shards(name: str, attributes: dict[str, int], inputs: dict[str, Tensor])
 
     def run(rows: dict[str, Tensor], whole: dict[str, Tensor]) -> tuple[Any, None]:
         if "seed" in whole and axes:
-            index = jax.lax.axis_index(axes).astype("uint32")
-            whole = whole | {"seed": whole["seed"].at[0, 1].add(index)}
+            whole = whole | {"seed": sharding.shard_seed(whole["seed"], axes)}
         return _differentiable(name, attributes, sharding.varying_alike(rows | whole)), None
 
     return sharding.per_shard(run, rows, whole)[0] if rows else run(rows, whole)[0]

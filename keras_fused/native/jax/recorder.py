@@ -7,7 +7,6 @@ tracers of ours. It is bound later, unless a region takes its place.
 import contextlib
 import functools
 import gc
-import math
 import weakref
 from collections.abc import Callable, Sequence, Set
 from typing import Any
@@ -19,14 +18,15 @@ from jax.extend import core, source_info_util
 
 from keras_fused.ir.nodes import Value
 from keras_fused.native.adapter import Tensor
+from keras_fused.native.jax.kinds import describe, describe_call
 from keras_fused.native.jax.sharding import shards
 from keras_fused.native.recording import OPEN, Scope, Step, Var
 
 _traces = core if hasattr(core, "set_current_trace") else jax.core  # where JAX 0.7 has them
-_KINDS = {"convert_element_type": "cast", "reduce_sum": "sum", "concatenate": "concat"}
-_KINDS |= {"dot_general": "matmul", "conv_general_dilated": "conv"}
 # How the number that fills an array follows from those that fill an op's operands.
 _ON_NUMBERS: dict[str, Any] = {"add": np.add, "sub": np.subtract, "gt": np.greater}
+_ON_NUMBERS |= {"mul": np.multiply, "div": np.divide, "sqrt": np.sqrt, "pow": np.power}
+_ON_NUMBERS |= {"rsqrt": lambda x: np.power(x, -0.5)}
 _ON_NUMBERS |= dict.fromkeys(
     ("convert_element_type", "broadcast_in_dim", "copy", "stage"), np.array
 )
@@ -165,13 +165,15 @@ class Recorder:
             avals, effects = primitive.abstract_eval(*map(jax.typeof, tensors), **params)
             is_tracked |= bool(effects)  # which must stay in their order
             self._has_effects |= bool(effects)
+        if self.scope.is_open and primitive.name == "jit" and _is_small(params):
+            is_followed = is_tracked or all(self._var(x).number is not None for x in tensors)
+            if is_followed and tensors and _settings() == self._context:
+                with _traces.set_current_trace(self.trace):
+                    return core.jaxpr_as_fun(params["jaxpr"])(*tensors)
         if not is_tracked:
-            return self.at_once(primitive.name, lambda: primitive.bind(*tensors, **params), tensors)
+            return self._untracked(primitive, tensors, params)
         if _settings() != self._context:  # which an equation keeps
             return self.on_call("process_primitive", (primitive, tensors, params), {})
-        if self.scope.is_open and primitive.name == "jit" and _is_small(params):
-            with _traces.set_current_trace(self.trace):
-                return core.jaxpr_as_fun(params["jaxpr"])(*tensors)
         source = source_info_util.current()
 
         def run(given: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -180,8 +182,17 @@ class Recorder:
             return found if primitive.multiple_results else [found]
 
         step, found = self._add(tensors, avals if primitive.multiple_results else [avals], run)
-        step.kind, step.settings = _describe(primitive.name, params, step)
+        describe(step, primitive.name, params, step.outputs)
         return found if primitive.multiple_results else found[0]
+
+    def _untracked(self, primitive: Any, tensors: list[Tensor], params: Any) -> Any:
+        found = self.at_once(primitive.name, lambda: primitive.bind(*tensors, **params), tensors)
+        is_view = primitive.name in ("broadcast_in_dim", "convert_element_type")
+        if is_view and self.scope.is_open and found is not tensors[0]:
+            given: list[Var] = [self._var(tensors[0])]
+            self._var(found).origin = origin = Step(given, [], list, "", given)
+            describe(origin, primitive.name, params, [self._var(found)])
+        return found
 
     def on_call(self, method: str, args: Any, kwargs: Any) -> Any:
         """Traces an op that holds functions, which may have closed over tracked arrays."""
@@ -208,7 +219,7 @@ class Recorder:
                 return as_returned(run(tensors))
         self._has_effects |= bool(jaxpr.effects)
         step, found = self._add(tensors, traced.out_avals, run)
-        step.kind, step.settings = _describe_call(jaxpr)
+        step.kind, step.settings = describe_call(jaxpr)
         return as_returned(found)
 
     def _add(self, tensors: Sequence[Tensor], avals: Any, run: Any) -> tuple[Step, list[Tensor]]:
@@ -261,31 +272,3 @@ def _is_small(params: Any) -> bool:
     shardings = (*params["in_shardings"], *params["out_shardings"])
     is_plain = all(type(each).__name__ == "UnspecifiedValue" for each in shardings)
     return is_plain and len(params["jaxpr"].eqns) <= _MOST_INLINED
-
-
-def _describe(name: str, params: Any, step: Step) -> tuple[str, dict[str, Any]]:
-    match name:
-        case "integer_pow":
-            return {2: "square", -1: "reciprocal"}.get(params["y"], f"power {params['y']}"), {}
-        case "reshape" | "broadcast_in_dim" | "squeeze":
-            keeps = math.prod(step.inputs[0].shape) == math.prod(step.outputs[0].shape)  # type: ignore[arg-type]
-            axes = list(params.get("broadcast_dimensions", ()))
-            is_ordered = axes == sorted(axes) and (name != "reshape" or not params["dimensions"])
-            return "reshape" if keeps and is_ordered else name + "ed", {}
-        case "reduce_sum":
-            return "sum", {"axes": tuple(params["axes"])}
-        case "transpose":
-            return name, {"order": tuple(params["permutation"])}
-        case "concatenate" | "split":
-            return _KINDS.get(name, name), {"axis": params.get("dimension", params.get("axis"))}
-    return _KINDS.get(name, name), {}
-
-
-def _describe_call(jaxpr: Any) -> tuple[str, dict[str, Any]]:
-    """A function with its own derivative, such as ReLU, is told by where both were written."""
-    if [each.primitive.name for each in jaxpr.eqns] != ["custom_jvp_call"]:
-        return "call", {}
-    params = jaxpr.eqns[0].params
-    inner = params["call_jaxpr"].jaxpr
-    rules = (each.debug_info.func_src_info for each in (inner, params["jvp_jaxpr_fun"]))
-    return "custom_jvp", {"rules": (*rules, *(each.primitive.name for each in inner.eqns))}

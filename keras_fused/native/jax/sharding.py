@@ -74,6 +74,12 @@ def all_reduce(x: Tensor) -> Tensor:
     return jax.lax.psum(x, tuple(jax.sharding.get_abstract_mesh().manual_axes))
 
 
+def shard_seed(seed: Tensor, axes: Sequence[str] = ()) -> Tensor:
+    """The default axes are all that a `shard_map` has split."""
+    index = jax.lax.axis_index(tuple(axes or jax.sharding.get_abstract_mesh().manual_axes))
+    return seed.at[0, 1].add(index.astype("uint32"))
+
+
 def varying_alike(tree: Any) -> Any:
     """Inside a user's `shard_map`, marks every tensor as varying wherever one of them does.
 

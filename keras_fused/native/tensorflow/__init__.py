@@ -10,6 +10,8 @@ from types import SimpleNamespace
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.compiler.xla.xla_data_pb2 import DotDimensionNumbers
 from tensorflow.python.eager import context
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.config import is_op_determinism_enabled
@@ -179,6 +181,49 @@ def _gradient(name: str, op: Any, *grads: Tensor) -> list[Tensor]:
     wanted = {operand for i, operand in enumerate(given) if i not in skipped}
     found = GRADIENT_RULES[name](arguments, upstream, wanted)
     return [found.get(operand) for operand in given]
+
+
+def primals(x: Tensor) -> list[Tensor]:
+    return [x]
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:
+    def chunk(index: Any) -> dict[str, Tensor]:
+        return {name: x[index] for name, x in chunks.items()}
+
+    def turn(index: Tensor, state: Any, arrays: Any) -> Any:
+        state, found = step(state, chunk(index))
+        return index + 1, state, {name: arrays[name].write(index, x) for name, x in found.items()}
+
+    # The first step gives the results' types, and lets the compiler drop a state of zeros.
+    state, first = step(state, chunk(0))
+    count = tf.shape(next(iter(chunks.values())))[0]
+    arrays = {name: tf.TensorArray(x.dtype, count).write(0, x) for name, x in first.items()}
+    start = tf.constant(1), state, arrays
+    _, state, arrays = tf.while_loop(lambda i, *_: i < count, turn, start, parallel_iterations=1)
+    return state, {name: array.stack() for name, array in arrays.items()}
+
+
+def wide_matmul(x: Tensor, y: Tensor) -> Tensor:
+    if x.dtype.size > 2:
+        return tf.matmul(x, y)
+    if compiling():
+        axes = DotDimensionNumbers(lhs_contracting_dimensions=[1], rhs_contracting_dimensions=[0])
+        return xla.dot_general(x, y, axes, preferred_element_type=tf.float32, use_v2=True)
+    # Without XLA the result has 16 bits too, in which a sum of thousands of terms must fit.
+    return tf.cast(tf.matmul(x / 2048, y), tf.float32) * 2048
+
+
+def counted_labels(labels: Tensor, classes: int) -> Tensor:
+    """One outside the classes gives NaN, but for an error from the CPU's own kernel."""
+    if compiling() or exporting() or tf.config.get_visible_devices("GPU"):
+        return tf.ones_like(labels, tf.bool)
+    outside = tf.boolean_mask(labels, (labels <= -1) | (labels >= classes))
+    check = tf.Assert(
+        tf.size(outside) == 0, [f"Labels must be in [0, {classes}). Received:", outside]
+    )
+    with tf.control_dependencies([check]):
+        return tf.identity(tf.ones_like(labels, tf.bool))
 
 
 def padded_conv(x: Tensor, kernel: Tensor, strides: Sequence[int], pads: Sequence[int]) -> Tensor:

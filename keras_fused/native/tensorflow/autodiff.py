@@ -1,5 +1,6 @@
 """Forward passes with their own backward pass, under TensorFlow's tapes."""
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,9 +18,15 @@ def vjp(
     # The copies keep apart two inputs that are one tensor, or of which one stems from the other.
     copies = [tf.identity(tensor) for tensor in inputs]
     with tf.GradientTape(watch_accessed_variables=False) as tape:
-        tape.watch(copies)
+        tape.watch(varied := [x for x in copies if x.dtype.is_floating])
         outputs = function(*copies)
-    return tape.gradient(outputs, copies, upstream, unconnected)
+    grads = iter(tape.gradient(outputs, varied, upstream, unconnected))
+    masks = (
+        tf.zeros_like(x) if unconnected == "zero" else None
+        for x in copies
+        if not x.dtype.is_floating
+    )
+    return [next(grads if x.dtype.is_floating else masks) for x in copies]
 
 
 def in_forward_mode(inputs: Sequence[Tensor]) -> bool:
@@ -67,23 +74,29 @@ def _in_this_graph(x: Tensor) -> Tensor:
     return x if is_here else tf.identity(x)
 
 
-def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Tensor]) -> Any:
+def custom_gradient(
+    forward: Forward, reference: Reference, inputs: Sequence[Tensor], hands_on: bool = False
+) -> Any:
     """TensorFlow gives zeros for an output that no gradient reaches, where stock layers get none.
 
     The difference shows in an optimizer, which decays a weight whose gradient is zero. So if there
-    are several outputs, a marker on the first notes whether a gradient came.
+    are several outputs, a marker on each that has weights notes whether a gradient came.
     """
     if in_forward_mode(inputs):
         return reference(*inputs)
-    side, arrivals = [], []
+    side, arrivals = [], set[int]()
 
-    def note(grad: Tensor) -> Tensor:
-        arrivals.append(True)
-        return grad
+    def marked(index: int, x: Tensor) -> Tensor:
+        def note(grad: Tensor) -> Tensor:
+            arrivals.add(index)
+            return grad
 
-    def others(*tensors: Tensor) -> list[Tensor]:
+        return _run(lambda x: ([x], note), [x])[0]
+
+    def some(reached: list[int], *tensors: Tensor) -> list[Tensor]:
         # A tape never frees a gradient that it gives to two inputs, so each gets one of its own.
-        return reference(*(x * 1 for x in tensors))[0][1:]
+        outputs = reference(*(x * 1 if x.dtype.is_floating else x for x in tensors))[0]
+        return [outputs[i] for i in reached]
 
     def run(*tensors: Tensor) -> Any:
         outputs, backward, extras = forward(*tensors)
@@ -91,10 +104,12 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
         count = len(outputs)
 
         def differentiable_backward(*upstream: Tensor) -> list[Tensor]:
-            grads, has_first = list(map(tf.convert_to_tensor, upstream)), count == 1 or arrivals
-            if not has_first:
-                return vjp(others, tensors, grads[1:], "none")
+            grads = list(map(tf.convert_to_tensor, upstream))
+            reached = sorted(arrivals | ({count - 1} if hands_on or count == 1 else set()))
             arrivals.clear()
+            if len(reached) < count:
+                only = functools.partial(some, reached)
+                return vjp(only, tensors, [grads[i] for i in reached], "none")
             return with_gradient_of(
                 lambda *given: vjp(lambda *x: reference(*x)[0], given[count:], list(given[:count])),
                 [*grads, *tensors],
@@ -103,6 +118,6 @@ def custom_gradient(forward: Forward, reference: Reference, inputs: Sequence[Ten
 
         return outputs, differentiable_backward
 
-    first, *rest = _run(run, inputs)
-    marked = _run(lambda x: ([x], note), [first]) if rest else [first]
-    return [*marked, *rest], side[0]
+    outputs = _run(run, inputs)
+    count = len(outputs) - hands_on if len(outputs) > 1 else 0
+    return [*map(marked, range(count), outputs), *outputs[count:]], side[0]

@@ -7,7 +7,7 @@ something else. So whoever holds the tensor holds the right one, also on a gradi
 
 import functools
 import sys
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, NoReturn
 
@@ -17,7 +17,7 @@ from tensorflow.python.eager import context, record
 from tensorflow.python.framework import op_callbacks
 from tensorflow.python.framework.ops import SymbolicTensor
 
-from keras_fused.ir.nodes import Value
+from keras_fused.ir.nodes import FLOATS, Value
 from keras_fused.native.adapter import Tensor, backend
 from keras_fused.native.recording import OPEN, Scope, Step, Var
 from keras_fused.native.tensorflow import graphs
@@ -206,10 +206,12 @@ class Recorder:
         dropped = {x for step in self.steps for x in step.outputs if x not in self._live}
         dead = [op for step, op in self._ops.items() if step not in self._live]
         dead += [op for x, op in self._identities.items() if x in dropped]
+        # A region may read a mask that was made from the batch of one of its own outputs.
+        origins = self._batch_origins() if self._sizes else {}
         for op, x in self._sizes:
-            if x in dropped:
+            if x in origins:
                 dead.append(op)
-                shape = self._shape(x, dropped, op.outputs[0].dtype)
+                shape = _shape(x, origins[x], op.outputs[0].dtype)
                 graphs.replace(op.outputs[0], shape)
                 _Dropped.make(op.outputs[0], functools.partial(tf.identity, shape), x)
         again: dict[Var, Tensor] = {}
@@ -217,14 +219,17 @@ class Recorder:
             _Dropped.make(x.tensor, functools.partial(self._recompute, x, dropped, again), x)
         graphs.hide(self.graph, dead, late=self.graph.operations[self._seen :])
 
-    def _shape(self, x: Var, dropped: set[Var], dtype: tf.DType) -> Tensor:
-        """The batch is that of the tensors which `x` stems from, of which some may have just 1."""
-        batch = 1
-        for each in _ancestors(x, dropped):
-            if each not in dropped and each.is_plain and each.shape[:1] == (None,):
-                size = tf.shape(each.tensor, dtype)[0]
-                batch = size if isinstance(batch, int) else tf.where(batch == 1, size, batch)
-        return tf.stack([batch, *(tf.constant(size, dtype) for size in x.shape[1:])])
+    def _batch_origins(self) -> dict[Var, dict[Var, None]]:
+        """For each tensor whose op does not run, returns the earlier ones that give its batch."""
+        found: dict[Var, dict[Var, None]] = {}
+        for step in self.steps:
+            if step not in self._live:
+                batched = (x for x in step.inputs if x.dtype in FLOATS or x in found)
+                origins = {
+                    y: None for x in batched for y in found.get(x, [x]) if y.shape[:1] == (None,)
+                }
+                found |= dict.fromkeys(step.outputs, origins)
+        return found
 
     def _recompute(self, x: Var, dropped: set[Var], again: dict[Var, Tensor]) -> Tensor:
         needed = {each.producer for each in _ancestors(x, dropped) & dropped - again.keys()}
@@ -243,6 +248,15 @@ class Recorder:
 def _dtypes(tensors: Sequence[Any]) -> AttrValue:
     numbers = [tf.as_dtype(x.dtype).as_datatype_enum for x in tensors]
     return AttrValue(list=AttrValue.ListValue(type=numbers))
+
+
+def _shape(x: Var, origins: Iterable[Var], dtype: tf.DType) -> Tensor:
+    """Some of the tensors that `x` stems from may have a batch of just 1."""
+    batch: Any = 1 if x.shape[:1] == (None,) else None
+    for each in origins if batch else ():
+        size = tf.shape(each.tensor, dtype)[0]
+        batch = size if isinstance(batch, int) else tf.where(batch == 1, size, batch)
+    return tf.stack([tf.cast(batch if size is None else size, dtype) for size in x.shape])
 
 
 def _ancestors(x: Var, through: set[Var]) -> set[Var]:
