@@ -36,8 +36,14 @@ def test_page(page):
     assert python("-c", "\n".join([*examples, "print(model.built)"])).stdout.split()[-1] == "True"
 
 
+# The language model needs KerasHub, and runs with that in test_installs.py.
+NOTEBOOKS = [
+    path for path in sorted(ROOT.glob("notebooks/*.ipynb")) if path.stem != "language_model"
+]
+
+
 @pytest.mark.release
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_notebook(path):
     import nbclient
     import nbformat

@@ -159,10 +159,18 @@ def test_a_notebook_installs_the_wheel_on_colab(wheel, create):
 
 
 def test_kerashub(wheel, create):
-    hub = "keras-hub==0.32.*", "huggingface-hub", "safetensors"
+    hub = "keras-hub==0.32.*", "huggingface-hub", "safetensors", "tokenizers==0.23.*", "matplotlib"
     environment = create("3.12", "keras==3.15.*", *hub, NUMPY, "tensorflow", "jax", "scipy", wheel)
     for backend in ("tensorflow", "jax"):
         environment.test(backend, "hub")
+    cells = json.loads((ROOT / "notebooks/language_model.ipynb").read_text())["cells"]
+    code = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+    run(
+        environment.python,
+        "-c",
+        "\n".join([*code, "assert after < before"]),
+        cwd=environment.folder,
+    )
 
 
 def test_jax_alone_and_the_extra_that_is_missing(wheel, create):

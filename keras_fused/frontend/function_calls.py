@@ -29,9 +29,7 @@ def deferred_call(function: Callable[..., Any], args: Any, kwargs: Any) -> Defer
     if function.__name__ == "dropout":
         return _dropout(**given)
     return (
-        _AttentionCall(function, given)
-        if function.__name__ == "dot_product_attention"
-        else refuse()
+        AttentionCall(function, given) if function.__name__ == "dot_product_attention" else refuse()
     )
 
 
@@ -53,7 +51,9 @@ def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, seed: Any = Non
     return LayerCall(layer, (inputs,), {"training": True})
 
 
-class _AttentionCall(DeferredCall):
+class AttentionCall(DeferredCall):
+    """A call of `dot_product_attention`. Its inputs are the tensors among the arguments."""
+
     def __init__(self, function: Callable[..., Any], given: dict[str, Any]) -> None:
         self.function, self.settings = function, {k: x for k, x in given.items() if x is not None}
         self.names = [x for x in ("query", "key", "value", "bias", "mask") if x in self.settings]

@@ -9,6 +9,7 @@ from keras import tree
 
 from keras_fused import arguments, runtime
 from keras_fused.frontend.converters import NotUnderstood, attention, raw, refuse
+from keras_fused.frontend.function_calls import AttentionCall
 from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.ir.nodes import Node, Norm, Opaque, Value
 from keras_fused.ir.plan import Plan
@@ -46,6 +47,9 @@ class Lowering(runtime.Computation):
             for x in step.inputs if step else held:
                 self._readers[x].append(step)
         attentions, self._reasons = attention.find(steps, self._readers, dropouts)
+        calls = ((step, call) for step, call in deferred.items() if isinstance(call, AttentionCall))
+        found = (attention.without_repeats(x, call.convert, self._readers) for x, call in calls)
+        attentions += filter(None, found)
         self._add_all(steps, raw.find(steps, self._readers, attentions))
         self.graph = self.graph_of([self._value(x) for x in held])
 
@@ -78,11 +82,11 @@ class Lowering(runtime.Computation):
                 self._measuring.clear()
             if step in inner:
                 continue
-            if call := deferred.get(step):
+            if match := matches.get(step):
+                self._add(sorted(match.steps, key=positions.__getitem__), *match[1:])
+            elif call := deferred.get(step):
                 self._add([step], step.inputs, call.convert)
                 moments.update(step.outputs[1:])
-            elif match := matches.get(step):
-                self._add(sorted(match.steps, key=positions.__getitem__), *match[1:])
             elif not step.scope.is_open:
                 closed.append(step)
             else:
@@ -137,7 +141,7 @@ class Lowering(runtime.Computation):
         ]
         for x in outputs:
             self._bind(x, Value(x.shape, x.dtype))
-        heavy = next((step for step in steps if step.kind in _HEAVY), None)
+        heavy = next(filter(_is_heavy, steps), None)
         kind, reason = scope.kind or "notable" * bool(heavy), scope.reason
         if scope.is_open:
             kind = kind or "product" * (steps[-1].kind == "mul")
@@ -175,6 +179,12 @@ def name_of(step: Step, name: str = "") -> str:
     """Returns what the report calls a step."""
     scope = step.scope
     return scope.name if scope.is_leaf else f"{scope.name}/{name or step.kind.lower()}".lstrip("/")
+
+
+def _is_heavy(step: Step) -> bool:
+    """An outer product, which sums over nothing, is not."""
+    *operands, result = step.settings.get("labels") or ([None], [])
+    return step.kind in _HEAVY and not set(operands[0]) <= set(result)
 
 
 def _why_heavy(step: Step) -> str:

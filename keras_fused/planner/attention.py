@@ -35,11 +35,8 @@ def find(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Match | Lef
 def why_left(node: Attention, target: Target) -> str | None:
     """Says why the kernels cannot compute a node, or would be slower than the backend."""
     query, key, value = node.inputs[:3]
-    depth, queries, keys = (
-        max(query.shape[3] or 0, value.shape[3] or 0),
-        query.shape[1],
-        key.shape[1],
-    )
+    depth = max(query.shape[3] or 0, value.shape[3] or 0)
+    queries, keys = query.shape[1], key.shape[1]
     if depth > _DEEPEST:
         return f"its heads are deeper than {_DEEPEST}"
     if query.dtype == "float64":
@@ -66,9 +63,8 @@ def _is_slow(dtype: str, depth: int, target: Target) -> bool:
     """Returns whether a kernel lacks tensor cores, or room for whole heads in shared memory."""
     if not target.multiplies(dtype):
         return True
-    return depth > (
-        64 if dtype == "float32" else {75: 64, 80: 128, 90: 256}[min(target.generations)]
-    )
+    deepest = {75: 64, 80: 128, 90: 256}[min(target.generations)]
+    return depth > (64 if dtype == "float32" else deepest)
 
 
 def readers(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Reader]:
@@ -76,7 +72,7 @@ def readers(graph: Graph, target: Target, taken: Set[Node]) -> Iterator[Reader]:
 
     If nothing but a rotary embedding lies between all three and the attention, it has those too.
     """
-    for node in graph.nodes:
+    for node in () if target.infers_with_onednn else graph.nodes:
         if not isinstance(node, Attention) or node in taken or why_left(node, target):
             continue
         by_input = collections.defaultdict(list)

@@ -228,6 +228,8 @@ SPELLINGS = {
 GROUPED = {
     "repeated keys": by_einsum,
     "tiled keys": functools.partial(by_einsum, repeat=tiled),
+    "keys repeated for the op": lambda m, q, k, v, used: by_keras(q, k, v),
+    "keys tiled for the op": lambda m, q, k, v, used: by_keras(q, tiled(k, 2, 2), tiled(v, 2, 2)),
     "groups and a cap": in_groups,
     "normalised heads": lambda m, q, k, v, u: by_einsum(m, *map(ops.normalize, (q, k)), v, u),
 }
@@ -242,8 +244,9 @@ def test_written_attention_is_fused_with_its_projections(name):
 
 
 @traces
-def test_repeated_keys_and_transposes_cost_no_call():
-    report = kf.fusion_report(twin(functools.partial(Written, by_einsum, 2), TOKENS, kf.fuse))
+@pytest.mark.parametrize("name", ["repeated keys", "keys repeated for the op"])
+def test_repeated_keys_and_transposes_cost_no_call(name):
+    report = kf.fusion_report(twin(functools.partial(Written, GROUPED[name], 2), TOKENS, kf.fuse))
     assert [entry.note for entry in report.fused] == ["layer norm, projections, attention"]
 
 

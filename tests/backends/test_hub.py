@@ -170,6 +170,7 @@ def test_every_norm_attention_and_loss_is_fused(family, policy):
     assert words.count("MLP" if family in ("GPT2", "Bert") else "gated MLP") == 2, report
     assert words.count("attention") == 2, report
     assert nodes["LayerNorm"] * 2 == nodes["Attention"] * count > 0
+    assert bool(nodes["Rotary"]) == (family in ("Llama", "Mistral", "Qwen"))
     has_loss = any(each.args[0] == "CrossEntropyGrad" for each in call.call_args_list)
     assert has_loss == ("cross-entropy" in words) == (family != "Bert"), report
 

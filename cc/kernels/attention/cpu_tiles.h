@@ -42,34 +42,55 @@ class Matrix {
   std::vector<A> numbers_;
 };
 
+// out += left @ right, in blocks of four rows that stay in registers. An element of `left` lies
+// `down` from the one above it, and `along` from the one before it.
+template <class A>
+struct TileProduct {
+  template <int kVectors, int kBytes>
+  KF_INLINE void run() const {
+    constexpr int kRows = 4, V = kBytes / sizeof(A);
+    for (int column = 0; column < width; column += kVectors * V) {
+      for (int row = 0; row < rows; row += kRows) {
+        A sums[kRows * kVectors][V] = {};
+        for (int k = 0; k < depth; ++k) {
+#pragma GCC unroll 16
+          for (int n = 0; n < kRows * kVectors; ++n) {
+            const A x = left[(row + n / kVectors) * down + k * along];
+            const A* y = right + k * width + column + n % kVectors * V;
+            KF_LANES (i, V) sums[n][i] = std::fma(x, y[i], sums[n][i]);
+          }
+        }
+#pragma GCC unroll 16
+        for (int n = 0; n < kRows * kVectors; ++n) {
+          A* to = out + (row + n / kVectors) * width + column + n % kVectors * V;
+          KF_LANES (i, V) to[i] += sums[n][i];
+        }
+      }
+    }
+  }
+
+#ifdef __x86_64__
+  __attribute__((target("avx512f,fma,prefer-vector-width=512"))) void run_avx512() const {
+    run<4, 64>();
+  }
+#endif
+
+  A* out;
+  const A *left, *right;
+  int rows, depth, width, down, along;
+};
+
 // Adds left @ right, or with kTransposed left.T @ right, to some rows of `out`. It is not inlined,
 // so that all its uses share one copy.
 template <bool kTransposed, class A>
 KF_OUTLINED void add_product(A* out, Matrix<A>& left, Matrix<A>& right, int rows, int depth) {
-  constexpr int kRows = 4, V = Matrix<A>::kVector;
-  const int width = right.width, down = kTransposed ? 1 : left.width;
-  const int along = kTransposed ? left.width : 1;
-  const A *a = left[0], *b = right[0];
-  run_vectorised([=] {
-    for (int column = 0; column < width; column += V) {
-      for (int row = 0; row < rows; row += kRows) {
-        A sums[kRows][V] = {};
-        for (int k = 0; k < depth; ++k) {
-          _Pragma("GCC unroll 4") for (int r = 0; r < kRows; ++r) {
-            const A x = a[(row + r) * down + k * along];
-            _Pragma("GCC unroll 2") for (int half = 0; half < V; half += V / 2) {
-              KF_LANES (i, V / 2)
-                sums[r][half + i] =
-                    std::fma(x, b[k * width + column + half + i], sums[r][half + i]);
-            }
-          }
-        }
-        for (int r = 0; r < kRows; ++r) {
-          KF_LANES (i, V) out[(row + r) * width + column + i] += sums[r][i];
-        }
-      }
-    }
-  });
+  const int down = kTransposed ? 1 : left.width, along = kTransposed ? left.width : 1;
+  const TileProduct<A> product = {out, left[0], right[0], rows, depth, right.width, down, along};
+#ifdef __x86_64__
+  if (right.width * sizeof(A) % 256 == 0 && __builtin_cpu_supports("avx512f"))
+    return product.run_avx512();
+#endif
+  run_vectorised([=] { product.template run<2, 32>(); });
 }
 
 // One tile of scores. With kByKey its rows are keys, and otherwise queries.

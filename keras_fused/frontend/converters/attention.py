@@ -12,7 +12,7 @@ from keras import ops
 
 from keras_fused.frontend.converters import NotUnderstood, examples, refuse
 from keras_fused.frontend.converters.layouts import Axes
-from keras_fused.frontend.converters.raw import Match, Readers, scaling
+from keras_fused.frontend.converters.raw import Convert, Match, Readers, scaling
 from keras_fused.frontend.converters.scores import Scores, Term, Weights, read_scores, read_weights
 from keras_fused.ir.nodes import FLOATS, Rescale, Value
 from keras_fused.ir.settings import EmptyRow, Layout, Scoring
@@ -59,6 +59,36 @@ def find(
             products = [scores.steps[-1], *(weights.steps[-1:] if weights else ())]
             reasons |= dict.fromkeys(products, str(error))
     return matches, reasons
+
+
+def without_repeats(call: Step, convert: Convert, readers: Readers) -> Match | None:
+    """Gives a call of `dot_product_attention` its keys and values as they were before a repeat."""
+    query, key, value, *rest = call.inputs
+    (key, to_key), (value, to_value) = (_unrepeated(x, readers) for x in (key, value))
+    if not (to_key and to_value) or key.shape[2] != value.shape[2]:
+        return None
+    steps = [call, *to_key, *to_value]
+    is_whole = len({step.place for step in steps}) == 1
+    return Match(steps, [query, key, value, *rest], convert) if is_whole else None
+
+
+def _unrepeated(x: Var, readers: Readers) -> tuple[Var, list[Step]]:
+    axes, steps, each = Axes(), [], x
+    layout: Any = tuple(map(axes.new, x.shape))
+    batch, length, heads, depth = layout
+    while (step := each.producer) and is_open(step) and len(readers[each]) == 1:
+        if step.kind == "transpose" or not (layout := axes.before(step, layout)):
+            break
+        each, steps = step.operands[0], [*steps, step]
+        if len(layout) == 4 and each.is_plain:
+            own = [axes.flat(axis) for axis in layout]
+            wanted = [
+                *map(axes.flat, (batch, length)),
+                axes.flat(heads)[: len(own[2])],
+                axes.flat(depth),
+            ]
+            return (each, steps) if own == wanted else (x, [])
+    return x, []
 
 
 class _Attention:
