@@ -102,6 +102,16 @@ def users_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
+def is_called_by(*names: str) -> bool:
+    """Returns whether a library's function of such a name led here, with no user's between."""
+    frame = inspect.currentframe()
+    while frame and is_library(frame.f_globals.get("__name__")):
+        if frame.f_code.co_name in names:
+            return True
+        frame = frame.f_back
+    return False
+
+
 def runs_user_code(layer: keras.Layer) -> bool:
     """Returns whether calling a layer may do so, apart from the layers that it holds."""
     functions = [getattr(layer, name, None) for name in ("activation", "activity_regularizer")]

@@ -18,13 +18,16 @@ from keras_fused.native import Tensor
 from keras_fused.runtime.cross_entropy import Head, cross_entropy
 
 _MARK = "_keras_fused_head"
+# A tape can be asked for the gradient of any tensor, and the logits would have none. So there the
+# loss is fused only if Keras's own step calls it.
+_HAS_TAPES = keras.backend.backend() == "tensorflow"
 _SPARSE = keras.losses.sparse_categorical_crossentropy
 
 
 @dataclasses.dataclass
 class _Mark:
-    head: Head
-    has_softmax: bool
+    head: Head | None
+    has_softmax: bool = False
     predictions: Tensor = None
 
 
@@ -35,10 +38,15 @@ def mark(model: keras.Layer, output: Tensor, head: Head, has_softmax: bool) -> N
     hooks.wrap_metrics(model, _with_predictions)
 
 
-def takes(model: keras.Model, has_softmax: bool) -> bool:
-    """Returns whether some loss of a compiled model can be fused with such a head."""
+def why_unfused(model: keras.Model, has_softmax: bool) -> str | None:
+    """Says why no loss of a compiled model can be fused with such a head."""
     given = (keras.losses.get(each) for each in tree.flatten(model.loss) if each is not None)
-    return any(has_softmax if each is _SPARSE else _settings(each, has_softmax) for each in given)
+    if not any(has_softmax if each is _SPARSE else _settings(each, has_softmax) for each in given):
+        return "its output is kept whole, since the loss is no plain sparse cross-entropy"
+    for name in ("train_step", "compute_loss") if _HAS_TAPES else ():
+        if not kinds.is_stock(getattr(model, name)):
+            return f"your `{name}` may ask for its gradient. Call `ops.linear_cross_entropy` there"
+    return None
 
 
 def _settings(loss: Any, has_softmax: bool) -> dict[str, Any] | None:
@@ -61,8 +69,12 @@ class _Loss:
 
     def __call__(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> Tensor:
         loss, found = self.stock, hooks.attribute(y_pred, _MARK) if ops.is_tensor(y_pred) else None
-        settings = found and _settings(loss, found.has_softmax)
-        if not (found and settings) or (labels := _labels(y_true, y_pred, loss.dtype)) is None:
+        is_hidden = not _HAS_TAPES or kinds.is_called_by("train_step", "test_step")
+        settings = found and is_hidden and _settings(loss, found.has_softmax)
+        if (
+            not (found and found.head and settings)
+            or (labels := _labels(y_true, y_pred, loss.dtype)) is None
+        ):
             return loss(y_true, y_pred, sample_weight)
         ignored = settings["ignore_class"]
         valid = None if ignored is None else ops.not_equal(labels, ops.cast(ignored, loss.dtype))
@@ -84,7 +96,7 @@ class _Loss:
         total, _, predictions = cross_entropy(head, labels, weights, valid)
         # On JAX the metrics see the output after it has left the gradient's trace.
         for output in native.backend().primals(y_pred):
-            known = _Mark(found.head, found.has_softmax, native.backend().primals(predictions)[-1])
+            known = _Mark(None, predictions=native.backend().primals(predictions)[-1])
             hooks.set_attribute(output, _MARK, known)
         return ops.cast(total, loss.dtype)
 

@@ -23,7 +23,7 @@ class DryRun:
         paths: The path of each layer of the model, by its id.
         called: The ids of the layers that were called.
         left: Each layer that is in no graph, and why.
-        heads: Each large head, and whether its loss is fused with it.
+        heads: Each large head, and why its loss is not fused with it, if so.
     """
 
     target: planner.Target
@@ -32,7 +32,7 @@ class DryRun:
     plans: list[Plan] = dataclasses.field(default_factory=list)
     called: set[int] = dataclasses.field(default_factory=set)
     left: list[tuple[str, str]] = dataclasses.field(default_factory=list)
-    heads: dict[str, bool] = dataclasses.field(default_factory=dict)
+    heads: dict[str, str | None] = dataclasses.field(default_factory=dict)
 
     def path_of(self, layer: Any) -> str:
         return self.paths.get(id(layer), layer.name)

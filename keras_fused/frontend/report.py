@@ -21,7 +21,6 @@ _NO_PATTERN = (
     "It has none of the patterns that `fuse` takes: a norm, attention, an MLP, a gate, a large "
     "head or a channel shuffle."
 )
-_OTHER_LOSS = "its output is kept whole, since the loss is no plain sparse cross-entropy"
 _OTHER_DRAWS = (
     "Attention's dropout has the stock layer's rate and seed, but draws another mask from them."
 )
@@ -110,7 +109,7 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
     texts += [printing.GUESSES] * any("?" in text for text in texts)
     made = _activation_bytes([node for region in regions for node in region.nodes])
     nodes = [node for plan in dry.plans for node in plan.graph.nodes]
-    made += _activation_bytes([node for node in nodes if dry.heads.get(node.name)])
+    made += _activation_bytes([node for node in nodes if not dry.heads.get(node.name, "left")])
     total = _activation_bytes(nodes)
     kept = printing.bytes_of(x for region in regions for x in region.kept if not x.name)
     return dataclasses.replace(
@@ -121,15 +120,15 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
     )
 
 
-def _account_for_heads(report: FusionReport, heads: dict[str, bool]) -> None:
+def _account_for_heads(report: FusionReport, heads: dict[str, str | None]) -> None:
     """To the planner, a head is a lone matrix product."""
     for entry in [entry for entry in report.left if entry.layers[0] in heads]:
         report.left.remove(entry)
-        if heads[entry.layers[0]]:
+        if reason := heads[entry.layers[0]]:
+            report.left.append(entry._replace(note=reason))
+        else:
             report.fused.append(entry._replace(note="head, cross-entropy"))
             report.ends.append(Entry((), ""))
-        else:
-            report.left.append(entry._replace(note=_OTHER_LOSS))
 
 
 def _activation_bytes(nodes: Sequence[Node]) -> int:

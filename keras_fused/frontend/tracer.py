@@ -178,10 +178,10 @@ class Tracer:
         found = []
         for y in tree.flatten(outputs) if getattr(self.root, "compiled", False) else ():
             if (var := self.recorder.tracked(y)) and (head := heads.find(var, self.deferred)):
-                is_taken = losses.takes(self.root, head.has_softmax)
-                found += [(y, head)] * is_taken
+                reason = losses.why_unfused(self.root, head.has_softmax)
+                found += [] if reason else [(y, head)]
                 if self.dry:
-                    self.dry.heads[name_of(head.step)] = is_taken
+                    self.dry.heads[name_of(head.step)] = reason
         return found
 
     def _masks(self, tensors: dict[int, Any]) -> dict[int, Any]:

@@ -112,6 +112,8 @@ def _is_packed(
     operands = [
         rotary.input if rotary else x for rotary, x in zip(rotaries, node.inputs, strict=False)
     ]
+    if len(group[0].layer.output.shape) != 3:  # whose columns are then not all of a token's heads
+        return False
     is_direct = operands == [each.output for each in group] and all(map(graph.after, operands))
     return (
         is_direct

@@ -297,6 +297,19 @@ def test_a_projection_without_a_gradient_gets_none():
     assert counts["Conv"] == 3
 
 
+@traces
+@pytest.mark.parametrize("shape", [(LENGTH, 4, 8), (16,)], ids=["for each head", "for each sample"])
+def test_projections_whose_rows_are_not_tokens(shape):
+    def build():
+        x = keras.Input(shape)
+        parts = (layers.Dense(8 if len(shape) > 1 else LENGTH * 32)(x) for _ in range(3))
+        return keras.Model(
+            x, ops.dot_product_attention(*map(layers.Reshape((LENGTH, 4, 8)), parts))
+        )
+
+    assert compare(build, normal((3, *shape)))[2]["Attention"] == 1
+
+
 def with_layer(make, call, length=LENGTH, masks=True):
     def build():
         x, layer = keras.Input((length, 32)), make()

@@ -218,6 +218,23 @@ def test_another_loss_gets_the_logits_and_the_report_says_so():
     assert "no plain sparse cross-entropy" in str(kf.fusion_report(model))
 
 
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="needs a tape")
+def test_a_tape_of_the_users_gets_the_gradient_of_the_logits():
+    import tensorflow as tf
+
+    model, _ = trained(HEADS["Dense"], kf.fuse, Sparse())
+
+    def gradient(x, y):
+        with tf.GradientTape() as tape:
+            logits = model(x, training=True)
+            loss = model.compute_loss(x, y, logits)
+        return tape.gradient(loss, logits)
+
+    assert_near(tf.function(gradient)(*DATA[:2]), gradient(*DATA[:2]))
+    model.train_step = lambda data: {}
+    assert "your `train_step` may ask for its gradient" in str(kf.fusion_report(model))
+
+
 @traces
 def test_the_compiled_step_holds_no_whole_logits():
     model, _ = trained(HEADS["Dense"], kf.fuse, Sparse(), jit_compile=True)

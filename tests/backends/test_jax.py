@@ -196,6 +196,15 @@ def test_each_shard_draws_its_own_attention_dropout(distribution):
     assert len({sample.tobytes() for sample in logits}) == 4
 
 
+def test_memory_grows_linearly_with_the_length():
+    x = keras.Input((None, 64))
+    y = keras.layers.MultiHeadAttention(1, 64)(x, x, use_causal_mask=True, training=True)
+    step = jax.jit(jax.grad(loss(as_function(kf.fuse(keras.Model(x, y))))))
+    shapes = (jax.ShapeDtypeStruct((1, length, 64), "float32") for length in (2048, 20480))
+    short, long = (step.lower(x).compile().memory_analysis().temp_size_in_bytes for x in shapes)
+    assert long <= 10.5 * short
+
+
 def transformer():
     x = keras.Input((6, 16))
     h = x + keras.layers.Dense(16)(x)
