@@ -11,6 +11,7 @@ nav:
   - index.md
   - install.md
   - fuse.md
+  - transformers.md
   - layers.md
   - backends.md
   - distributed.md
