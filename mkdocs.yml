@@ -1,28 +1,33 @@
 site_name: keras-fused
 strict: true
 theme: readthedocs
-hooks: [docs/chart.py]
+hooks: [docs/figures.py]
 exclude_docs: "*.py"
 validation:
   anchors: warn
   omitted_files: warn
 
 nav:
-  - index.md
-  - install.md
-  - fuse.md
-  - transformers.md
-  - layers.md
-  - backends.md
-  - distributed.md
-  - performance.md
-  - troubleshooting.md
-  - api.md
-  - convolution.md
-  - links.md
-  - sample_norms.md
-  - architecture.md
-  - testing.md
+  - User guide:
+      - index.md
+      - install.md
+      - fuse.md
+      - memory.md
+      - differences.md
+      - transformers.md
+      - layers.md
+      - backends.md
+      - distributed.md
+      - performance.md
+      - troubleshooting.md
+      - api.md
+  - Internals:
+      - architecture.md
+      - convolution.md
+      - memory_bound.md
+      - sample_norms.md
+      - attention.md
+      - testing.md
 
 plugins:
   - search

@@ -16,6 +16,7 @@ os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 import dataclasses
 import importlib
 import re
+from pathlib import Path
 
 import keras
 import pytest
@@ -23,13 +24,13 @@ import pytest
 import keras_fused as kf
 from keras_fused import runtime
 from keras_fused.native import matrix
-from keras_fused.planner import attention, folded
+from keras_fused.planner.cost import convolution, transformers
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
     import tensorflow as tf
 else:
-    collect_ignore_glob = ["test_*.py", "fuse"]  # which leaves the folder `backends`
+    collect_ignore = [x.name for x in Path(__file__).parent.iterdir() if x.name != "backends"]
 if BACKEND == "torch":
     import torch
 
@@ -84,7 +85,7 @@ def fused_inference(pretend):
 @pytest.fixture
 def exact_products(monkeypatch):
     """Turns TF32 off on JAX too, and fuses attention although it then lacks tensor cores."""
-    monkeypatch.setattr(attention, "LONG", 0)
+    monkeypatch.setattr(transformers, "LONG", 0)
     if BACKEND != "jax":
         yield
         return
@@ -119,7 +120,7 @@ def jit(request):
 
 @pytest.fixture(params=["sm80", "auto"])
 def generation(request, monkeypatch):
-    """Turns on the matrix kernels of each generation. Without a GPU, their CPU twins stand in."""
+    """Turns on the matrix kernels of each generation. Without a GPU, they are emulated."""
     if BACKEND == "torch":
         pytest.skip("PyTorch has only the reference")
     if request.param == "auto" and matrix.architectures() != {90}:
@@ -129,7 +130,7 @@ def generation(request, monkeypatch):
     if min(matrix.architectures()) < 80:
         # A T4 has the 1x1 kernels in float16 alone.
         in_float16 = re.search(r"(?<!b)float16", request.node.name)
-        if not in_float16 or request.node.get_closest_marker("window_kernels"):
+        if not in_float16 or request.node.get_closest_marker("implicit_gemm"):
             pytest.skip("needs sm_80")
     monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
     if BACKEND == "tensorflow":
@@ -139,7 +140,9 @@ def generation(request, monkeypatch):
 @pytest.fixture(params=["direct", "folded"])
 def route(request, generation, monkeypatch):
     """Sends every convolution that can be folded down one route, whatever its number of rows."""
-    monkeypatch.setattr(folded, "ROWS_PER_CHANNEL", 0 if request.param == "folded" else 1 << 40)
+    monkeypatch.setattr(
+        convolution, "ROWS_PER_CHANNEL", 0 if request.param == "folded" else 1 << 40
+    )
     return request.param
 
 

@@ -106,7 +106,7 @@ def exact_forward(convolution, arguments, *, x, x_norm=None, x2=None, norm2=None
     return {"out": y}
 
 
-def exact_table(y, gamma, beta, epsilon):
+def exact_coefficients(y, gamma, beta, epsilon):
     rows = y.reshape(-1, y.shape[-1])
     mean, variance = rows.mean(0), rows.var(0)
     inv_std = (variance + epsilon) ** -0.5
@@ -125,11 +125,11 @@ def exact_backward(convolution, arguments, *, grad, x, y=None, y_norm=None, adde
         grad = found["grad_y"] = grad * y_norm[1]
     grad = convolution.backward(grad) + addend
     if "norm" not in rest:
-        return found | {"gated": grad}
+        return found | {"grad_z": grad}
     terms = [("grad_gamma", x, rest["norm"])]
     terms += [("grad_gamma2", rest["x2"], rest["norm2"])] if "x2" in rest else []
     values, slopes = activated(sum(normalized(*term[1:]) for term in terms), arguments)
-    found |= {"gated": grad * slopes, "grad_beta": grad * slopes}
+    found |= {"grad_z": grad * slopes, "grad_beta": grad * slopes}
     found |= {"activated": values} if arguments.get("want_activated") else {}
     return found | {name: grad * slopes * (x - n[0] - n[3]) * n[4] for name, x, n in terms}
 
@@ -138,13 +138,13 @@ def check(module, kernel, arguments, dtype, tilings=({},), xp=np):
     """Runs a call with each tiling, and holds its results to the accuracy rule's floor."""
     given = {n: widened(operand(n, shape, dtype)) for n, shape in shapes_in(arguments).items()}
     convolution = Convolution(arguments["x"], given.pop("weight"), arguments)
-    is_backward = kernel in ("ConvolveGate", "ConvolveSums")
+    is_backward = kernel in ("ConvDgrad", "ConvDgradSums")
     exact = (exact_backward if is_backward else exact_forward)(convolution, arguments, **given)
     for tiling in tilings:
         found = run_directly(module, kernel, arguments | tiling, dtype, guard=64, xp=xp)
         if "gamma" in given:
             norm = given["gamma"], given["beta"], unreal(arguments["epsilon"])
-            table = exact_table(found["out"], *norm)
+            table = exact_coefficients(found["out"], *norm)
             np.testing.assert_allclose(found.pop("norm"), table, 1e-4, 1e-4 * abs(table[0]).max())
         assert set(found) == set(exact)
         for name, wanted in exact.items():

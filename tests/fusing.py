@@ -108,7 +108,7 @@ def assert_as_accurate(build, policy, training):
         return [np.stack(each).reshape(len(batches), -1) for each in zip(*found, strict=True)]
 
     precision = policy.removeprefix("mixed_")
-    if precision == "float32" and runtime.current_target(True).multiplies("float32"):
+    if precision == "float32" and runtime.current_target(True).has_gemm("float32"):
         precision = "tf32"
     weights = (model := built(policy)).get_weights()
     found = run(kf.fuse(model), weights)

@@ -7,7 +7,7 @@ import numpy as np
 
 DTYPES = ("float16", "bfloat16", "float32", "float64")
 UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "tf32": 2**-11, "float32": 2**-21, "float64": 2**-44}
-_VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "gated", "low", "high"}
+_VALUES = {"x", "y", "x2", "grad", "noise", "second", "addend", "grad_z", "low", "high"}
 _VALUES |= {"matrix", "bias", "packed", "into", "grad2", "shortcut", "like"}
 _VALUES |= {"query", "key", "value", "out", "logits", "cos", "sin"}
 _OTHERS = {"seed": "int64", "taps": "uint8", "mask": "uint8", "keep": "uint8"}
@@ -70,10 +70,10 @@ def plain_calls(size, width):
     yield "Statistics", {"x": x, "gamma": vector, "beta": vector, **EPSILON}
     yield "Normalize", {"x": x, "norm": norm, "activation": 1}
     yield "Normalize", {"x": x, "norm": norm, **shortcut, **RELU}
-    gated = {"grad": x, "x": x, "norm": norm}
-    yield "NormalizeSums", {**gated, "activation": 2, "want_activated": 1}
-    yield "NormalizeSums", {**gated, "addend": x, **shortcut, **RELU, "want_gated": 1}
-    yield "NormalizeGrad", {**gated, **sums, **RELU}
+    grad_z = {"grad": x, "x": x, "norm": norm}
+    yield "NormalizeSums", {**grad_z, "activation": 2, "want_activated": 1}
+    yield "NormalizeSums", {**grad_z, "addend": x, **shortcut, **RELU, "want_grad_z": 1}
+    yield "NormalizeGrad", {**grad_z, **sums, **RELU}
     yield "ConcatShuffle", {"x": x, "y": x}
     yield "ConcatShuffleGrad", {"grad": packed}
     yield "FeedForwardGateGrad", {"grad": x, "packed": packed, "want_activated": 1}
@@ -99,7 +99,7 @@ def plain_calls(size, width):
         window, pooled = slid(x, span, stride)
         picks = {"want_winners": span - 2, "want_taps": 1}
         yield "NormalizePool", {"x": x, "norm": norm, **window, **picks, **RELU}
-        taps = {"gated": pooled, "taps": pooled, "norm": norm, **window}
+        taps = {"grad_z": pooled, "taps": pooled, "norm": norm, **window}
         yield "NormalizePoolGrad", {**taps, "x": x, **sums}
         yield "NormalizePoolGrad", {**taps, "x": (*size, 0)}
     yield from link_calls(size, width)
@@ -132,7 +132,7 @@ def group_calls(x, groups, activation=1):
     yield "GroupNorm", {**forward, "shift": vector}
     yield "GroupNorm", {**forward, "x2": x, "shift": samples}
     yield "GroupNorm", {**forward, "gamma": samples, "beta": samples, "shortcut": x}
-    backward = {"grad": x, "x": x, "table": (5, *samples), **settings}
+    backward = {"grad": x, "x": x, "coefficients": (5, *samples), **settings}
     yield "GroupNormGrad", backward
     yield "GroupNormGrad", {**backward, "addend": x, "want_activated": 1}
     yield "GroupNormGrad", {**backward, "shortcut": x}
@@ -196,32 +196,32 @@ def matrix_calls(size, depth, width, dtype):
     yield "Statistics", measured
     yield "FoldStatistics", measured
     projected = {"x": narrow, "weight": weight, "norm": norm, "x2": wide, **RELU}
-    yield "Project", {**projected, "want_mask": 1}
-    yield "Project", {**projected, "weight2": (width, width), "norm2": norm}
+    yield "Gemm", {**projected, "want_mask": 1}
+    yield "Gemm", {**projected, "weight2": (width, width), "norm2": norm}
     offering = {**projected, "slope": real(1), "want_moments": 1}
-    yield "Project", offering
-    yield "Project", {**offering, "weight2": (width, width), "norm2": norm}
-    yield "Gate", {"grad": wide, "addend": wide, "mask": mask, **RELU}
-    yield "Gate", {**folded, "addend": halved, "mask": mask, "halved": 1, **RELU}
-    summed = {"x": wide, "norm": norm, "want_gated": 1, **RELU}
+    yield "Gemm", offering
+    yield "Gemm", {**offering, "weight2": (width, width), "norm2": norm}
+    yield "RectifierGrad", {"grad": wide, "addend": wide, "mask": mask, **RELU}
+    yield "RectifierGrad", {**folded, "addend": halved, "mask": mask, "halved": 1, **RELU}
+    summed = {"x": wide, "norm": norm, "want_grad_z": 1, **RELU}
     yield "NormalizeSums", {**folded, **summed}
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
     yield "NormalizeSums", {**product, **summed, "activation": 1, "want_activated": 1}
-    yield "WeightGrad", {"x": narrow, "grad": wide}
-    yield "WeightGrad", {"x": narrow, "grad": wide, "low_part": 1}
+    yield "GemmWgrad", {"x": narrow, "grad": wide}
+    yield "GemmWgrad", {"x": narrow, "grad": wide, "low_part": 1}
     wider = (*size, width + 16)
     total = {"x": wider, "x_start": 8, "norm": norm, "into": wider, "into_start": 16, **RELU}
     yield "Accumulate", {**folded, **total, "earlier": norm, "want_correction": 1}
     if lanes(dtype) == 8:
         rectified = {"x": narrow, "x_norm": (6, depth), "x_ceiling": real(math.inf)}
         sliced = {**rectified, "x": (*size, depth + 24), "x_start": 8, "x_width": depth}
-        gated = {**rectified, "x_activation": 1, "factor": (size[0], depth)}
-        for prologue in (sliced, gated, rectified | {"x_slope": real(1)}):
+        grad_z = {**rectified, "x_activation": 1, "factor": (size[0], depth)}
+        for prologue in (sliced, grad_z, rectified | {"x_slope": real(1)}):
             yield "Statistics", {**measured, **prologue}
-            yield "Project", {**projected, **prologue}
-            yield "WeightGrad", {**prologue, "grad": wide}
+            yield "Gemm", {**projected, **prologue}
+            yield "GemmWgrad", {**prologue, "grad": wide}
         yield "NormalizeSums", {**folded, **summed, "x_norm": norm, "x_ceiling": real(6)}
-    unfolded = {"x": narrow, "outer": weight, "grad_beta": vector, "weight": weight, "norm": norm}
+    unfolded = {"x": narrow, "wgrad": weight, "grad_beta": vector, "weight": weight, "norm": norm}
     yield "FoldGrad", unfolded
     yield "FoldGrad", {**unfolded, "mean": (depth,), "covariance": weight, "shared_gamma": vector}
 
@@ -233,21 +233,21 @@ def window_calls(x, weight, dtype, **slides):
     x_norm, y_norm, vector = (6, x[-1]), (6, y[-1]), y[-1:]
     plain = {"x": x, "weight": weight, "x_slope": real(1), "x_ceiling": real(math.inf), **slides}
     rectified = {**plain, "x_norm": x_norm, "x_slope": 0}
-    yield "Convolve", plain
-    yield "Convolve", {**rectified, "gamma": vector, "beta": vector, **EPSILON}
-    yield "ConvolveNormalize", {**rectified, "x_activation": 1, "norm": y_norm, "activation": 2}
-    yield "ConvolveNormalize", {**plain, "norm": y_norm, "x2": y, "norm2": y_norm, **RELU}
+    yield "ConvFprop", plain
+    yield "ConvFprop", {**rectified, "gamma": vector, "beta": vector, **EPSILON}
+    yield "ConvFpropNormalize", {**rectified, "x_activation": 1, "norm": y_norm, "activation": 2}
+    yield "ConvFpropNormalize", {**plain, "norm": y_norm, "x2": y, "norm2": y_norm, **RELU}
     backward = {"grad": y, "x": x, "weight": weight, **slides}
-    yield "ConvolveGate", {**backward, "addend": x, **RELU}
+    yield "ConvDgrad", {**backward, "addend": x, **RELU}
     if all(slides[f"stride{i}"] == 1 and y[1 + i] <= n for i, n in enumerate(x[1:-1])):
-        yield "ConvolveGate", {**backward, "y_norm": y_norm, **RELU}
+        yield "ConvDgrad", {**backward, "y_norm": y_norm, **RELU}
         backward |= {"y": y, "y_norm": y_norm, "y_grad_beta": vector, "y_grad_gamma": vector}
-    summed = {**backward, "norm": x_norm, "want_gated": 1}
-    yield "ConvolveSums", {**summed, "activation": 1, "want_activated": 1}
-    yield "ConvolveSums", {**summed, "addend": x, "x2": x, "norm2": x_norm, **RELU}
+    summed = {**backward, "norm": x_norm, "want_grad_z": 1}
+    yield "ConvDgradSums", {**summed, "activation": 1, "want_activated": 1}
+    yield "ConvDgradSums", {**summed, "addend": x, "x2": x, "norm2": x_norm, **RELU}
     if lanes(dtype) == 8:
-        yield "ConvolveWeightGrad", {**plain, "grad": y}
-        yield "ConvolveWeightGrad", {**rectified, "grad": y}
+        yield "ConvWgrad", {**plain, "grad": y}
+        yield "ConvWgrad", {**rectified, "grad": y}
 
 
 def slide(x, weight, arguments, axis):

@@ -1,7 +1,7 @@
 """Blocks of diffusion models, ConvNeXt and transformers, each with the patterns that it has."""
 
 from keras import layers, ops
-from linked_networks import LayerScale
+from small_networks import LayerScale
 
 
 def conv(x, filters=8, size=3, **options):

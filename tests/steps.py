@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import random
 from unittest import mock
@@ -12,7 +13,7 @@ from keras import layers, ops, tree
 from portable import assert_near
 
 import keras_fused as kf
-from keras_fused.runtime import regions
+from keras_fused.runtime import SegmentedExecution, regions
 
 IS_JAX = keras.backend.backend() == "jax"
 if IS_JAX:
@@ -77,6 +78,19 @@ def fused_nodes():
         yield counts
 
 
+@contextlib.contextmanager
+def recomputed_nodes():
+    """Yields a list of the nodes that the plans which run meanwhile compute twice."""
+    nodes, run = [], SegmentedExecution.run
+
+    def noted(execution):
+        nodes.extend(node for segment in execution.plan.segments for node in segment.nodes)
+        return run(execution)
+
+    with mock.patch.object(SegmentedExecution, "run", noted):
+        yield nodes
+
+
 def twin(build, x, prepare):
     keras.utils.set_random_seed(0)
     model = build()
@@ -87,11 +101,11 @@ def twin(build, x, prepare):
     return prepare(model)
 
 
-def compare(build, x, after=None, run=step, tolerance=2e-4):
+def compare(build, x, after=None, run=step, tolerance=2e-4, recompute=False):
     """Holds a fused model's step to stock's. Returns both models, and the nodes that were fused."""
     models, found = [], []
     with fused_nodes() as counts:
-        for prepare in (lambda model: model, kf.fuse):
+        for prepare in (lambda model: model, functools.partial(kf.fuse, recompute=recompute)):
             models.append(twin(build, x, prepare))
             random.seed(0)
             found.append(run(models[-1], x, after))

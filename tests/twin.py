@@ -12,8 +12,9 @@ from samples import randomize
 
 import keras_fused as kf
 from keras_fused.arguments import widen
-from keras_fused.planner import folded, schedule
-from keras_fused.runtime import operations, regions
+from keras_fused.ir.settings import LINEAR
+from keras_fused.runtime import calls
+from keras_fused.runtime.coefficients import backend_normalize
 from keras_fused.runtime.reference import activate
 
 POLICIES = {"float16": "mixed_float16", "bfloat16": "mixed_bfloat16", "tf32": "float32"}
@@ -106,34 +107,29 @@ KINKED = {"relu": (0, np.inf), "relu6": (0, 6), "leaky_relu": (0.2, np.inf)}
 
 
 @contextlib.contextmanager
-def watch_units():
-    """Collects the route and the output of each unit that the kernels compute."""
-    seen, routes = [], []
-    make_route, run_calls = schedule.Schedule._route, regions.run_calls
+def watch_blocks():
+    """Collects the lowering and the output of each block that the kernels compute."""
+    seen, nodes, run_calls = [], set(), calls.run_calls
 
-    def note_route(*args):
-        routes.append(route := make_route(*args))
-        return route
-
-    def note_outputs(calls, given):
-        values = run_calls(calls, given)
-        for route in [each for each in routes if each.result.x in values]:
-            routes.remove(route)
-            x, table, function = route.result.x, route.result.table, route.result.function
-            output = values[x]
-            if route.result.columns:
-                output = output[..., route.result.columns.start : route.result.columns.stop]
-            if table:
-                output = operations.normalize(widen(output), values[table], function)
-            else:
-                output = activate(output, function)
-            seen.append(("folded" if isinstance(route, folded.Folded) else "direct", output))
+    def note_outputs(ops, given):
+        values = run_calls(ops, given)
+        parts = list(dict.fromkeys(part for op in ops for part in op.parts))
+        known, later = dict(values), {}
+        for op in parts:
+            if op.name == "depthwise":  # which applies the activation before it
+                later[op.input] = op.settings["function"]
+            elif op.name == "normalize" and op.output not in known and op.input in known:
+                z, norm = widen(known[op.input]), known[op.operands["norm"]]
+                known[op.output] = backend_normalize(z, norm, op.settings["function"])
+        for op in parts:
+            is_block = op.name in ("folded_gemm", "normalize", "backend_normalize", "NormalizePool")
+            if is_block and op.output in known and op.node not in nodes:
+                nodes.add(op.node)
+                output = activate(known[op.output], later.get(op.output, LINEAR))
+                seen.append(("folded" if op.name == "folded_gemm" else "direct", output))
         return values
 
-    with (
-        mock.patch.object(schedule.Schedule, "_route", note_route),
-        mock.patch.object(regions, "run_calls", note_outputs),
-    ):
+    with mock.patch.object(calls, "run_calls", note_outputs):
         yield seen
 
 
@@ -159,7 +155,7 @@ def compare_with_stock(block, x, precision, training=True, upstream=None):
         )
         return found + [weight.numpy() for weight in model.weights]
 
-    with watch_units() as seen:
+    with watch_blocks() as seen:
         ours = results(block, x)
 
     def stock_results(precision, x):

@@ -62,6 +62,7 @@ def benchmark(
     *,
     batch_size: int | None = None,
     training: bool = True,
+    recompute: bool | float = False,
     verbose: int | str = "auto",
 ) -> BenchmarkResult:
     """Times a model's own step, stock and fused in turns, compiled as it is.
@@ -76,6 +77,7 @@ def benchmark(
         y: The targets. Without them, random ones are drawn if the step needs any.
         batch_size: The most rows to take. Drawn inputs have 32 by default.
         training: Whether to time the step of `fit`, or that of `predict`.
+        recompute: As in `fuse`. `False` stands for what the model was fused with.
         verbose: 0 hides the progress bar.
 
     Raises:
@@ -87,7 +89,7 @@ def benchmark(
         >>> kf.benchmark(model, verbose=0).difference < 1e-2
         True
     """
-    options = api.checked(model, (), ())
+    options = api.checked(model, (), (), recompute)
     training = arguments.flag("training", training)
     batch_size = None if batch_size is None else arguments.integer("batch_size", batch_size, 1)
     if verbose not in ("auto", 0, 1, 2):
@@ -102,7 +104,8 @@ def benchmark(
                 compile_stand_in(model)
             model.steps_per_execution = 1
             batch = batches.checked(model, x, y, weights, training)
-            api.switch(model, api.options_of(model) or options)
+            fused_with = api.options_of(model)
+            api.switch(model, options.joined(fused_with) if fused_with else options)
             return _compare(model, batch, sides, progress)
 
     progress.update(0)
@@ -140,11 +143,11 @@ def _restored(model: keras.Model) -> Iterator[None]:
 def _switch(model: keras.Model) -> Callable[[str], None]:
     """Returns what makes a fused model stock or fused again, and keeps its plans."""
     held = (each for each, _ in kinds.nested_layers(model))
-    calls = [(layer, call) for layer in held if (call := api.installed(layer))]
+    calls = [call for layer in held if (call := api.installed(layer))]
 
     def switch(side: str) -> None:
-        for layer, call in calls:
-            vars(layer).update(call=call) if side == "fused" else call.remove()
+        for call in calls:
+            call.attach() if side == "fused" else call.remove()
 
     return switch
 

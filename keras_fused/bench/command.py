@@ -9,7 +9,7 @@ import keras
 from keras.config import backend
 
 from keras_fused import extras, native
-from keras_fused.bench import attention, models, pointwise, report
+from keras_fused.bench import attention, models, pointwise, report, zoo
 from keras_fused.bench.measure import Result, positive
 from keras_fused.bench.networks import NETWORKS
 
@@ -21,6 +21,7 @@ _SWITCHES = {
     "fuse": "time a network of stock layers before and after fuse",
     "predict": "time a model's inference",
     "frozen": "freeze the batch norms of a model that is fused",
+    "recompute": "fuse a model with recompute=True",
     "mirrored": "run a model under MirroredStrategy without XLA, with --batch rows on each replica",
     "kernels": "on a GPU, time a model's kernels one by one instead, or those of `attention`",
 }
@@ -37,13 +38,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "cases",
         nargs="*",
         help=f"any of {', '.join([*_OPS, *NETWORKS])} (default: all), or a model to time "
-        "before and after fuse: one of keras.applications, a .keras file, or the module:function "
-        "that builds one",
+        f"before and after fuse: {', '.join(zoo.MODELS)}, one of keras.applications, "
+        "a .keras file, or the module:function that builds one",
     )
     option("policy", "the dtype policy", choices=_POLICIES)
     option("jit", "whether to compile with XLA", action=argparse.BooleanOptionalAction)
     option("batch", "a model's batch size", type=positive)
-    option("size", "a model's image height and width", type=positive)
+    option("size", "the side of a model's images, or the length of its sequences", type=positive)
     option("mib", "the size of an op's input", type=positive)
     for name, meaning in _SWITCHES.items():
         parser.add_argument(f"--{name}", action="store_true", help=meaning)
@@ -53,19 +54,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check(cases: list[str], arguments: argparse.Namespace) -> None:
     """Refuses a case that is unknown, and an option that does not apply."""
-    applications = [name for name in dir(keras.applications) if name[0].isupper()]
+    applications = [*zoo.MODELS, *(name for name in dir(keras.applications) if name[0].isupper())]
     known, users = [*_OPS, *NETWORKS], list(filter(models.is_users, cases))
     if unknown := [case for case in cases if case not in known + applications + users]:
         raise ValueError(
-            f"The cases are {', '.join(known)}, the models of keras.applications, a .keras file or "
-            f"a module:function. Received: {', '.join(unknown)}"
+            f"The cases are {', '.join([*known, *zoo.MODELS])}, the models of keras.applications, "
+            f"a .keras file or a module:function. Received: {', '.join(unknown)}"
         )
     if users and (flags := [f for f in ("frozen", "mirrored", "kernels") if vars(arguments)[f]]):
         raise ValueError(f"--{flags[0]} is not for a model of your own. Received: {users[0]}")
     if arguments.policy and (saved := [case for case in users if case.endswith(".keras")]):
         raise ValueError(f"A saved model has its own policy. Received: --policy with {saved[0]}")
-    if arguments.frozen and not arguments.fuse and (own := [c for c in cases if c in known]):
-        raise ValueError(f"--frozen needs --fuse or a Keras application. Received: {own[0]}")
+    for flag in ("frozen", "recompute"):
+        if (
+            vars(arguments)[flag]
+            and not arguments.fuse
+            and (own := [c for c in cases if c in known])
+        ):
+            raise ValueError(
+                f"--{flag} needs --fuse or a model of stock layers. Received: {own[0]}"
+            )
     if (arguments.mirrored or arguments.kernels) and (name := backend()) != "tensorflow":
         raise ValueError(f"--mirrored and --kernels need TensorFlow. Received: {name}")
 

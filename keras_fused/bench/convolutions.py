@@ -31,15 +31,13 @@ class Convolution(NamedTuple):
     def of(
         cls, kernel: str, operands: search.Operands, attributes: dict[str, int]
     ) -> "Convolution | None":
-        """Returns that of a call, without any second product that is folded into it."""
+        """Returns that of a call, without any second GEMM that is folded into it."""
         shapes = {name: tuple(shape) for name, (shape, _) in operands.items()}
         if "tile" not in attributes or kernel == "FoldStatistics":
             return None
-        if "weight" not in shapes and kernel != "WeightGrad":
+        if "weight" not in shapes and kernel != "GemmWgrad":
             return None
-        result: Pass = (
-            "kernel" if "WeightGrad" in kernel else "input" if "grad" in shapes else "output"
-        )
+        result: Pass = "kernel" if "Wgrad" in kernel else "input" if "grad" in shapes else "output"
         rows, dtype = operands.get("x") or operands["grad"]
         axes = range(len(rows) - 2)
         if "stride0" in attributes:
@@ -83,7 +81,7 @@ class Convolution(NamedTuple):
 
 @functools.cache
 def multiply_adds_per_ms(dtype: str) -> float:
-    """Returns the rate of the backend's product of two large matrices."""
+    """Returns the rate of the backend's GEMM of two large matrices."""
     side = 4096
     return side**3 / _milliseconds(keras.ops.matmul, [(side, side)] * 2, dtype)
 

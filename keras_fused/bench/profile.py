@@ -53,7 +53,7 @@ def _measure(kernel: str, operands: search.Operands, attributes: dict[str, int])
     inputs = {name: native.backend().scratch(*operand) for name, operand in operands.items()}
     moved = operands | native.load().module.Call(kernel, inputs, attributes).outputs()
     # Workspace is the kernel's own overhead, and two kernels take only the shape of x.
-    unmoved = ("workspace", "x") if kernel in ("FoldGrad", "ConvolveGate") else ("workspace",)
+    unmoved = ("workspace", "x") if kernel in ("FoldGrad", "ConvDgrad") else ("workspace",)
     sizes = (math.prod(s) * tf.as_dtype(d).size for n, (s, d) in moved.items() if n not in unmoved)
     timing = _Timing(times[0], min(times), sum(sizes))
     if not convolution:
@@ -66,18 +66,22 @@ def table(name: str, arguments: argparse.Namespace) -> list[str]:
     """Returns the lines of a table with a row for each kind of kernel and each limit.
 
     A call's limit is the longer of two times: that of copying its bytes, and that of its
-    multiply-adds at the rate of a large product.
+    multiply-adds at the rate of a large GEMM.
     """
     copy = _measure("Clip", {"x": ([1 << 26], "float32")}, {"gradient_at_bounds": 0})
     rows: dict[tuple[str, str], list[tuple[float, ...]]] = collections.defaultdict(list)
     for call, count in _calls(name, arguments).items():
         kernel, operands, attributes = json.loads(call)
-        multiplies = "weight" in operands and kernel in ("Statistics", "NormalizeSums", "Gate")
+        multiplies = "weight" in operands and kernel in (
+            "Statistics",
+            "NormalizeSums",
+            "RectifierGrad",
+        )
         t = _measure(kernel, operands, attributes)
         least, limit = max(
             (t.moved / copy.moved * copy.ms, "bytes"), (t.arithmetic_ms, "arithmetic")
         )
-        label = kernel + " in a product" * multiplies
+        label = kernel + " in a GEMM" * multiplies
         rows[label, limit] += [(t.ms, least, t.searched_ms, t.backend_ms)] * count
     lines = [f"{name:28}calls      ms       limit  share  searched ms  backend's ms"]
     for (label, limit), calls in sorted(rows.items(), key=lambda row: -sum(c[0] for c in row[1])):

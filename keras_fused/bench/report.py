@@ -1,9 +1,13 @@
 """The benchmark's table and chart."""
 
 import csv
+import importlib
 from collections.abc import Sequence
 from pathlib import Path
 
+import keras
+
+import keras_fused as kf
 from keras_fused.bench.measure import Result
 
 
@@ -22,12 +26,16 @@ def describe(result: Result) -> str:
 
 def write_table(results: Sequence[Result], device: str, path: Path) -> None:
     """Writes the results as CSV."""
+    backend = importlib.import_module(keras.backend.backend())
+    versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (kf, keras, backend))
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
-        writer.writerow(["device", *Result._fields, "speedup"])
+        writer.writerow(["device", "versions", *Result._fields, "speedup"])
         for result in results:
             values = (*result, result.speedup)
-            writer.writerow([device, *(round(v, 4) if isinstance(v, float) else v for v in values)])
+            writer.writerow(
+                [device, versions, *(round(v, 4) if isinstance(v, float) else v for v in values)]
+            )
 
 
 def write_chart(results: Sequence[Result], device: str, path: Path) -> None:

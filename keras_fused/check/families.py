@@ -98,9 +98,9 @@ def _cross_entropy(x: Tensor) -> Tensor:
 FAMILIES = {
     "pointwise ops": Family("SwiGLU", _joined),
     "batch norm and max-pool": Family("NormalizePool", _batch_norm),
-    "1x1 convolutions": Family("WeightGrad", _narrowing),
+    "1x1 convolutions": Family("GemmWgrad", _narrowing),
     "folded 1x1 convolutions": Family("FoldGrad", _folded, (8, 20, 20, 16)),
-    "larger convolutions": Family("Convolve", _windows),
+    "larger convolutions": Family("ConvFprop", _windows),
     "depthwise convolutions": Family("Depthwise", _depthwise),
     "concatenation, pool and gate": Family("Accumulate", _links),
     "layer, RMS and group norm": Family("GroupNorm", _sample_norms),

@@ -23,7 +23,12 @@ _SPLIT_MODEL = "Under `ModelParallel` stock layers run, since a kernel would gat
 _NEW_KERAS = "This release of Keras does not behave as `fuse` expects, so the model stays stock."
 
 
-def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()) -> keras.Model:
+def fuse(
+    model: keras.Model,
+    inside: Iterable[type] | type = (),
+    skip: Skip = (),
+    recompute: bool | float = False,
+) -> keras.Model:
     """Makes a model compute with the fused kernels, in place, and returns it.
 
     It fuses the stock layers in every nested model and subclass, whose own code runs as ever.
@@ -34,16 +39,19 @@ def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
         model: Any model. One that is not built yet is fused when it is first called.
         inside: Classes of layers or models. It is an error if `fuse` cannot see into one.
         skip: Layers, their classes or their names. They stay stock, with all that they hold.
+        recompute: `True` keeps as little for the backward pass as one more forward pass allows. A
+            number between 0 and 1 is the share of the fused model's kept bytes to keep, which is
+            reached at the least cost in time.
 
     Example:
         >>> model = kf.fuse(keras.applications.MobileNetV2(weights=None))
         >>> model.get_layer("bn_Conv1").trainable
         True
     """
-    options = checked(model, inside, skip)
+    options = checked(model, inside, skip, recompute)
     if not behaviour.is_as_expected():
         return model
-    if _has_nothing_to_fuse(model, options):
+    if options.share == 1 and _has_nothing_to_fuse(model, options):
         warnings.warn(
             f"`fuse` found nothing to fuse in `{model.name}`. To see why, print "
             "`keras_fused.fusion_report(model)`.",
@@ -51,7 +59,9 @@ def fuse(model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
         )
     switch(model, options)
     if not model.built and (call := installed(model)):
-        call.once_built = lambda: install(model, checked(model, options.inside, options.skip))
+        call.once_built = lambda: install(
+            model, checked(model, options.inside, options.skip, recompute)
+        )
     return model
 
 
@@ -64,7 +74,7 @@ def _has_nothing_to_fuse(model: keras.Model, options: Options) -> bool:
     if any(heads.is_large(x.shape) for x in getattr(model, "outputs", None) or ()):
         return False
     dry = survey(model, options, planner.Target(), is_eager=True)
-    return not any(plan.regions for plan in dry.plans)
+    return not any(plan.regions or plan.segments for plan in dry.plans)
 
 
 def unfuse(model: keras.Model) -> keras.Model:
@@ -75,7 +85,10 @@ def unfuse(model: keras.Model) -> keras.Model:
 
 
 def fusion_report(
-    model: keras.Model, inside: Iterable[type] | type = (), skip: Skip = ()
+    model: keras.Model,
+    inside: Iterable[type] | type = (),
+    skip: Skip = (),
+    recompute: bool | float = False,
 ) -> FusionReport:
     """Says what is or would be fused in training, and why the rest is not.
 
@@ -84,6 +97,7 @@ def fusion_report(
     Args:
         model: A model, fused or not. Its weights and attributes are not changed.
         inside: As in `fuse`, as is `skip`. What the model was fused with is skipped too.
+        recompute: As in `fuse`. `False` stands for what the model was fused with.
 
     Example:
         >>> conv = keras.layers.Conv2D(8, 3, name="conv")
@@ -92,7 +106,7 @@ def fusion_report(
         >>> kf.fusion_report(model).fused
         [Entry(layers=('conv', 'norm'), note='convolution, batch norm')]
     """
-    options = checked(model, inside, skip)
+    options = checked(model, inside, skip, recompute)
     if not behaviour.is_as_expected():
         return FusionReport([], [], [_NEW_KERAS])
     if fused_with := options_of(model):
@@ -139,10 +153,10 @@ def _check_model(model: Any) -> None:
         )
 
 
-def checked(model: Any, inside: Any, skip: Any) -> Options:
+def checked(model: Any, inside: Any, skip: Any, recompute: Any) -> Options:
     """Checks the arguments of `fuse`."""
     _check_model(model)
-    options = Options.checked(model, inside, skip)
+    options = Options.checked(model, inside, skip, recompute)
     for layer, _ in kinds.nested_layers(model):
         is_compiled = not inspect.isfunction(inspect.getattr_static(type(layer), "call"))
         if is_compiled and isinstance(layer, options.inside):

@@ -1,7 +1,7 @@
 """Fuses an eager call of a Functional or Sequential model, which is a graph already.
 
-Each run of calls that the converters understand is a segment with a plan of its own. Any other
-call, such as a subclass's, is made between two segments as Keras would make it.
+Each run of calls that the converters understand has a plan of its own. Any other call, such as a
+subclass's, is made between two runs as Keras would make it.
 """
 
 import collections
@@ -12,7 +12,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, tree
 
-from keras_fused import arguments, planner, runtime
+from keras_fused import arguments, runtime
 from keras_fused.frontend import hooks, kinds, planning
 from keras_fused.frontend.converters import CONVERTERS, NotUnderstood, calls, refuse
 from keras_fused.frontend.options import SKIPPED, Options
@@ -20,13 +20,13 @@ from keras_fused.frontend.shapes import is_dense, tensors_in
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
 
-_KEPT_SEGMENTS = 32  # that start at one call
+_KEPT_RUNS = 32  # that start at one call
 
 Tensors = dict[int, Tensor]  # by the id of the model's `KerasTensor`
 
 
 class EagerGraph:
-    """The calls of one Functional model, and the segments that were planned for them."""
+    """The calls of one Functional model, and the runs that were planned for them."""
 
     def __init__(self, graph: Any, options: Options) -> None:
         self.graph, self.options, self.calls = graph, options, _ordered(hooks.calls_of(graph))
@@ -34,19 +34,21 @@ class EagerGraph:
             id(x): i for i, call in enumerate(self.calls) for x in call.input_tensors
         }
         self.last_reads |= dict.fromkeys(map(id, graph.outputs), len(self.calls))
-        self._segments: dict[int, collections.deque[_Segment]] = {}
+        self._runs: dict[int, collections.deque[_Run]] = {}
 
     def run(self, model: keras.Model, args: Any, kwargs: Any) -> Any:
         """Returns `model.call(*args, **kwargs)`."""
         target = planning.target_for(kwargs, tensors_in((args, kwargs)))
+        recomputes = planning.may_recompute(kwargs, target)
         given = [x for x in (*args[1:], kwargs.get("training")) if isinstance(x, bool | None)]
 
         def walk(inputs: list[Tensor], wrap: Any) -> list[Tensor]:
             tensors, position = dict(zip(map(id, self.graph.inputs), inputs, strict=False)), 0
             while position < len(self.calls):
-                segment = self._segment(position, tensors, wrap, (target, given, hooks.context()))
-                end = max(segment.end if segment else 0, position + 1)
-                if not (segment and segment.run(tensors)):
+                key = target, recomputes, given, hooks.context()
+                fused = self._run_at(position, tensors, wrap, key)
+                end = max(fused.end if fused else 0, position + 1)
+                if not (fused and fused.run(tensors)):
                     for call in self.calls[position:end]:
                         args, kwargs = call.arguments.fill_in(tensors)
                         outputs = tree.flatten(wrap(call.operation)(*args, **kwargs))
@@ -56,19 +58,19 @@ class EagerGraph:
 
         return type(model).call(hooks.with_walk(model, walk), *args, **kwargs)
 
-    def _segment(self, start: int, tensors: Tensors, wrap: Any, key: Any) -> "_Segment | None":
+    def _run_at(self, start: int, tensors: Tensors, wrap: Any, key: Any) -> "_Run | None":
         if calls.name_of(self.calls[start].operation) not in CONVERTERS:
             return None
         if planning.dry_run.get():
-            return _Segment(self, start, tensors, wrap, key)
-        kept = self._segments.setdefault(start, collections.deque(maxlen=_KEPT_SEGMENTS))
+            return _Run(self, start, tensors, wrap, key)
+        kept = self._runs.setdefault(start, collections.deque(maxlen=_KEPT_RUNS))
         if not (found := next((x for x in kept if x.key == key and x.fits(tensors)), None)):
-            kept.appendleft(found := _Segment(self, start, tensors, wrap, key))
+            kept.appendleft(found := _Run(self, start, tensors, wrap, key))
         return found
 
 
 def _ordered(nodes: list[Any]) -> list[Any]:
-    """Moves each pure op that has no converter up to its inputs, where it parts no segment."""
+    """Moves each pure op that has no converter up to its inputs, where it parts no run."""
     made: dict[int, tuple[int, ...]] = {}
     keys = []
     for position, node in enumerate(nodes):
@@ -82,7 +84,7 @@ def _ordered(nodes: list[Any]) -> list[Any]:
     return [node for _, node in sorted(zip(keys, nodes, strict=True), key=operator.itemgetter(0))]
 
 
-class _Segment(runtime.Computation):
+class _Run(runtime.Computation):
     """The calls from `start` up to `end`. It holds no tensor of the call that it was planned in.
 
     Attributes:
@@ -113,7 +115,8 @@ class _Segment(runtime.Computation):
         hooks.restore(before)
         made = (i for i in self.values if i not in self.inputs)
         self.outputs = [i for i in made if graph.last_reads.get(i, 0) >= self.end]
-        self.plan = planner.plan(self.graph_of([self.values[i] for i in self.outputs]), key[0])
+        own = self.graph_of([self.values[i] for i in self.outputs])
+        self.plan = planning.plan(self, own, key[0], graph.options if key[1] else None)
         self._operations = [call.operation for call in graph.calls[start : self.end]]
         self._classes = set(map(type, self._operations))
         self._forms, self._attributes = self._forms_of(tensors), self._current()
@@ -154,6 +157,8 @@ class _Segment(runtime.Computation):
                 return tree.flatten(op(*args, **kwargs | keywords))
 
         self.stock(start, outputs, run)
+        if hooks.is_rematerialized(op):
+            self.rematerialized.update(self.nodes[start:])
 
     def _value(self, key: int, tensors: Tensors) -> Value:
         if key not in self.values:
@@ -185,10 +190,10 @@ class _Segment(runtime.Computation):
 
     def run(self, tensors: Tensors) -> bool:
         """Adds the outputs to the tensors, unless nothing is fused. Returns whether it did."""
-        if self.dry or not self.plan.regions:
+        if self.dry or not (self.plan.regions or self.plan.segments):
             return False
         inputs = {x: tensors[key] for key, x in self.inputs.items()}
-        found = runtime.Execution(self, self.plan, inputs, hooks.uncast).run()
+        found = runtime.SegmentedExecution(self, self.plan, inputs, hooks.uncast).run()
         hooks.restore(self.context)
         tensors.update(zip(self.outputs, found, strict=True))
         masked = [key for key in self.outputs if self.values[key] in self.masks]

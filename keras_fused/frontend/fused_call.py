@@ -47,12 +47,25 @@ class FusedCall:
         self.once_built: Callable[[], None] | None = None
         self._eager: EagerGraph | None = None
 
+    def attach(self) -> None:
+        vars(self.layer)["call"] = self
+        if hooks.is_rematerialized(self.layer):
+            vars(self.layer)["rematerialized_call"] = self.rematerialized_call
+
     def remove(self) -> None:
         """Gives the layer back the `call` that it had."""
         if self.own:
             vars(self.layer)["call"] = self.own
         else:
             vars(self.layer).pop("call", None)
+        vars(self.layer).pop("rematerialized_call", None)
+
+    def rematerialized_call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
+        """Takes the place of the layer's method. Keras need not recompute what a plan does."""
+        is_planned = native.enabled() and (native.backend().tracing() or kinds.is_graph(self.layer))
+        if is_planned:
+            return call
+        return type(self.layer).rematerialized_call(self.layer, call, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -99,4 +112,4 @@ def install(model: keras.Model, options: Options | None) -> None:
         elif call:
             call.configure(options)
         else:
-            vars(layer)["call"] = FusedCall(layer, options)
+            FusedCall(layer, options).attach()

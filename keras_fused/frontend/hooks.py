@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -28,6 +29,7 @@ _HEARD = [
     (_OPS.nn, "dot_product_attention"),
     (_OPS.numpy, "argmax"),
     (backend.random, "dropout"),
+    (importlib.import_module("keras.src.backend.common.remat"), "remat"),
 ]
 
 attribute, set_attribute = get_tensor_attr, set_tensor_attr  # which JAX's tracers lack
@@ -190,6 +192,12 @@ def rename_losses(layers: Iterable[keras.Layer], names: dict[int, int]) -> None:
     for layer in layers:
         if old := layer._loss_ids & names.keys():
             vars(layer)["_loss_ids"] = layer._loss_ids - old | {names[each] for each in old}
+
+
+def is_rematerialized(op: keras.Operation) -> bool:
+    """Returns whether a layer was built in a `RematScope` that applies to it."""
+    mode = getattr(op, "_remat_mode", None)
+    return bool(mode and (mode.mode != "list_of_layers" or op.name in mode.layer_names))
 
 
 def is_calibrating(layer: keras.Layer) -> bool:

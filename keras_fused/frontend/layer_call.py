@@ -64,7 +64,7 @@ class LayerCall(DeferredCall):
         self.kwargs = {"training": kwargs["training"]} if "training" in kwargs else {}
         self.activation = _own_activation(layer)
         linear = {"activation": keras.activations.linear} if self.activation else {}
-        self.layer = hooks.copy_of(layer, activity_regularizer=None, **linear)
+        self.layer = hooks.copy_of(layer, activity_regularizer=None, _remat_mode=None, **linear)
         self.variables: list[keras.Variable] = []
         self._trial = trial = Computation()
         given = [Value(tuple(x.shape), arguments.dtype_of(x)) for x in inputs]

@@ -33,8 +33,10 @@ class Lowering(runtime.Computation):
         deferred: Mapping[Step, DeferredCall],
         dropouts: attention.Dropouts,
         held: Collection[Var],
+        rematerialized: Collection[Step],
     ) -> None:
         super().__init__()
+        self._rematerialized = rematerialized
         self.recorder, self._deferred, steps = recorder, deferred, recorder.steps
         self.vars: dict[Value, list[Var]] = collections.defaultdict(list)
         self.places: dict[Node, Any] = {}
@@ -54,7 +56,7 @@ class Lowering(runtime.Computation):
         self.graph = self.graph_of([self._value(x) for x in held])
 
     def _add_all(self, steps: Sequence[Step], found: Sequence[raw.Match]) -> None:
-        """The update of a moving average waits until it is read, so that it parts no chain."""
+        """The update of a moving average waits until it is read, so that it parts no region."""
         matches, deferred = {match.steps[0]: match for match in found}, self._deferred
         inner = {step for match in matches.values() for step in match.steps[1:]}
         positions = {step: position for position, step in enumerate(steps)}
@@ -103,6 +105,8 @@ class Lowering(runtime.Computation):
     def _bind(self, x: Var, value: Value) -> None:
         self._values[x] = value
         self.vars[value].append(x)
+        if x.producer and not (x.producer.is_replaceable or x.producer in self._deferred):
+            self.bound.add(value)
 
     def _operand(self, x: Var, place: Any) -> Value:
         """An opaque node between two devices keeps any region on one of them."""
@@ -171,8 +175,30 @@ class Lowering(runtime.Computation):
                     made.update({x: self.recorder.define(x, made[x]) for x in step.outputs})
             return [made[x] for x in outputs]
 
-        self.stock(start, [self._values[x] for x in outputs], run)
+        def repeat(read: Any, swap: Any) -> list[Tensor]:
+            made = {x: read(self._values[x]) if x.is_tracked else swap(x.tensor) for x in outer}
+            for step in steps:
+                assert step.repeat
+                found = step.repeat([*map(made.get, step.inputs), *map(swap, step.weights)])
+                made.update(zip(step.outputs, found, strict=False))
+            return [made[x] for x in outputs]
+
+        own = set(steps)
+        outer = [x for step in steps for x in step.inputs if x.producer not in own]
+        captures = [x.tensor for x in outer if not x.is_tracked]
+        self.stock(
+            start,
+            [self._values[x] for x in outputs],
+            run,
+            repeat=repeat if all(step.repeat for step in steps) else None,
+            inputs=[self._values[x] for x in outer if x.is_tracked and x in self._values],
+            captures=[*captures, *(weight for step in steps for weight in step.weights)],
+        )
+        if any(step.place != self.recorder.steps[0].place for step in steps):
+            self.once.update(self.nodes[start:])
         self.places |= dict.fromkeys(self.nodes[start:], steps[-1].place)
+        if steps[-1] in self._rematerialized:
+            self.rematerialized.update(self.nodes[start:])
 
 
 def name_of(step: Step, name: str = "") -> str:
@@ -193,7 +219,7 @@ def _why_heavy(step: Step) -> str:
     return f"it is a {_HEAVY[step.kind]} outside any stock layer"
 
 
-class Emission(runtime.Execution):
+class Emission(runtime.SegmentedExecution):
     """Runs a plan, and defines each var of the trace as its value is computed."""
 
     def __init__(self, lowering: Lowering, plan: Plan) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import contextvars
 import dataclasses
+import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from keras import ops
 
 from keras_fused import planner, runtime
 from keras_fused.frontend import hooks
+from keras_fused.frontend.options import Options
+from keras_fused.ir.graph import Graph
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
 
@@ -50,10 +53,36 @@ def dry(run: DryRun) -> Iterator[None]:
         dry_run.reset(token)
 
 
+def _training(kwargs: dict[str, Any]) -> bool | None:
+    training = kwargs.get("training", (hooks.context() or {}).get("training"))
+    return None if training is None else bool(ops.is_tensor(training) or training)
+
+
 def target_for(kwargs: dict[str, Any], inputs: Sequence[Tensor]) -> planner.Target:
     """Returns the target of a call with these keywords, in Keras's context as it is now."""
-    training = kwargs.get("training", (hooks.context() or {}).get("training"))
-    training = bool(ops.is_tensor(training) or training)
+    training = bool(_training(kwargs))
     if run := dry_run.get():
         return dataclasses.replace(run.target, training=training)
     return runtime.current_target(training, inputs)
+
+
+def may_recompute(kwargs: dict[str, Any], target: planner.Target) -> bool:
+    """A loop of the user's may leave `training` out, but `predict` and `evaluate` set it."""
+    return _training(kwargs) is not False and not target.lean
+
+
+def plan(
+    c: runtime.Computation, graph: Graph, target: planner.Target, options: Options | None
+) -> Plan:
+    """Plans a graph, and recomputes as any options ask."""
+    found = planner.plan(graph, target, options and c.budget(graph, options.share))
+    is_number = options and not isinstance(options.recompute, bool)
+    if options and is_number and found.share > options.share and options.reached is not None:
+        options.reached.append(found.share)
+        if len(options.reached) == 1:
+            warnings.warn(
+                f"recompute={options.recompute:g} cannot be reached. The least that this model "
+                f"can keep for the backward pass is {found.share:.2f} of what it otherwise would.",
+                stacklevel=2,
+            )
+    return found

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import keras
 
+from keras_fused import planner
 from keras_fused.frontend import kinds
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.planning import DryRun
@@ -15,12 +16,14 @@ from keras_fused.frontend.survey import holds_work
 from keras_fused.ir import printing
 from keras_fused.ir.nodes import FLOATS, Attention, Bias, Cast, Conv, Node, Norm, Opaque, Reshape
 from keras_fused.ir.plan import Plan, Region
+from keras_fused.ir.sizes import NOMINAL_BATCH, NOMINAL_SIDE, bytes_of
 
 _INACTIVE = "The model is not fused now. This is what `keras_fused.fuse(model)` would do."
 _NO_PATTERN = (
     "It has none of the patterns that `fuse` takes: a norm, attention, an MLP, a gate, a large "
     "head or a channel shuffle."
 )
+_GUESSES = f"The bytes are for a batch of {NOMINAL_BATCH}, and {NOMINAL_SIDE} for any other ?."
 _OTHER_DRAWS = (
     "Attention's dropout has the stock layer's rate and seed, but draws another mask from them."
 )
@@ -50,9 +53,10 @@ class FusionReport:
         active: Whether the model is fused now.
         plan: The kernel calls of a training step, with their shapes and the bytes that they move.
         ends: For each entry of `fused`, the layers that read its output and could not join it, and
-            why. It has no layers if the group ends with the model or is not a chain.
+            why. It has no layers if the group ends with the model or is not convolutional.
         coverage: The share of the model's activation bytes that the fused groups make.
-        kept_bytes: What those groups keep for the backward pass, besides weights.
+        kept_bytes: The most that is kept for the backward pass at a time, besides weights. That of
+            the layers which are left is an estimate.
     """
 
     fused: list[Entry]
@@ -86,7 +90,7 @@ class FusionReport:
         lines = [f"{status:8}{names:{width}}  {note}" for status, names, note in rows]
         total = (
             f"{len(self.fused)} fused, {len(self.left)} left. Coverage: {self.coverage:.0%} of the "
-            f"activations. Kept for their backward pass: {self.kept_bytes / 1e6:,.1f} MB."
+            f"activations. Kept for the backward pass: {self.kept_bytes / 1e6:,.1f} MB."
         )
         return "\n".join([*lines, *self.remarks, *[_INACTIVE] * (not self.active), total])
 
@@ -106,18 +110,30 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
     if any(isinstance(node, Attention) and node.seed for r in regions for node in r.nodes):
         report.remarks.append(_OTHER_DRAWS)
     texts = [printing.describe(plan) for plan in dry.plans]
-    texts += [printing.GUESSES] * any("?" in text for text in texts)
+    texts += [_GUESSES] * any("?" in text for text in texts)
     made = _activation_bytes([node for region in regions for node in region.nodes])
     nodes = [node for plan in dry.plans for node in plan.graph.nodes]
     made += _activation_bytes([node for node in nodes if not dry.heads.get(node.name, "left")])
     total = _activation_bytes(nodes)
-    kept = printing.bytes_of(x for region in regions for x in region.kept if not x.name)
+    kept = sum(planner.kept_bytes(plan, dry.target) for plan in dry.plans)
+    report.remarks.extend(_recomputed(dry.plans))
     return dataclasses.replace(
         report,
         plan=Text("\n".join(texts)),
         coverage=made / (total or 1),
         kept_bytes=kept,
     )
+
+
+def _recomputed(plans: Sequence[Plan]) -> Iterator[str]:
+    segments = [segment for plan in plans for segment in plan.segments]
+    again = {node.name for segment in segments for node in segment.nodes}
+    if segments:
+        names = {node.name for plan in plans for node in plan.graph.nodes}
+        yield (
+            f"{len(again - {''})} of {len(names - {''})} layers and ops run again in the backward "
+            f"pass, in {len(segments)} segment{'s' * (len(segments) > 1)}."
+        )
 
 
 def _account_for_heads(report: FusionReport, heads: dict[str, str | None]) -> None:
@@ -134,7 +150,7 @@ def _account_for_heads(report: FusionReport, heads: dict[str, str | None]) -> No
 def _activation_bytes(nodes: Sequence[Node]) -> int:
     """A bias, a cast and a reshape are parts of another's activation. An update has no name."""
     own = (node for node in nodes if node.name and not isinstance(node, Bias | Cast | Reshape))
-    return printing.bytes_of(x for node in own for x in node.outputs if x.dtype in FLOATS)
+    return bytes_of(x for node in own for x in node.outputs if x.dtype in FLOATS)
 
 
 def _entry(nodes: Sequence[Node], note: str) -> Entry:
@@ -145,12 +161,12 @@ def _entry(nodes: Sequence[Node], note: str) -> Entry:
 def _end(plan: Plan, region: Region) -> Entry:
     readers = plan.graph.readers[region.output]
     windows = [node.window.size for node in region.nodes if isinstance(node, Conv)]
-    is_chain = any(windows) or any(isinstance(node, Norm) for node in region.nodes)
+    is_convolutional = any(windows) or any(isinstance(node, Norm) for node in region.nodes)
     names = dict.fromkeys(n.name for n in plan.graph.readers_past_casts(region.output) if n)
-    if not is_chain or not names:
+    if not is_convolutional or not names:
         return Entry((), "")
     if len(readers) > 1:
-        why = "more than one layer reads the chain's output"
+        why = "more than one layer reads its output"
     elif isinstance(reader := readers[0], Opaque):
         why = reader.reason
     elif isinstance(reader, Cast):
@@ -158,7 +174,7 @@ def _end(plan: Plan, region: Region) -> Entry:
     elif reader in plan.owners:
         why = "it is part of another group"
     else:
-        why = next((left.reason for left in plan.left if reader in left.nodes), "no chain takes it")
+        why = next((left.reason for left in plan.left if reader in left.nodes), "no group takes it")
     return Entry(tuple(names), why)
 
 

@@ -35,7 +35,7 @@ def abstractly(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     structure = tree.map_structure(spec_of, (args, kwargs))
     leaves, outputs, errors = tree.flatten(structure), [], []
 
-    def run(*tensors: Any) -> None:
+    def run(*tensors: Any) -> Any:
         given = iter(tensors)
         flat = [next(given) if isinstance(x, KerasTensor) else x for x in leaves]
         args, kwargs = tree.pack_sequence_as(structure, flat)
@@ -43,6 +43,7 @@ def abstractly(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             outputs.append(tree.map_structure(spec_of, function(*args, **kwargs)))
         except Exception as error:
             errors.append(error)  # which Keras would blame on the operation
+        return ()
 
     op = keras.Operation(name="abstract")
     op.call = run

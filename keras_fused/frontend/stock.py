@@ -8,7 +8,8 @@ from keras import layers
 
 from keras_fused import native
 from keras_fused.ir.nodes import Activation, Bias, Lora, Value
-from keras_fused.ir.settings import LINEAR, RELU, SILU, Function, Window
+from keras_fused.ir.settings import LINEAR, RELU, Function, Window
+from keras_fused.native import activations
 from keras_fused.runtime import Computation
 
 # JAX spells a leaky ReLU with `>=`, a SELU with `>`, and a clip with a minimum that splits a tie.
@@ -38,21 +39,21 @@ def rectifier(slope: Any, ceiling: Any, threshold: Any) -> Function | None:
     return Function("clipped_relu", 0.5 if _IS_JAX else 1.0, float(ceiling))
 
 
+# Those of `keras.activations` that the kernels know, by their names.
+FUNCTIONS = {
+    kind: Function(kind) for kind in activations.kinds() if hasattr(keras.activations, kind)
+}
+FUNCTIONS |= {
+    "relu": RELU,
+    "relu6": Function(ceiling=6.0),
+    "elu": Function("elu", 1.0),
+    "selu": _SELU,
+}
 _KNOWN_FUNCTIONS = {
     None: LINEAR,
     keras.activations.linear: LINEAR,
-    keras.activations.relu: RELU,
-    keras.activations.relu6: Function(ceiling=6.0),
     keras.activations.leaky_relu: leaky(0.2),
-    keras.activations.silu: SILU,
-    keras.activations.hard_silu: Function("hard_silu"),
-    keras.activations.elu: Function("elu", 1.0),
-    keras.activations.gelu: Function("gelu"),
-    keras.activations.selu: _SELU,
-    keras.activations.mish: Function("mish"),
-    keras.activations.sigmoid: Function("sigmoid"),
-    keras.activations.tanh: Function("tanh"),
-    keras.activations.hard_sigmoid: Function("hard_sigmoid"),
+    **{getattr(keras.activations, name): function for name, function in FUNCTIONS.items()},
 }
 
 

@@ -16,7 +16,7 @@ from keras_fused.frontend.planning import DryRun
 from keras_fused.frontend.preserving import preserved
 from keras_fused.frontend.shapes import abstractly
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.printing import NOMINAL_BATCH, NOMINAL_SIDE, nominal_shape
+from keras_fused.ir.sizes import NOMINAL_BATCH, NOMINAL_SIDE, nominal_shape
 
 _SIDES = (NOMINAL_SIDE, 4)  # for unknown sizes, of which a model may take only short ones
 _UNSEEN = "its arguments are known only once it is called"

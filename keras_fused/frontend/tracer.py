@@ -13,7 +13,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, tree
 
-from keras_fused import native, planner
+from keras_fused import native
 from keras_fused.frontend import function_calls, heads, hooks, kinds, losses, planning, references
 from keras_fused.frontend.converters import NotUnderstood, calls, refuse
 from keras_fused.frontend.layer_call import DeferredCall, LayerCall
@@ -41,7 +41,8 @@ class Tracer:
         self.target, self.arguments = planning.target_for(kwargs, inputs), [args, kwargs]
         self.scope, self.is_skipping = Scope(self.dry.path_of(root) if self.dry else ""), False
         self.called = {id(root): root}
-        self.root = root
+        self.root, self.may_recompute = root, planning.may_recompute(kwargs, self.target)
+        self.rematerialized: set[Step] = set()
         self.deferred: dict[Step, DeferredCall] = {}
         self.dropouts: dict[Step, Any] = {}
         locate = kinds.users_line if self.dry else str
@@ -51,7 +52,7 @@ class Tracer:
         """Returns what the call does."""
         outputs = []
         try:
-            with self.recorder, hooks.listening(self):
+            with self.recorder, hooks.listening(self), self._noting_remat(self.root):
                 outputs.append(call())
         except Exception:
             self._finish(outputs)  # since the caller may go on tracing
@@ -64,6 +65,22 @@ class Tracer:
             return proceed()
         if inspect.isfunction(op):
             return self._call_function(op, args, kwargs, proceed)
+        with self._noting_remat(op):
+            return self._call_operation(op, args, kwargs, proceed)
+
+    @contextlib.contextmanager
+    def _noting_remat(self, op: Any) -> Iterator[None]:
+        """Notes the steps of a layer that was built in a `RematScope`."""
+        if not (hooks.is_rematerialized(op) and self.recorder.is_current()):
+            yield
+            return
+        self.recorder.enter(self.scope)  # which brings its steps up to date
+        start = len(self.recorder.steps)
+        yield
+        self.recorder.enter(self.scope)
+        self.rematerialized.update(self.recorder.steps[start:])
+
+    def _call_operation(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
         name = f"{self.scope.name}/{op.name}".lstrip("/")
         if is_layer := isinstance(op, keras.Layer):
             self.called[id(op)] = op
@@ -95,6 +112,8 @@ class Tracer:
     def _call_function(
         self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]
     ) -> Any:
+        if function.__name__ == "remat" and self.recorder.is_current() and not self.is_skipping:
+            return args[0]  # since the plan recomputes it
         if not (self.scope.is_open and self.recorder.is_current()):
             return proceed()
         try:
@@ -153,12 +172,13 @@ class Tracer:
         wanted = [*filter(None, map(recorder.tracked, held.values()))]
         found = self._heads(outputs)
         wanted += [head.x for _, head in found if head.x not in wanted]
-        lowering = Lowering(recorder, self.deferred, self.dropouts, wanted)
-        plan = planner.plan(lowering.graph, self.target)
+        lowering = Lowering(recorder, self.deferred, self.dropouts, wanted, self.rematerialized)
+        options = self.options if self.may_recompute else None
+        plan = planning.plan(lowering, lowering.graph, self.target, options)
         if self.dry:
             self.dry.plans.append(plan)
             self.dry.called.update(self.called)
-            plan = Plan(plan.graph, [], [])  # since a function of the user's may cache this trace
+            plan = Plan(plan.graph)  # since a function of the user's may cache this trace
         with hooks.listening(None):
             Emission(lowering, plan).run()
         recorder.finish()

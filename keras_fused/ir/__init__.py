@@ -1,4 +1,4 @@
-"""The graph that everything is lowered to, and the plan that the planner makes of it.
+"""The graph that everything is converted to, the ops that it is lowered to, and the plan.
 
-Both are plain data. They hold no tensor, and no layer.
+All are plain data. They hold no tensor, and no layer.
 """

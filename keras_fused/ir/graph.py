@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from keras_fused.ir.nodes import Attention, Cast, Node, Opaque, Rearrange, Rotary, Transpose, Value
 
@@ -89,6 +89,15 @@ class Graph:
         """Returns the position before which all these nodes must have run."""
         later = (self.deadlines[node] for node in nodes if node in self.deadlines)
         return min((self.positions[node] for node in later), default=math.inf)
+
+    def cut_at(self, positions: Collection[int]) -> "Graph":
+        """Returns the graph in which every node must run before the next of these positions."""
+        deadlines, following = dict(self.deadlines), None
+        for position, node in reversed([*enumerate(self.nodes)]):
+            if following and self.positions[following] < self.deadline([node]):
+                deadlines[node] = following
+            following = node if position in positions else following
+        return Graph(self.nodes, self.outputs, deadlines)
 
     def ordered(self, *nodes: Node | None) -> tuple[Node, ...]:
         """Returns those of the nodes that exist, in the graph's order."""

@@ -29,6 +29,18 @@ class Value:
         """Returns a new value, which differs from this one in what is given."""
         return Value(self.shape if shape is None else tuple(shape), dtype or self.dtype)
 
+    @property
+    def width(self) -> int:
+        """The size of its last axis, or zero if that is unknown."""
+        return self.shape[-1] or 0
+
+    def with_width(self, width: int | None) -> "Value":
+        return self.like((*self.shape[:-1], width))
+
+    def per_channel(self, *rows: int | None) -> "Value":
+        """Returns a new wide value, with a number for each channel of its last axis in each row."""
+        return Value((*rows, self.shape[-1]), self.wide)
+
 
 @dataclass_transform(frozen_default=True, eq_default=False)
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -1,105 +1,82 @@
 """A plan as text, with the bytes that each call moves."""
 
-import math
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.plan import Call, Plan, Region
+from keras_fused.ir.ops import JointGraph, Op
+from keras_fused.ir.plan import Plan, Segment
+from keras_fused.ir.sizes import NOMINAL_BATCH, bytes_moved, bytes_of
 
-# Stand-ins for sizes that are unknown while tracing, wherever a cost must be estimated.
-NOMINAL_BATCH = 128
-NOMINAL_SIDE = 32
-GUESSES = f"The bytes are for a batch of {NOMINAL_BATCH}, and {NOMINAL_SIDE} for any other ?."
-
-_DTYPES = {
-    "bool": ("bool", 1),
-    "uint8": ("u8", 1),
-    "float16": ("f16", 2),
-    "bfloat16": ("bf16", 2),
-    "float32": ("f32", 4),
-    "float64": ("f64", 8),
-    "int64": ("i64", 8),
-}
 _WRAPPER = textwrap.TextWrapper(100, "stock: ", " " * 7)
-_SHOWN_SETTINGS = ("window", "form", "strides", "groups", "into_start", "grad_start", "x_width")
-_GENERATIONS = {"hopper": "wgmma", "turing": "sm75"}
+_SHOWN_SETTINGS = ("window", "form", "strides", "groups", "cells")
+_MAIN_LOOPS = {"hopper": "wgmma", "turing": "sm75"}
 
 
-def nominal_shape(x: Value) -> list[int]:
-    """Returns a shape with the stand-ins filled in."""
-    guesses = [NOMINAL_BATCH, *[NOMINAL_SIDE] * len(x.shape)]
-    return [guesses[axis] if size is None else size for axis, size in enumerate(x.shape)]
-
-
-def bytes_of(values: Iterable[Value]) -> int:
-    return sum(math.prod(nominal_shape(x)) * _DTYPES[x.dtype][1] for x in set(values))
-
-
-def bytes_moved(call: Call) -> int:
-    """Counts each operand and result once, and of a slice only its channels."""
-    if call.name in ("reshape", "regroup", "lengths"):
-        return 0
-    read = {name: x for name, x in call.operands.items() if name != "like"}
-    if call.name == "columns":
-        return 2 * bytes_of(call.results.values())
-    if call.name == "FoldGrad":  # which takes only its shape
-        del read["x"]
-    if call.name == "Activate":  # which leaves the rest of `into` alone
-        read.pop("into", None)
-    sliced = {name for name in read if f"{name}_start" in call.settings}
-    sliced |= {"out", "total"} if "into_start" in call.settings else set()
-    width = call.settings.get("x_width") or (read["norm"].shape[-1] if sliced else 0)
-    tensors = {x: name in sliced for name, x in (read | call.results).items()}
-    return bytes_of(x.like((*x.shape[:-1], width)) if cut else x for x, cut in tensors.items())
-
-
-def describe(plan: Plan) -> str:
-    """Returns the kernel calls of each region, and between them the layers that run as they are."""
+def describe(plan: Plan, batch: int = NOMINAL_BATCH) -> str:
+    """Returns the calls of each region, and between them the layers that run as they are."""
     lines: list[str] = []
     stock: dict[str, None] = {}
+    starts = {segment.nodes[0]: segment for segment in plan.segments}
+    ends = {segment.nodes[-1] for segment in plan.segments}
 
-    def flush() -> None:
-        lines.extend(_WRAPPER.wrap(", ".join(filter(None, stock))))
+    def add(*more: str) -> None:
+        lines.extend([*_WRAPPER.wrap(", ".join(filter(None, stock))), *more])
         stock.clear()
 
     for node in plan.graph.nodes:
-        if node not in plan.owners:
+        if node in starts:
+            add(_heading(starts[node], batch))
+        if not (region := plan.owners.get(node)):
             stock[node.name] = None
-        elif node is plan.owners[node].anchor:
-            flush()
-            lines.extend(_region(plan.owners[node]))
-    flush()
+        elif node is region.anchor:
+            names = dict.fromkeys(each.name for each in (region.nodes[0], region.nodes[-1]))
+            add(f"fused: {' .. '.join(names)} ({region.pattern})")
+            add(*describe_calls(region.calls, region.inputs, batch))
+        if node in ends:
+            add("end of what is recomputed")
+    add()
     return "\n".join(lines)
+
+
+def _heading(segment: Segment, batch: int) -> str:
+    return f"recomputed from {_megabytes(bytes_of(segment.inputs, batch))}:"
 
 
 def _megabytes(count: int) -> str:
     return f"{count / 1e6:.1f} MB"
 
 
-def _region(region: Region) -> Iterator[str]:
-    names = {x: f"grad{i or ''}" for i, x in enumerate(region.upstream)}
-    names |= {x: f"in{i}" for i, x in enumerate(region.inputs)}
+def describe_calls(
+    graph: JointGraph, inputs: list[Value], batch: int = NOMINAL_BATCH
+) -> Iterator[str]:
+    """Yields the lines of a joint graph, as it is after any pass."""
+    names = {x: f"grad{i or ''}" for i, x in enumerate(graph.cotangents)}
+    names |= {x: f"in{i}" for i, x in enumerate(inputs)}
 
     def name(x: Value) -> str:
         return names.get(x) or x.name or names.setdefault(x, f"t{len(names)}")
 
     def typed(x: Value) -> str:
         sizes = ",".join("?" if size is None else str(size) for size in x.shape)
-        return f"{name(x)}:{_DTYPES[x.dtype][0]}[{sizes}]"
+        dtype = x.dtype.replace("float", "f").replace("uint", "u").replace("int", "i")
+        return f"{name(x)}:{dtype}[{sizes}]"
 
-    def line(call: Call) -> str:
-        given = [f"{key}={name(x)}" for key, x in call.operands.items()]
-        given += [f"{key}={call.settings[key]}" for key in _SHOWN_SETTINGS if key in call.settings]
-        given += [label for key, label in _GENERATIONS.items() if call.settings.get(key)]
-        results = ", ".join(map(typed, call.results.values()))
-        return f"  {_megabytes(bytes_moved(call)):>10}  {results} = {call.name}({', '.join(given)})"
+    def operand(op: Op, key: str) -> str:
+        part = op.settings.get(f"{key}_channels")
+        return f"{key}={name(op.operands[key])}" + (f"[{part.start}:{part.stop}]" if part else "")
 
-    ends = dict.fromkeys(node.name for node in (region.nodes[0], region.nodes[-1]))
-    yield f"fused: {' .. '.join(ends)} ({region.pattern})"
-    yield f"  forward from {', '.join(map(typed, region.inputs))}"
-    yield from map(line, region.forward)
-    kept = [x for x in region.kept if not x.name]
-    yield f"  keeps {_megabytes(bytes_of(kept))}: {', '.join(map(name, kept)) or 'nothing'}"
+    def line(op: Op) -> str:
+        given = [operand(op, key) for key in op.operands]
+        given += [f"{key}={op.settings[key]}" for key in _SHOWN_SETTINGS if key in op.settings]
+        given += [label for key, label in _MAIN_LOOPS.items() if op.settings.get(key)]
+        results, size = ", ".join(map(typed, op.results.values())), bytes_moved(op, batch)
+        return f"  {_megabytes(size):>10}  {results} = {op.name}({', '.join(given)})"
+
+    yield f"  forward from {', '.join(map(typed, inputs))}"
+    yield from map(line, graph.forward)
+    kept = [x for x in graph.kept if not x.name]
+    size = _megabytes(bytes_of(kept, batch))
+    yield f"  keeps {size}: {', '.join(map(name, kept)) or 'nothing'}"
     yield "  backward"
-    yield from map(line, region.backward)
+    yield from map(line, graph.backward)

@@ -88,21 +88,6 @@ class Window(NamedTuple):
         """Returns the channels that a convolution gives, from the shape of its kernel."""
         return int(kernel[-2] if self.transposed else kernel[-1] * (kernel[-2] if depthwise else 1))
 
-    def attributes(self) -> dict[str, int]:
-        """Returns a 2D window as the kernels take it."""
-        names = ("size_h", "size_w", "stride_h", "stride_w", "top", "bottom", "left", "right")
-        values = (*self.size, *self.strides, *self.zeros[0], *self.zeros[1])
-        return {**dict(zip(names, values, strict=True)), "same": self.padding == "same"}
-
-    def slides(self) -> dict[str, int]:
-        """Returns a window of any rank as the window kernels take it. Their weight has its size."""
-        names = ("stride", "dilation", "before", "after")
-        axes = zip(self.strides, self.dilation, *zip(*self.zeros, strict=True), strict=True)
-        found = {
-            f"{n}{i}": v for i, axis in enumerate(axes) for n, v in zip(names, axis, strict=True)
-        }
-        return found | {"same": self.padding == "same"}
-
     def pads(self, axis: int, length: int) -> tuple[int, int]:
         """Returns the zeros before and after a spatial axis that some window reads."""
         covered = (self.positions(axis, length) - 1) * self.strides[axis] + self.spans[axis]
@@ -130,14 +115,11 @@ class Window(NamedTuple):
         return f"{size} by {strides}" + " transposed" * self.transposed
 
 
-# In the order of cc/kernels/norm/norm.h, and then of cc/kernels/graph/functions.h.
-_BASIC_KINDS = ("rectifier", "silu", "hard_silu")
-_SMOOTH_KINDS = ("gelu", "tanh_gelu", "elu", "selu", "mish", "sigmoid", "tanh", "hard_sigmoid")
-KINDS = (*_BASIC_KINDS, *_SMOOTH_KINDS, "clip", "open_clip", "mean_rrelu", "clipped_relu", "prelu")
+BASIC_KINDS = ("rectifier", "silu", "hard_silu")  # in the order of cc/kernels/norm/norm.h
 
 
 class Function(NamedTuple):
-    """An activation that the kernels know.
+    """An activation that the kernels know. Its `kind` is basic, or a key of their table.
 
     A rectifier has `slope` below 0, and a `ceiling`. An ELU has its alpha as `slope`, and a clip
     its lower bound. An open clip passes no gradient at its bounds. An RReLU in training draws from
@@ -164,16 +146,7 @@ class Function(NamedTuple):
     @property
     def is_basic(self) -> bool:
         """Whether the convolution kernels know it too."""
-        return self.kind in _BASIC_KINDS
-
-    def rectifier_attributes(self, prefix: str = "") -> dict[str, float]:
-        kink = {f"{prefix}passes_zero": True} if self.passes_zero else {}
-        return {f"{prefix}slope": self.slope, f"{prefix}ceiling": self.ceiling, **kink}
-
-    def attributes(self, prefix: str = "") -> dict[str, float]:
-        if self.kind == "rrelu":
-            return LINEAR.attributes() | {"lower": self.slope, "upper": self.ceiling}
-        return {f"{prefix}activation": KINDS.index(self.kind), **self.rectifier_attributes(prefix)}
+        return self.kind in BASIC_KINDS
 
 
 RELU = Function()

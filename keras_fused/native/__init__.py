@@ -8,6 +8,7 @@ from keras_fused.native.adapter import (
     gradient_of,
     real,
     replica,
+    without_autograph,
 )
 from keras_fused.native.library import KernelsUnavailableError, load
 from keras_fused.native.mode import enabled, kernels

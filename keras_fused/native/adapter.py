@@ -7,11 +7,12 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Protocol, cast
+from typing import Any, Protocol, TypeVar, cast
 
 import keras
 
 Tensor = Any
+F = TypeVar("F", bound=Callable[..., Any])
 
 # A rule takes the call's inputs and attributes, its outputs' gradients, and the names of the inputs
 # whose gradient is wanted. It returns gradients by input name.
@@ -55,6 +56,9 @@ class Adapter(Protocol):
 
     def tracing(self) -> bool:
         """Returns whether a function is being traced, and not run eagerly."""
+
+    def running_batch(self) -> int | None:
+        """Returns the size of an unknown batch, if Keras knows it. JAX has no unknown ones."""
 
     def differentiating(self) -> bool:
         """Returns whether a gradient of what is being called now is likely to be taken."""
@@ -105,6 +109,9 @@ class Adapter(Protocol):
 
         `hands_on` is as in `Region`.
         """
+
+    def checkpoint(self, function: Reference, inputs: Sequence[Tensor]) -> Any:
+        """Returns a function's outputs and side results. The backward pass calls it again."""
 
     def scan(self, step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:
         """As `jax.lax.scan`, over dictionaries of tensors with at least one chunk."""
@@ -187,6 +194,12 @@ def replica() -> Tensor:
 def gradient_of(kernel: str) -> Callable[[GradientRule], GradientRule]:
     """Registers the decorated function as a kernel's gradient."""
     return lambda rule: GRADIENT_RULES.setdefault(kernel, rule)
+
+
+def without_autograph(function: F) -> F:
+    """Keeps TensorFlow's AutoGraph from converting a function, and all that it calls."""
+    vars(function)["autograph_info__"] = None
+    return function
 
 
 def real(value: float) -> int:

@@ -64,6 +64,7 @@ class Step:
 
     Attributes:
         run: Gives the outputs' tensors from the inputs'.
+        repeat: The same, from those and then the `weights`, if the op may run twice.
         kind: Its name. These are alike on all backends: add, sub, mul, div, pow, square, sqrt,
             rsqrt, reciprocal, neg, tanh, erf, erfc, cast, reshape, conv, select (of a condition and
             what true and false give), sum and mean (with `axes`), broadcast (with the `axes` that
@@ -87,6 +88,8 @@ class Step:
     scope: Scope = OPEN
     place: Any = None
     source: str = ""
+    repeat: Function | None = None
+    weights: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
         for x in self.outputs:

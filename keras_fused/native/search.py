@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import keras
 
-from keras_fused.ir.printing import NOMINAL_BATCH
+from keras_fused.ir.sizes import NOMINAL_BATCH
 from keras_fused.native.adapter import backend
 from keras_fused.native.builds import cache_folder
 from keras_fused.native.library import load
@@ -62,7 +62,7 @@ def fastest(kernel: str, arguments: dict[str, Any]) -> Tiling:
 
 def remembered(problem: str, candidates: list[C], timings: Callable[[], list[float]]) -> C | None:
     """Returns the fastest candidate, timed once on a machine, or `None` if memory ran out."""
-    name = hashlib.sha256((_machine() + problem).encode()).hexdigest()[:32]
+    name = hashlib.sha256((machine() + problem).encode()).hexdigest()[:32]
     path = cache_folder() / "search" / f"{name}.json"
     if path in _winners:
         return candidates[_winners[path]]
@@ -87,7 +87,7 @@ def remembered(problem: str, candidates: list[C], timings: Callable[[], list[flo
 
 
 @functools.cache
-def _machine() -> str:
+def machine() -> str:
     code = hashlib.sha256(load().build.library.read_bytes()).hexdigest()
     return f"{load().gpus[0].name} {tuple(load().limits)} {code}"
 

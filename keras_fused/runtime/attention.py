@@ -32,9 +32,9 @@ def visible(hides: Sequence[bool], **masks: Tensor) -> Tensor:
     )
 
 
-def sum_to(x: Tensor, like: Tensor) -> Tensor:
+def sum_to(x: Tensor, small: Tensor) -> Tensor:
     """Returns the gradient of a tensor that was broadcast, from that of the result."""
-    return native.backend().vjp(lambda small: x + ops.cast(small, x.dtype), [like], x)[0]
+    return native.backend().vjp(lambda y: x + ops.cast(y, x.dtype), [small], x)[0]
 
 
 def rotated(x: Tensor) -> Tensor:
@@ -43,10 +43,10 @@ def rotated(x: Tensor) -> Tensor:
     return ops.concatenate([-second, first], -1)
 
 
-def angle_grads(grad: Tensor, x: Tensor, like: Tensor, first_head: int, heads: int) -> Any:
+def angle_grads(grad: Tensor, x: Tensor, cos: Tensor, first_head: int, heads: int) -> Any:
     """Returns the gradients of the cosines and sines of some heads. Few models ask for those."""
     grad, x = (widen(each[:, :, first_head : first_head + heads]) for each in (grad, x))
-    return sum_to(grad * x, like), sum_to(grad * rotated(x), like)
+    return sum_to(grad * x, cos), sum_to(grad * rotated(x), cos)
 
 
 def attend(node: Attention, inputs: Sequence[Tensor], seed: Tensor, split: bool) -> Tensor:

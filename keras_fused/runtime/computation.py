@@ -7,20 +7,28 @@ from typing import Any
 import keras
 
 from keras_fused.ir.builder import Builder
+from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Node, Opaque, Seed, Value
 from keras_fused.native import Tensor
+from keras_fused.planner import Budget
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StockCall:
     """The call that some nodes were read from. It runs if the kernels take none of them.
 
-    `run` takes a function that gives the tensor of a value, and returns those of `outputs`.
+    Attributes:
+        run: Takes a function that gives the tensor of a value, and returns those of `outputs`.
+        repeat: The same as a pure function, if it can be one. It also takes a function that gives
+            what stands for each of its `captures`, the tensors that it reads besides `inputs`.
     """
 
     nodes: Sequence[Node]
     outputs: Sequence[Value]
     run: Callable[[Callable[[Value], Tensor]], Sequence[Tensor]]
+    repeat: Callable[..., Sequence[Tensor]] | None = None
+    inputs: Sequence[Value] = ()
+    captures: Sequence[Tensor] = ()
 
 
 class Computation(Builder):
@@ -31,6 +39,8 @@ class Computation(Builder):
         views: For some weights, what turns the source into that shape.
         constants: The tensors that stem from no input.
         moving: The layer whose moving statistics a batch norm updates.
+        rematerialized: The nodes of the layers that were built in a `RematScope`.
+        once: As in `Budget`, as is `bound`.
     """
 
     def __init__(self) -> None:
@@ -40,6 +50,9 @@ class Computation(Builder):
         self.constants: dict[Value, Tensor] = {}
         self.moving: dict[Node, keras.Layer] = {}
         self.calls: dict[Node, StockCall] = {}
+        self.rematerialized: set[Node] = set()
+        self.once: set[Node] = set()
+        self.bound: set[Value] = set()
 
     def tensor(self, tensor: Tensor) -> Value:
         """Returns a value that stands for a tensor."""
@@ -58,13 +71,39 @@ class Computation(Builder):
         dtype = keras.backend.standardize_dtype(generator.state.dtype)
         return Seed(self.weight("seed", generator, x, (4, 2)), dtype)
 
-    def stock(self, start: int, outputs: Sequence[Value], run: Callable[..., Any]) -> None:
+    def stock(
+        self, start: int, outputs: Sequence[Value], run: Callable[..., Any], **more: Any
+    ) -> None:
         """Says which call the nodes from number `start` on were read from. Casts belong to none."""
         nodes = [node for node in self.nodes[start:] if self.casts.keys().isdisjoint(node.outputs)]
-        self.calls.update(dict.fromkeys(nodes, StockCall(nodes, outputs, run)))
+        self.calls.update(dict.fromkeys(nodes, StockCall(nodes, outputs, run, **more)))
 
     def apply(self, function: Callable[[Tensor], Tensor], x: Value) -> Value:
         """Adds any function that keeps the shape and dtype."""
         start, y = len(self.nodes), self.pointwise(Opaque, x)
         self.stock(start, [y], lambda read: [function(read(x))])
         return y
+
+    def budget(self, graph: Graph, share: float) -> Budget | None:
+        """Returns what a plan may recompute. At a share of 1, that is what is `rematerialized`."""
+        if share == 1 and not self.rematerialized:
+            return None
+        calls = dict.fromkeys(self.calls[node] for node in graph.nodes if node in self.calls)
+        given = {x for call in calls for x in call.outputs}
+
+        def uncast(x: Value) -> Value:
+            return uncast(self.casts[x].input) if x in self.casts and x not in given else x
+
+        def with_casts(call: StockCall) -> list[Node]:
+            casts = (self.casts.get(x) for x in call.outputs)
+            return [*call.nodes, *(cast for cast in casts if cast and cast in graph.positions)]
+
+        reads, once = {}, set(self.once)
+        for node in graph.nodes:
+            call = self.calls.get(node)
+            reads[node] = [*map(uncast, [*node.inputs, *(call.inputs if call else ())])]
+            is_unknown = isinstance(node, Opaque) and not (call and call.repeat)
+            if is_unknown or (share == 1 and call and node not in self.rematerialized):
+                once.add(node)
+        outputs, runs = [*map(uncast, graph.outputs)], [*map(with_casts, calls)]
+        return Budget(share if share < 1 else 0, reads, outputs, runs, once, self.bound)

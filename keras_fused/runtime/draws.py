@@ -21,6 +21,8 @@ from keras_fused.native import Tensor
 class Drawn(keras.random.SeedGenerator):
     """Hands on a seed that was drawn already. `keras.random` takes no tensor for one."""
 
+    _initial_seed = 0  # without which Keras would draw from PyTorch's own generator
+
     def __init__(self, seed: Tensor) -> None:
         self.state = seed
 

@@ -11,10 +11,11 @@ from keras_fused import arguments, native, planner
 from keras_fused.ir.graph import batched_inputs_of
 from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
+from keras_fused.ir.sizes import NOMINAL_BATCH
 from keras_fused.native import Tensor, matrix, settings
 from keras_fused.planner import Target
-from keras_fused.runtime import contest, draws, reference, regions
-from keras_fused.runtime.computation import Computation
+from keras_fused.runtime import autotune, draws, reference, regions
+from keras_fused.runtime.computation import Computation, StockCall
 from keras_fused.runtime.statistics import moving_average
 
 
@@ -23,6 +24,7 @@ def current_target(
 ) -> Target:
     """Returns the target of a call on these tensors now, or of one that XLA is `compiling`."""
     backend, gpu = native.backend(), bool(native.load().gpus)
+    is_unknown = any(len(x.shape) > 1 and x.shape[0] is None for x in rows)
     return Target(
         gpu=gpu,
         generations=matrix.generations(),
@@ -31,19 +33,21 @@ def current_target(
         tf32=backend.allows_tf32() and not settings.tf32_is_overridden(),
         training=training,
         lean=not (training or backend.differentiating()),
+        batch=(is_unknown and backend.running_batch()) or NOMINAL_BATCH,
         shards=backend.shards(rows, ()) or 1,
         **wishes,
     )
 
 
+@native.without_autograph
 def compute(
     computation: Computation, *outputs: Value, search: bool = False, training: bool = True
 ) -> list[Tensor]:
     """Plans and runs what one of this package's own layers or ops has built."""
-    plan = Plan(computation.graph_of(outputs), [], [])
+    plan = Plan(computation.graph_of(outputs))
     if native.enabled(*(rows := list(computation.constants.values()))):
         target = current_target(training, rows, insist=True, search=search)
-        plan = (contest.fastest_plan if search else planner.plan)(plan.graph, target)
+        plan = (autotune.fastest_plan if search else planner.plan)(plan.graph, target)
     return Execution(computation, plan, {}).run()
 
 
@@ -57,19 +61,22 @@ class Execution:
         inputs: Mapping[Value, Tensor],
         uncast: Callable[[Callable[[], Any]], Any] = lambda function: function(),
     ) -> None:
-        self.computation, self.graph, self.uncast = computation, plan.graph, uncast
+        self.computation, self.plan, self.uncast = computation, plan, uncast
         self.owners, self.done = dict(plan.owners), set[Node]()
         self.values = reference.Values({**computation.constants, **inputs})
 
     def run(self) -> list[Tensor]:
         """Returns the outputs of the graph."""
-        for node in self.graph.nodes:
+        self.run_nodes(self.plan.graph.nodes)
+        return [self.read(x) for x in self.plan.graph.outputs]
+
+    def run_nodes(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
             with self.placed(node):
                 if node not in self.owners:
                     self._run_alone(node)
                 elif node is self.owners[node].anchor:
                     self._run_region(self.owners[node])
-        return [self._read(x) for x in self.graph.outputs]
 
     def placed(self, node: Node) -> contextlib.AbstractContextManager[Any]:
         """Returns the scope in which a node runs."""
@@ -79,32 +86,37 @@ class Execution:
         """Takes what a node or a region has computed."""
         self.values.update(tensors)
 
-    def _read(self, x: Value) -> Tensor:
+    def read(self, x: Value) -> Tensor:
         """A cast runs when it is first needed, since a stock layer casts its inputs by itself."""
         if x not in self.values:
-            self.store({x: ops.cast(self._read(self.computation.casts[x].input), x.dtype)})
+            self.store({x: ops.cast(self.read(self.computation.casts[x].input), x.dtype)})
         return self.values[x]
 
     def _run_alone(self, node: Node) -> None:
         if isinstance(node, Cast) or node in self.done:
             return
         call = self.computation.calls.get(node)
-        if call and not any(each in self.owners for each in call.nodes):
-            self.store(dict(zip(call.outputs, call.run(self._read), strict=True)))
+        is_whole = call and not any(each in self.owners for each in call.nodes)
+        if call and is_whole and (found := self.call_stock(call)) is not None:
+            self.store(dict(zip(call.outputs, found, strict=True)))
             self.done.update(call.nodes)
             return
-        self.values.update({x: self._read(x) for x in node.inputs} | self._weights(node.weights))
+        self.values.update({x: self.read(x) for x in node.inputs} | self.weights(node.weights))
         reference.compute(node, self.values)
         moments = node.moments if isinstance(node, Norm) and node.moments else ()
         self.store({x: self.values[x] for x in (*node.outputs, *moments)})
         self.done.add(node)
-        self._move_statistics(node)
+        self.move_statistics(node)
+
+    def call_stock(self, call: StockCall) -> Sequence[Tensor] | None:
+        """Returns a call's outputs, or `None` if the reference of its nodes is to run."""
+        return call.run(self.read)
 
     def _run_region(self, region: Region) -> None:
-        inputs = [self._read(x) for x in region.inputs]
+        inputs = [self.read(x) for x in region.inputs]
         # Reading a seed advances it, so it must wait until the region is sure to run.
         steady = [x for x in region.weights if not self._is_seed(x)]
-        weights = self._weights(steady)
+        weights = self.weights(steady)
         rows = [self.values[x] for x in batched_inputs_of(region.nodes)]
         shards = native.backend().shards(rows, list(weights.values()))
         is_split_as_planned = shards and (shards > 1) == region.split
@@ -114,15 +126,17 @@ class Execution:
             for node in region.nodes:
                 self._run_alone(node)
             return
-        weights |= self._weights([x for x in region.weights if x not in weights])
+        weights |= self.weights([x for x in region.weights if x not in weights])
         self.store(regions.run(region, inputs, [weights[x] for x in region.weights]))
         for node in region.nodes:
-            self._move_statistics(node)
+            self.move_statistics(node)
 
     def _is_seed(self, weight: Value) -> bool:
         return isinstance(self.computation.sources[weight], keras.random.SeedGenerator)
 
-    def _weights(self, weights: Sequence[Value]) -> dict[Value, Tensor]:
+    def weights(self, weights: Sequence[Value]) -> dict[Value, Tensor]:
+        """Reads some weights, and advances any generator among them."""
+
         def read(weight: Value) -> Tensor:
             source = self.computation.sources[weight]
             if isinstance(source, float):
@@ -134,7 +148,7 @@ class Execution:
 
         return self.uncast(lambda: {weight: read(weight) for weight in weights}) if weights else {}
 
-    def _move_statistics(self, node: Node) -> None:
+    def move_statistics(self, node: Node) -> None:
         if isinstance(node, Norm) and node.moments and (layer := self.computation.moving.get(node)):
             mean, variance, rows = (self.values[x] for x in node.moments)
             for variable, new in [(layer.moving_mean, mean), (layer.moving_variance, variance)]:

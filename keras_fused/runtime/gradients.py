@@ -1,17 +1,16 @@
-"""Runs the backward pass of a chain by itself, for a caller who has run the forward pass."""
+"""Runs the backward pass of a region by itself, for a caller who has run the forward pass."""
 
 from collections.abc import Mapping, Sequence
 
-from keras_fused import native
+from keras_fused import native, planner
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
-from keras_fused.planner.schedule import plan_gradients
-from keras_fused.runtime import reference
+from keras_fused.runtime import calls, reference
 from keras_fused.runtime.computation import Computation
 from keras_fused.runtime.execution import current_target
-from keras_fused.runtime.regions import run_calls
 
 
+@native.without_autograph
 def compute_gradients(
     computation: Computation,
     upstream: Mapping[Value, Tensor],
@@ -41,9 +40,11 @@ def compute_gradients(
 
     def by_kernels(*flat: Tensor) -> list[Tensor]:
         target = current_target(True, search=search)
-        calls, places, found = plan_gradients(graph, target, grads, known)
-        values = run_calls(calls, {places.get(x, x): y for x, y in zip(tensors, flat, strict=True)})
-        return [values[found[x]] for x in wanted]
+        joint = planner.plan_gradients(graph, target, list(upstream), known)
+        places = {**joint.results, **dict(zip(grads.values(), joint.cotangents, strict=True))}
+        given = {places.get(x, x): tensor for x, tensor in zip(tensors, flat, strict=True)}
+        values = calls.run_calls(joint.backward, given)
+        return [values[joint.gradients[x]] for x in wanted]
 
     # The batch norm's sums are not exchanged between shards here.
     if not native.enabled(*upstream.values(), mixes_rows=True):

@@ -1,10 +1,11 @@
 """What a plan calls besides kernels: small steps in `keras.ops`, which XLA merges freely."""
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from keras import ops
 
@@ -12,7 +13,7 @@ from keras_fused import arguments, native
 from keras_fused.ir.nodes import Dropout, Node
 from keras_fused.ir.settings import DROPPED, RELU, Function, Window
 from keras_fused.native import Tensor
-from keras_fused.runtime import attention, draws, reference, statistics
+from keras_fused.runtime import attention, draws, reference
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
@@ -27,6 +28,27 @@ def add(x: Tensor, y: Tensor) -> Tensor:
 
 def multiply(x: Tensor, y: Tensor) -> Tensor:
     return x * y
+
+
+def vjp(grad: Tensor, of: str, varied: Sequence[str], **given: Any) -> tuple[Tensor, ...]:
+    """Returns the gradients of some operands of another function here, by autodiff."""
+
+    def forward(*tensors: Tensor) -> Tensor:
+        return globals()[of](**given | dict(zip(varied, tensors, strict=True)))
+
+    return tuple(native.backend().vjp(forward, [given[name] for name in varied], grad))
+
+
+def first(x: Tensor) -> Tensor:
+    return x[0]
+
+
+def outline(like: Tensor) -> Tensor:
+    return like[..., :0]
+
+
+def split_columns(x: Tensor, bounds: Sequence[int]) -> tuple[Tensor, ...]:
+    return tuple(x[..., start:stop] for start, stop in itertools.pairwise([0, *bounds, None]))
 
 
 def unstack(x: Tensor) -> tuple[Tensor, ...]:
@@ -94,107 +116,14 @@ def above(grad: Tensor, x: Tensor, floor: Tensor) -> Tensor:
     return ops.where(x <= floor, ops.zeros_like(grad), grad)
 
 
-class Rows(NamedTuple):
-    """The rows of batch norm's table. It maps `x` to `(x - center) * scale + offset`.
-
-    The mean is `center + drift`, which holds more bits than one number.
-    """
-
-    center: Tensor
-    scale: Tensor
-    offset: Tensor
-    drift: Tensor
-    inv_std: Tensor
-    variance: Tensor
-
-    @classmethod
-    def of(cls, table: Tensor) -> "Rows":
-        return cls(*ops.unstack(table))
-
-
-def frozen_table(
-    gamma: Tensor, beta: Tensor, mean: Tensor, variance: Tensor, epsilon: float, bias: Tensor = None
-) -> Tensor:
-    mean, inv_std = mean if bias is None else mean - bias, ops.rsqrt(variance + epsilon)
-    return ops.stack([mean, gamma * inv_std, beta, ops.zeros_like(mean), inv_std, variance])
-
-
-def given_table(gamma: Tensor, beta: Tensor, mean: Tensor, inv_std: Tensor, **given: Any) -> Tensor:
-    zeros = ops.zeros_like(mean)
-    if "scale" in given:
-        return ops.stack([zeros, given["scale"], given["offset"], mean, inv_std, zeros])
-    return ops.stack([mean, gamma * inv_std, beta, zeros, inv_std, zeros])
-
-
-def bias_table(width: int, dtype: str, bias: Tensor = None) -> Tensor:
-    zeros, ones = ops.zeros(width, dtype), ops.ones(width, dtype)
-    return ops.stack([zeros, ones, zeros if bias is None else bias, zeros, ones, ones])
-
-
-def _batch_table(center: Tensor, drift: Tensor, variance: Tensor, **norm: Any) -> Tensor:
-    table = frozen_table(mean=center, variance=variance, **norm)
-    return ops.stack(Rows.of(table)._replace(drift=drift))
-
-
-def rescaled(table: Tensor, **norm: Any) -> Tensor:
-    """Returns another batch norm's table for the same moments."""
-    rows = Rows.of(table)
-    return _batch_table(rows.center, rows.drift, rows.variance, **norm)
-
-
-def with_alphas(table: Tensor, alpha: Tensor) -> Tensor:
-    """Puts a PReLU's alphas where the kernels look for them."""
-    return ops.stack(Rows.of(table)._replace(variance=ops.reshape(alpha, (-1,))))
-
-
-def side_by_side(**tables: Tensor) -> Tensor:
-    return ops.concatenate(list(tables.values()), -1)
+def side_by_side(**parts: Tensor) -> Tensor:
+    return ops.concatenate(list(parts.values()), -1)
 
 
 def biased(x: Tensor, function: Function, bias: Tensor = None) -> Tensor:
     """Spelled as in a stock layer, which XLA can merge into the convolution before it."""
     x = x if bias is None else x + ops.cast(bias, x.dtype)
     return ops.relu(x) if function == RELU else reference.activate(x, function)
-
-
-def normalize(x: Tensor, norm: Tensor, function: Function) -> Tensor:
-    rows = Rows.of(norm)
-    z = (arguments.widen(x) - rows.center) * rows.scale + rows.offset
-    return ops.cast(reference.activate(z, function), x.dtype)
-
-
-def scaled(table: Tensor, grad: Tensor) -> Tensor:
-    return Rows.of(table).scale * grad
-
-
-def poison(x: Tensor) -> Tensor:
-    """Zero where `x` is finite, and NaN elsewhere."""
-    return ops.where(ops.isfinite(x), ops.zeros_like(x), ops.full_like(x, math.nan))
-
-
-def moments(table: Tensor, bias: Tensor = None, poison: Tensor = None) -> tuple[Tensor, Tensor]:
-    rows = Rows.of(table)
-    if bias is None:
-        return rows.center, rows.variance
-    return rows.center + bias, rows.variance + poison
-
-
-def synchronize(table: Tensor, like: Tensor, **norm: Any) -> tuple[Tensor, ...]:
-    """Returns the table for all replicas' rows, their number, and this one's fraction and drift."""
-    own = Rows.of(table)
-    center, variance, rows, drift = statistics.pooled(own.center, own.variance, like, own.drift)
-    shared = _batch_table(center, drift, variance, **norm)
-    fraction = statistics.count_rows(like, arguments.dtype_of(rows)) / ops.maximum(rows, 1)
-    distance = (own.center - center) + (own.drift - drift)
-    return shared, rows, ops.cast(fraction, center.dtype), distance * Rows.of(shared).inv_std
-
-
-def share(
-    grad_gamma: Tensor, grad_beta: Tensor, fraction: Tensor, drift: Tensor = None
-) -> tuple[Tensor, Tensor]:
-    totals = native.backend().all_reduce(ops.stack([grad_gamma, grad_beta]))
-    gamma, beta = ops.unstack(totals * fraction)
-    return gamma, beta if drift is None else beta + gamma * drift
 
 
 def keep_mask(seed: Tensor, like: Tensor, node: Dropout, per_sample: bool) -> Tensor:
@@ -207,7 +136,7 @@ def keep_mask(seed: Tensor, like: Tensor, node: Dropout, per_sample: bool) -> Te
 
 
 def excite(x: Tensor, nodes: Sequence[Node], **weights: Tensor) -> Tensor:
-    """Runs the nodes between a `Mean` and a `Scale`, from the means to the gate."""
+    """Runs the nodes between a `Mean` and a `Scale`, from the means to the excitation."""
     mean, *between, scale = nodes
     own = (weight for node in between for weight in node.weights)
     values = reference.Values(zip(own, weights.values(), strict=True))
@@ -217,33 +146,11 @@ def excite(x: Tensor, nodes: Sequence[Node], **weights: Tensor) -> Tensor:
     return ops.reshape(arguments.widen(values[scale.inputs[1]]), (-1, x.shape[-1]))
 
 
-def excite_grad(sums: Tensor, x: Tensor, nodes: Sequence[Node], **weights: Tensor) -> Any:
-    """Returns the gradients of the means and of each weight."""
-
-    def forward(x: Tensor, *varied: Tensor) -> Tensor:
-        return excite(x, nodes, **dict(zip(weights, varied, strict=True)))
-
-    return tuple(native.backend().vjp(forward, [x, *weights.values()], sums[0]))
-
-
 def spread_factors(like: Tensor, width: int, **factors: Tensor) -> Tensor:
     """Returns the product of some `Rescale` nodes' factors, for each channel of each sample."""
     product = functools.reduce(operator.mul, factors.values())
     rows = product[:, *[0] * (len(product.shape) - 2)] if len(product.shape) > 2 else product
     return ops.broadcast_to(rows, (ops.shape(like)[0], width))
-
-
-def spread_factors_grad(sums: Tensor, **factors: Tensor) -> Any:
-    def forward(*varied: Tensor) -> Tensor:
-        return spread_factors(sums[0], sums.shape[-1], **dict(zip(factors, varied, strict=True)))
-
-    return tuple(native.backend().vjp(forward, list(factors.values()), sums[0]))
-
-
-def excited_sums(sums: Tensor, factor: Tensor, table: Tensor, shift: Tensor = 0) -> Any:
-    """Returns the gradients of gamma and beta, from what `ExciteSums` gives for each sample."""
-    total, moment = (ops.sum(factor * sums[i] + shift * sums[i + 2], 0) for i in (1, 2))
-    return moment * Rows.of(table).inv_std, total
 
 
 def join(widths: Sequence[int], dtype: str, **parts: Tensor) -> Tensor:
@@ -252,10 +159,6 @@ def join(widths: Sequence[int], dtype: str, **parts: Tensor) -> Tensor:
     given = ((parts.get(f"part{i}"), width) for i, width in enumerate(widths))
     filled = [ops.zeros((*rows, n), dtype) if x is None else ops.cast(x, dtype) for x, n in given]
     return ops.concatenate(filled, -1)
-
-
-def part(x: Tensor, start: int, stop: int, dtype: str) -> Tensor:
-    return ops.cast(x[..., start:stop], dtype)
 
 
 def regroup(x: Tensor, axes: int, sizes: Sequence[int]) -> Tensor:
@@ -284,7 +187,7 @@ def _rows(x: Tensor) -> Tensor:
     return ops.reshape(x, (-1, x.shape[-1]))
 
 
-def outer(x: Tensor, grad: Tensor) -> Tensor:
+def matmul_wgrad(x: Tensor, grad: Tensor) -> Tensor:
     return ops.matmul(ops.transpose(_rows(x)), _rows(grad))
 
 
@@ -306,6 +209,9 @@ def adapted_grad(
     return tuple(native.backend().vjp(forward, list(factors.values()), _rows(grad)))
 
 
-def total(x: Tensor) -> Tensor:
+def bias_grad(x: Tensor) -> Tensor:
     """A bias's gradient is a long sum, which a CPU would take in 16 bits."""
     return ops.sum(arguments.widen(_rows(x)), 0)
+
+
+add_grads, pick = add, subsample

@@ -12,16 +12,11 @@ from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
 from keras_fused.runtime import attention, draws, statistics, windows
 
+# Any other activation of the kernels' table is the function of its name in `keras.activations`.
 _SMOOTH = {
-    "silu": ops.silu,
     "hard_silu": lambda z: z * ops.relu6(z + 3) / 6,
-    "gelu": lambda z: ops.gelu(z, approximate=False),
     "tanh_gelu": lambda z: ops.gelu(z, approximate=True),
-    "selu": ops.selu,
-    "mish": activations.mish,
     "sigmoid": ops.sigmoid,
-    "tanh": ops.tanh,
-    "hard_sigmoid": ops.hard_sigmoid,
 }
 
 
@@ -193,8 +188,10 @@ def activate(z: Tensor, function: Function) -> Tensor:
         return ops.where(z < 0, z * function.slope, z)
     if function.kind == "clipped_relu":
         return activations.relu(z, max_value=function.ceiling)
+    if function.kind == "elu":
+        return ops.elu(z, function.slope)
     if not function.is_rectifier:
-        return ops.elu(z, function.slope) if function.kind == "elu" else _SMOOTH[function.kind](z)
+        return (_SMOOTH.get(function.kind) or activations.get(function.kind))(z)
     if function.slope != 1:
         leaks = z < 0 if function.passes_zero else z <= 0
         z = ops.where(leaks, z * function.slope if function.slope else ops.zeros_like(z), z)

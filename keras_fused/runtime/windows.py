@@ -57,8 +57,8 @@ def convolve_as(x: Tensor, kernel: Tensor, window: Window, depthwise: bool, form
         return convolve(x, kernel, window, depthwise)
     if form == "by group":
         return _group_by_group(x, kernel, window)
-    if form == "product":
-        return _as_product(x, kernel)
+    if form == "gemm":
+        return _as_gemm(x, kernel)
     shape = window.output_shape(x.shape, kernel.shape[3])
     pads = window.pads(0, x.shape[1]), window.pads(1, x.shape[2])
     if form == "blocks":
@@ -73,8 +73,8 @@ def _group_by_group(x: Tensor, kernel: Tensor, window: Window) -> Tensor:
     return ops.concatenate([convolve(*part, window) for part in parts], -1)
 
 
-def _as_product(x: Tensor, kernel: Tensor) -> Tensor:
-    """oneDNN's convolution reorders its operands on every call, and its product does not."""
+def _as_gemm(x: Tensor, kernel: Tensor) -> Tensor:
+    """oneDNN's convolution reorders its operands on every call, and its GEMM does not."""
     matrix = ops.cast(ops.reshape(kernel, kernel.shape[2:]), dtype_of(x))
     product = ops.matmul(ops.reshape(x, (-1, x.shape[-1])), matrix)
     return ops.reshape(product, (-1, *x.shape[1:3], matrix.shape[1]))

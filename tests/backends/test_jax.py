@@ -6,9 +6,9 @@ import re
 import keras
 import numpy as np
 import pytest
-from linked_networks import NETWORKS
 from portable import assert_near, normal, results, to_numpy
 from samples import every_layer, mobile_network
+from small_networks import NETWORKS
 
 import keras_fused as kf
 from keras_fused.native import builds, library, mode

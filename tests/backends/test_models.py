@@ -7,9 +7,9 @@ import normed_networks
 import numpy as np
 import pytest
 from keras import layers, ops
-from linked_networks import NETWORKS
 from portable import assert_near, errors, normal, results
 from samples import every_layer, mobile_network, randomize
+from small_networks import NETWORKS
 
 import keras_fused as kf
 from keras_fused.__main__ import main
@@ -47,7 +47,9 @@ def test_fuse_and_unfuse(training, mode):
     assert_near(results(kf.unfuse(model), x, training), stock)
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="tests/fuse has them for TensorFlow")
+@pytest.mark.skipif(
+    keras.backend.backend() != "jax", reason="tests/frontend has them for TensorFlow"
+)
 @pytest.mark.parametrize("name", NETWORKS)
 def test_links(name):
     model = keras.Model(x := keras.Input((6, 8, 8)), NETWORKS[name][0](x))
@@ -58,7 +60,9 @@ def test_links(name):
     assert all(f"{kernel}(" in kf.fusion_report(model).plan for kernel in NETWORKS[name][1])
 
 
-@pytest.mark.skipif(keras.backend.backend() != "jax", reason="tests/fuse has them for TensorFlow")
+@pytest.mark.skipif(
+    keras.backend.backend() != "jax", reason="tests/frontend has them for TensorFlow"
+)
 @pytest.mark.parametrize("network", normed_networks.NETWORKS)
 def test_normed_blocks(network):
     model = keras.Model(x := keras.Input((6, 8, 8)), network(x))

@@ -126,8 +126,9 @@ class Drawn(layers.Layer):
         return x + self.total + self.batch_norms[0].moving_mean
 
 
+@pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("seed", seeds(8, 150))
-def test_equals_stock(seed, pretend):
+def test_equals_stock(seed, recompute, pretend):
     def build():
         rng, tokens = random.Random(seed), keras.Input((6,), dtype="int32")
         x = layers.Embedding(9, WIDTH, mask_zero=rng.random() < 0.7)(tokens)
@@ -143,7 +144,10 @@ def test_equals_stock(seed, pretend):
 
     pretend(xla=False)
     logs = []
-    *_, nodes = compare(build, TOKENS.astype("int32"), after, run, tolerance=2e-3)
+    *_, nodes = compare(
+        build, TOKENS.astype("int32"), after, run, tolerance=2e-3, recompute=recompute
+    )
     assert logs[1] == logs[0]
     ran = logs[1][logs[1].index("step") :]
-    assert (nodes["Norm"], nodes["LayerNorm"]) == (ran.count("Norm"), ran.count("LayerNorm"))
+    for kind in ("Norm", "LayerNorm"):
+        assert ran.count(kind) <= nodes[kind] <= (1 + recompute) * ran.count(kind)

@@ -16,7 +16,18 @@ import pytest
 from keras import layers, ops
 from portable import assert_near, normal
 from processes import python
-from steps import IS_JAX, Block, compare, fused_nodes, raw, raw_nn, scope, step, twin
+from steps import (
+    IS_JAX,
+    Block,
+    compare,
+    fused_nodes,
+    raw,
+    raw_nn,
+    recomputed_nodes,
+    scope,
+    step,
+    twin,
+)
 
 import keras_fused as kf
 
@@ -117,6 +128,17 @@ def test_code_runs_as_written_and_as_often(name):
     stock, fused, nodes = compare(lambda: Block(ACTIONS[name]), X)
     assert fused.runs == stock.runs
     assert nodes["Norm"] >= 2
+
+
+@pytest.mark.parametrize("name", ACTIONS)
+def test_code_runs_as_often_where_its_tensors_are_recomputed(name):
+    def build():
+        return keras.Sequential([Block(ACTIONS[name]) for _ in range(3)])
+
+    with recomputed_nodes() as nodes:
+        stock, fused, _ = compare(build, X, tolerance=2e-3, recompute=True)
+    assert [block.runs for block in fused.layers] == [block.runs for block in stock.layers]
+    assert nodes
 
 
 KEPT = []

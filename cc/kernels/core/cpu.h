@@ -77,28 +77,30 @@ class Device : public Workspace {
     });
   }
 
-  template <class T, class Stage>
-  Partials<double> for_channels(int64_t rows, int channels, bool /*aligned*/, const Stage& stage) {
-    return channels >= kWidth ? for_channels_by<T, kWidth>(rows, channels, stage)
-                              : for_channels_by<T, 1>(rows, channels, stage);
+  template <class T, class Functor>
+  Partials<double> for_channels(int64_t rows, int channels, bool /*aligned*/,
+                                const Functor& functor) {
+    return channels >= kWidth ? for_channels_by<T, kWidth>(rows, channels, functor)
+                              : for_channels_by<T, 1>(rows, channels, functor);
   }
 
   // The split into parts depends on the shape alone, so sums do not change with the thread count.
-  template <class T, int V, class Stage>
-  Partials<double> for_channels_by(int64_t rows, int channels, const Stage& stage, int pixels = 1) {
-    auto partials = take_partials<double>(rows * pixels, channels, Stage::kSums);
+  template <class T, int V, class Functor>
+  Partials<double> for_channels_by(int64_t rows, int channels, const Functor& functor,
+                                   int pixels = 1) {
+    auto partials = take_partials<double>(rows * pixels, channels, Functor::kSums);
     const int64_t wanted =
         std::min({rows * pixels * channels / kGrain + 1, int64_t{partials.parts}, kParts});
     const int64_t grain = ceil_div(std::max<int64_t>(rows, 1), wanted);
     partials.parts = ceil_div(rows, grain);
     for_ranges(rows, grain, [&](int64_t first, int64_t last) {
-      double* totals = partials.data + first / grain * Stage::kSums * channels;
-      std::fill_n(totals, Stage::kSums * channels, 0.0);
+      double* totals = partials.data + first / grain * Functor::kSums * channels;
+      std::fill_n(totals, Functor::kSums * channels, 0.0);
       // Equal spans, so that the last two vectors, which may overlap, are in the same one.
       const int64_t vectors = ceil_div(channels, V), spans = ceil_div(vectors, kSpan);
       for (int64_t i = 0; i < spans; ++i) {
         const int begin = vectors * i / spans, end = vectors * (i + 1) / spans;
-        run_span<T, V>(stage, first, last, begin * V, end - begin, channels,
+        run_span<T, V>(functor, first, last, begin * V, end - begin, channels,
                        ceil_div(kBlockRows, pixels), totals);
       }
     });
@@ -125,25 +127,26 @@ class Device : public Workspace {
   static constexpr int kSpan = 64;       // vectors whose constants and sums stay in cache
 
   // Walks some vectors of each row in memory's order, which the prefetcher follows.
-  template <class T, int V, class Stage>
-  static void run_span(const Stage stage, int64_t first, int64_t last, int start, int vectors,
+  template <class T, int V, class Functor>
+  static void run_span(const Functor functor, int64_t first, int64_t last, int start, int vectors,
                        int channels, int block_rows, double* totals) {
     // The last vector overlaps the one before it rather than run past the row.
     auto channel_of = [=](int vector) { return std::min(start + vector * V, channels - V); };
-    decltype(stage.template prepare<V>(0)) constants[kSpan];
-    Lanes<Wide<T>, V> sums[kSpan][Stage::kSums + 1];
-    for (int v = 0; v < vectors; ++v) constants[v] = stage.template prepare<V>(channel_of(v));
+    decltype(functor.template prepare<V>(0)) constants[kSpan];
+    Lanes<Wide<T>, V> sums[kSpan][Functor::kSums + 1];
+    for (int v = 0; v < vectors; ++v) constants[v] = functor.template prepare<V>(channel_of(v));
     for (int64_t block = first; block < last; block += block_rows) {
-      for (int v = 0; v < vectors; ++v) std::fill_n(sums[v], Stage::kSums, Lanes<Wide<T>, V>{});
+      for (int v = 0; v < vectors; ++v) std::fill_n(sums[v], Functor::kSums, Lanes<Wide<T>, V>{});
       for (int64_t row = block; row < std::min(last, block + block_rows); ++row) {
-        // Read early, in case the stage works in place.
-        const auto tail = stage.template read<V>(row, channel_of(vectors - 1));
+        // Read early, in case the functor works in place.
+        const auto tail = functor.template read<V>(row, channel_of(vectors - 1));
         for (int v = 0; v < vectors; ++v) {
-          const auto operands = v < vectors - 1 ? stage.template read<V>(row, channel_of(v)) : tail;
-          stage.template apply<V>(row, channel_of(v), constants[v], operands, sums[v]);
+          const auto operands =
+              v < vectors - 1 ? functor.template read<V>(row, channel_of(v)) : tail;
+          functor.template apply<V>(row, channel_of(v), constants[v], operands, sums[v]);
         }
       }
-      for (int s = 0; s < Stage::kSums; ++s) {
+      for (int s = 0; s < Functor::kSums; ++s) {
         for (int v = 0; v < vectors; ++v) {
           double* total = totals + int64_t{s} * channels + channel_of(v);
           for (int i = start + v * V - channel_of(v); i < V; ++i) total[i] += sums[v][s][i];

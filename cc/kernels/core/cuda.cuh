@@ -91,62 +91,62 @@ __global__ void __launch_bounds__(kThreads)
   body(Width<V>{}, at.quotient, first_column + at.remainder * V);
 }
 
-// A stage that is faster with more or fewer than 128 registers a thread says how many smaller
+// A functor that is faster with more or fewer than 128 registers a thread says how many smaller
 // blocks are to fit.
-template <class Stage, class = void>
+template <class Functor, class = void>
 struct Blocks {
   static constexpr int kSize = kThreads, kResident = 2;
 };
-template <class Stage>
-struct Blocks<Stage, std::void_t<decltype(Stage::kResident)>> {
-  static constexpr int kSize = kThreads / 2, kResident = Stage::kResident;
+template <class Functor>
+struct Blocks<Functor, std::void_t<decltype(Functor::kResident)>> {
+  static constexpr int kSize = kThreads / 2, kResident = Functor::kResident;
 };
 
-// A stage that hints has few rows in flight. Its blocks each take one run of rows, so that they
+// A functor that hints has few rows in flight. Its blocks each take one run of rows, so that they
 // also find what belongs to a sample in L1.
-template <class Stage, class = void>
+template <class Functor, class = void>
 constexpr bool kHints = false;
-template <class Stage>
-constexpr bool kHints<Stage, std::void_t<decltype(&Stage::hint)>> = true;
+template <class Functor>
+constexpr bool kHints<Functor, std::void_t<decltype(&Functor::hint)>> = true;
 
 // A thread keeps its channels, and so its constants and sums, while it strides down the rows.
-template <class A, int V, class Stage>
-__global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident)
-    channels_kernel(int64_t rows, int channels, Stage stage, A* partials) {
+template <class A, int V, class Functor>
+__global__ void __launch_bounds__(Blocks<Functor>::kSize, Blocks<Functor>::kResident)
+    channels_kernel(int64_t rows, int channels, Functor functor, A* partials) {
   await_previous_kernel();
   const int channel = (blockIdx.x * blockDim.x + threadIdx.x) * V;
-  const int64_t block_rows = blockDim.y * Stage::kRows;
-  Lanes<A, V> sums[Stage::kSums + 1] = {};
+  const int64_t block_rows = blockDim.y * Functor::kRows;
+  Lanes<A, V> sums[Functor::kSums + 1] = {};
   if (channel < channels) {
-    const auto constants = stage.template prepare<V>(channel);
+    const auto constants = functor.template prepare<V>(channel);
     const int64_t run =
-        kHints<Stage> ? ceil_div(rows, gridDim.y * block_rows) * block_rows : block_rows;
-    const int64_t stride = kHints<Stage> ? block_rows : gridDim.y * block_rows;
-    if constexpr (kHints<Stage>) rows = min(rows, (blockIdx.y + 1) * run);
+        kHints<Functor> ? ceil_div(rows, gridDim.y * block_rows) * block_rows : block_rows;
+    const int64_t stride = kHints<Functor> ? block_rows : gridDim.y * block_rows;
+    if constexpr (kHints<Functor>) rows = min(rows, (blockIdx.y + 1) * run);
     for (int64_t first = blockIdx.y * run + threadIdx.y; first < rows; first += stride) {
-      decltype(stage.template read<V>(0, 0)) operands[Stage::kRows];
-      KF_LANES (i, Stage::kRows) {
-        operands[i] = stage.template read<V>(min(first + i * blockDim.y, rows - 1), channel);
+      decltype(functor.template read<V>(0, 0)) operands[Functor::kRows];
+      KF_LANES (i, Functor::kRows) {
+        operands[i] = functor.template read<V>(min(first + i * blockDim.y, rows - 1), channel);
       }
-      if constexpr (kHints<Stage>) {
-        KF_LANES (i, Stage::kRows) {
+      if constexpr (kHints<Functor>) {
+        KF_LANES (i, Functor::kRows) {
           const int64_t later = first + stride + i * blockDim.y;
-          if (later < rows) stage.hint(later, channel);
+          if (later < rows) functor.hint(later, channel);
         }
       }
-      KF_LANES (i, Stage::kRows) {
+      KF_LANES (i, Functor::kRows) {
         const int64_t row = first + i * blockDim.y;
-        if (row < rows) stage.template apply<V>(row, channel, constants, operands[i], sums);
+        if (row < rows) functor.template apply<V>(row, channel, constants, operands[i], sums);
       }
     }
   }
-  if constexpr (Stage::kSums > 0) {
-    constexpr int kSlots = Blocks<Stage>::kSize * V, kRoom = kStaticShared / (kSlots * sizeof(A));
-    constexpr int kAtOnce = Stage::kSums < kRoom ? Stage::kSums : kRoom;
+  if constexpr (Functor::kSums > 0) {
+    constexpr int kSlots = Blocks<Functor>::kSize * V, kRoom = kStaticShared / (kSlots * sizeof(A));
+    constexpr int kAtOnce = Functor::kSums < kRoom ? Functor::kSums : kRoom;
     __shared__ A shared[kAtOnce][kSlots];
     const int width = blockDim.x * V, thread = threadIdx.y * blockDim.x + threadIdx.x;
-    KF_LANES (round, (Stage::kSums + kAtOnce - 1) / kAtOnce) {
-      const int first = round * kAtOnce, count = min(kAtOnce, Stage::kSums - first);
+    KF_LANES (round, (Functor::kSums + kAtOnce - 1) / kAtOnce) {
+      const int first = round * kAtOnce, count = min(kAtOnce, Functor::kSums - first);
       if (round > 0) __syncthreads();
       KF_LANES (s, kAtOnce) {
         if (s >= count) continue;
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(Blocks<Stage>::kSize, Blocks<Stage>::kResident
         CompensatedSum<A> total = {};
         for (int y = 0; y < blockDim.y; ++y) total += shared[s][y * width + column];
         if (at < channels) {
-          partials[(blockIdx.y * Stage::kSums + first + s) * channels + at] = total.value();
+          partials[(blockIdx.y * Functor::kSums + first + s) * channels + at] = total.value();
         }
       }
     }
@@ -244,30 +244,30 @@ class Device : public Workspace {
            vectors * V, body);
   }
 
-  template <class T, class Stage>
-  Partials<Wide<T>> for_channels(int64_t rows, int channels, bool aligned, const Stage& stage) {
+  template <class T, class Functor>
+  Partials<Wide<T>> for_channels(int64_t rows, int channels, bool aligned, const Functor& functor) {
     if (aligned && channels % kLanes<T> == 0) {
-      return for_channels_by<T, kLanes<T>>(rows, channels, stage);
+      return for_channels_by<T, kLanes<T>>(rows, channels, functor);
     }
     if constexpr (sizeof(T) == 2) {
-      if (aligned && channels % 2 == 0) return for_channels_by<T, 2>(rows, channels, stage);
+      if (aligned && channels % 2 == 0) return for_channels_by<T, 2>(rows, channels, functor);
     }
-    return for_channels_by<T, 1>(rows, channels, stage);
+    return for_channels_by<T, 1>(rows, channels, functor);
   }
 
-  template <class T, int V, class Stage>
-  Partials<Wide<T>> for_channels_by(int64_t rows, int channels, const Stage& stage,
+  template <class T, int V, class Functor>
+  Partials<Wide<T>> for_channels_by(int64_t rows, int channels, const Functor& functor,
                                     int pixels = 1) {
-    auto partials = take_partials<Wide<T>>(rows * pixels, channels, Stage::kSums);
+    auto partials = take_partials<Wide<T>>(rows * pixels, channels, Functor::kSums);
     if (planning() || channels == 0) return partials;
-    const auto kernel = channels_kernel<Wide<T>, V, Stage>;
-    const int resident = resident_blocks(kernel, Blocks<Stage>::kSize, 0);
+    const auto kernel = channels_kernel<Wide<T>, V, Functor>;
+    const int resident = resident_blocks(kernel, Blocks<Functor>::kSize, 0);
     const int across = ceil_div(channels / V, 32), width = ceil_div(channels / V, across);
-    const int height = Blocks<Stage>::kSize / width;
+    const int height = Blocks<Functor>::kSize / width;
     const int64_t filling = std::max(1, resident * current_limits().multiprocessors / across);
     partials.parts =
-        std::min({ceil_div(rows, height * Stage::kRows), filling, int64_t{partials.parts}});
-    launch(kernel, dim3(across, partials.parts), dim3(width, height), 0, rows, channels, stage,
+        std::min({ceil_div(rows, height * Functor::kRows), filling, int64_t{partials.parts}});
+    launch(kernel, dim3(across, partials.parts), dim3(width, height), 0, rows, channels, functor,
            partials.data);
     return partials;
   }

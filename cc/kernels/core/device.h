@@ -6,13 +6,13 @@
 //   for_vectors<T>(rows, width, aligned, body)
 //                                    body(Width<V>, row, column), for the pointwise ops
 //   for_columns(count, body)         body(team, column), where a team shares a column's work
-//   for_channels<T>(rows, channels, aligned, stage)
-//                                    a stage over a channels-last tensor; returns its partial sums
-//   for_channels_by<T, V>(rows, channels, stage, pixels)
+//   for_channels<T>(rows, channels, aligned, functor)
+//                                    a functor over a channels-last tensor; gives partial sums
+//   for_channels_by<T, V>(rows, channels, functor, pixels)
 //                                    the same with V given, and a "row" that may be many pixels
 //   finish<S>(partials, body)        body(channel, totals), the parts added in a fixed order
 //
-// A stage works on V neighbouring channels. It has:
+// A functor works on V neighbouring channels. It has:
 //
 //   kSums                            how many sums over the rows it takes for each channel
 //   kRows                            how many rows a GPU thread reads before it computes

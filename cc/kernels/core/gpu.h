@@ -7,7 +7,7 @@
 #pragma GCC visibility push(default)
 namespace kf {
 
-// What tiles, rings and grids are sized for.
+// What tiles, pipelines and grids are sized for.
 struct Limits {
   int shared_bytes;  // of one multiprocessor
   int multiprocessors;

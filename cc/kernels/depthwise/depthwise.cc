@@ -1,4 +1,5 @@
-// A depthwise convolution of activation(x_norm(x)), and with `gamma` batch norm's table for it.
+// A depthwise convolution of activation(x_norm(x)), and with `gamma` batch norm's coefficients for
+// it.
 #include "kernels/depthwise/depthwise.h"
 
 #include "kernels/norm/measure.h"

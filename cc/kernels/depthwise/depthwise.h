@@ -191,16 +191,17 @@ struct DepthwiseInput {
   Activation<A> activation;
 };
 
-// Runs a stage over its strips. A GPU thread has registers for `kGpuLanes` channels.
-template <class T, int kGpuLanes, class Stage>
-auto for_strips(const Call& call, Device& device, const Stage& stage) {
+// Runs a functor over its strips. A GPU thread has registers for `kGpuLanes` channels.
+template <class T, int kGpuLanes, class Functor>
+auto for_strips(const Call& call, Device& device, const Functor& functor) {
   constexpr bool kOnCpu = Device::kPlatform == Platform::kCpu;
   constexpr int V = kOnCpu ? 16 : sizeof(T) == 2 ? kGpuLanes : 1;
-  const int channels = stage.channels, pixels = Stage::kCells * std::max(stage.strips.length, 1);
+  const int channels = functor.channels,
+            pixels = Functor::kCells * std::max(functor.strips.length, 1);
   if (kOnCpu ? channels >= V : channels % V == 0 && call.aligned()) {
-    return device.for_channels_by<T, V>(stage.strips.count, channels, stage, pixels);
+    return device.for_channels_by<T, V>(functor.strips.count, channels, functor, pixels);
   }
-  return device.for_channels_by<T, 1>(stage.strips.count, channels, stage, pixels);
+  return device.for_channels_by<T, 1>(functor.strips.count, channels, functor, pixels);
 }
 
 }  // namespace KF_PLATFORM

@@ -26,7 +26,7 @@ struct UnwindStrip : DepthwiseInput<T> {
         gradient(call, call.shape("grad")),
         grad(call.data<T>("grad")),
         y(call.data<T>("y")),
-        gated(call.data<T>("gated")),
+        grad_z(call.data<T>("grad_z")),
         factor(call.data<A>("factor")),
         shift(call.data<A>("shift")),
         pixel_share(1.0 / h.output / w.output),
@@ -68,9 +68,9 @@ struct UnwindStrip : DepthwiseInput<T> {
     Lanes<Packed<T, V>, kCells * S> next[S] = {};
     KF_UNROLL
     for (int p = 0; p < S; ++p) inputs[first * S + p - h.before].read(x, next[p]);
-    Lanes<A, V> recent[kOpen][kSpan] = {}, gate = {}, of_mean = {};
+    Lanes<A, V> recent[kOpen][kSpan] = {}, excitation = {}, of_mean = {};
     if (K < 7 && factor) {
-      gate = load<V>(factor + strip.image * channels + channel);
+      excitation = load<V>(factor + strip.image * channels + channel);
       of_mean = load<V>(shift + strip.image * channels + channel);
       KF_LANES (i, V) of_mean[i] *= pixel_share;
     }
@@ -95,7 +95,7 @@ struct UnwindStrip : DepthwiseInput<T> {
           auto g = unpack(grads[j]);
           KF_LANES (i, V) {
             const A slope = slopes[j * V + i];
-            g[i] = slope != 0 ? std::fma(g[i], gate[i], of_mean[i]) * slope : 0;
+            g[i] = slope != 0 ? std::fma(g[i], excitation[i], of_mean[i]) * slope : 0;
           }
           return g;
         });
@@ -123,7 +123,7 @@ struct UnwindStrip : DepthwiseInput<T> {
     // In 32 bits, one running sum down a whole strip would round more than its terms do.
     Lanes<A, V> row_sums[2] = {};
     Lanes<A, V>* norm_sums = sizeof(T) == 2 ? sums + K * K : row_sums;
-    T* to = line.start(gated);
+    T* to = line.start(grad_z);
     KF_UNROLL
     for (int j = 0; j < N; ++j, line.advance(to)) {
       Lanes<A, V> g = {};
@@ -159,14 +159,14 @@ struct UnwindStrip : DepthwiseInput<T> {
   Strips<kCells> strips;
   NormGradient<A> gradient;
   const T *grad, *y;
-  T* gated;
+  T* grad_z;
   const A *factor, *shift;
   A pixel_share;
   Activation<A> later;
 };
 
 template <class A>
-struct FinishUnwinding {
+struct FinishGradients {
   KF_INLINE void operator()(int64_t at, const Lanes<double, 1>& total) const {
     const int64_t beta = at - weights, gamma = beta - channels;
     if (beta < 0) {
@@ -197,7 +197,7 @@ struct DepthwiseGrad {
              optional("x_norm", Role::kWide),
              optional("factor", Role::kWide),
              optional("shift", Role::kWide)},
-            {{"gated"},
+            {{"grad_z"},
              {"grad_weight", Role::kWide},
              {"x_grad_beta", Role::kWide},
              {"x_grad_gamma", Role::kWide}},
@@ -216,7 +216,7 @@ struct DepthwiseGrad {
     call.expect("grad", shape);
     call.expect("y", shape);
     NormGradient<float>::expect(call, shape[3]);
-    call.produce("gated", call.shape("x"));
+    call.produce("grad_z", call.shape("x"));
     call.produce("grad_weight", call.shape("weight"));
     call.produce("x_grad_beta", {shape[3]});
     call.produce("x_grad_gamma", {shape[3]});
@@ -232,14 +232,14 @@ struct DepthwiseGrad {
   template <class T, int K, int S>
   static void unwind(const Call& call, Device& device) {
     using A = Wide<T>;
-    const UnwindStrip<T, K, S> stage(call);
+    const UnwindStrip<T, K, S> functor(call);
     constexpr int kGpuLanes = K == 7 || (K == 5 && S == 1) ? 1 : 2;
-    auto partials = for_strips<T, kGpuLanes>(call, device, stage);
-    partials.channels *= stage.kSums;  // each sum is finished by itself
+    auto partials = for_strips<T, kGpuLanes>(call, device, functor);
+    partials.channels *= functor.kSums;  // each sum is finished by itself
     device.finish<1>(partials,
-                     FinishUnwinding<A>{stage.x_norm, call.data<A>("grad_weight"),
+                     FinishGradients<A>{functor.x_norm, call.data<A>("grad_weight"),
                                         call.data<A>("x_grad_beta"), call.data<A>("x_grad_gamma"),
-                                        int64_t{K * K} * stage.channels, stage.channels});
+                                        int64_t{K * K} * functor.channels, functor.channels});
   }
 };
 

@@ -16,7 +16,7 @@
 #include <cute/arch/mma_sm90.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 
-#include "kernels/matrix/ring.cuh"
+#include "kernels/matrix/pipeline.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -63,19 +63,20 @@ struct WarpCores {
   template <int kRegisters, bool kGrows>
   KF_INLINE static void set_registers() {}
 
-  // A warp starts to fill a slot with a copy of contiguous memory.
+  // A warp starts to fill a stage with a copy of contiguous memory.
   template <int kBytes>
-  KF_INLINE static void fill(const Turn&, char* to, const char* from) {
+  KF_INLINE static void fill(const PipelineState&, char* to, const char* from) {
     KF_LANES (i, kBytes / 512) {
       const int at = (32 * i + threadIdx.x % 32) * 16;
       copy_async(to + at, from + at, true);
     }
     cute::cp_async_fence();
   }
-  // It then completes every slot that it has started, from `first` up to `end`.
-  KF_INLINE static void complete(Turn& first, const Turn& end) {
+  // It then completes every stage that it has started, from `first` up to `end`.
+  KF_INLINE static void complete(PipelineState& first, const PipelineState& end) {
     cute::cp_async_wait<0>();
-    while (first.slot != end.slot || first.lap != end.lap) first.mark_filled(), first.advance();
+    while (first.stage != end.stage || first.phase != end.phase)
+      first.mark_filled(), first.advance();
   }
 };
 
@@ -136,14 +137,14 @@ struct WarpgroupCores {
   }
 
   template <int kBytes>
-  KF_INLINE static void fill(const Turn& turn, char* to, const char* from) {
-    if (!cute::elect_one_sync()) return turn.mark_filled();
-    uint64_t* filled = &turn.barriers[turn.slot].filled;
+  KF_INLINE static void fill(const PipelineState& state, char* to, const char* from) {
+    if (!cute::elect_one_sync()) return state.mark_filled();
+    uint64_t* filled = &state.barriers[state.stage].filled;
     cutlass::arch::ClusterTransactionBarrier::arrive_and_expect_tx(filled, kBytes);
     cute::SM90_BULK_COPY_G2S::copy(from, filled, to, kBytes);
   }
-  // Such a copy marks the slot itself.
-  KF_INLINE static void complete(Turn&, const Turn&) {}
+  // Such a copy marks the stage itself.
+  KF_INLINE static void complete(PipelineState&, const PipelineState&) {}
 
  private:
   // The start in units of 16 bytes, 1024 bytes from eight rows to the next, and the swizzle.

@@ -16,10 +16,10 @@ template <class T, class Epilogue>
 struct DenseKernel {
   static constexpr bool kForward = Epilogue::kForward;
   static constexpr int V = kLanes<T>, kColumns = kForward ? 64 : 128;
-  static constexpr int kSlots = 6, kBoxBytes = 64 * 128, kSlotBytes = 4 * kBoxBytes;
+  static constexpr int kStages = 6, kBoxBytes = 64 * 128, kStageBytes = 4 * kBoxBytes;
   static constexpr int kStagingBytes = 16 * 256, kThreads = 2 * kMatrixThreads + 32;
   static constexpr int kPanelBytes = 6 << 20;
-  static constexpr int kSharedBytes = kSlots * kSlotBytes + 8 * kStagingBytes + kSharedSlack;
+  static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kStagingBytes + kSharedSlack;
 
   DenseKernel(const Dense<T>& dense, const Epilogue& epilogue, float* partials)
       : inputs(tensor_map(dense.x, dense.rows, dense.depth, 128)),
@@ -47,58 +47,58 @@ struct DenseKernel {
             int(first + inner.remainder) * kColumns};
   }
 
-  struct Ring {
+  struct Pipeline {
     KF_INLINE void advance(int count) {
-      slot += count;
-      phase ^= slot / kSlots & 1;
-      slot %= kSlots;
+      stage += count;
+      phase ^= stage / kStages & 1;
+      stage %= kStages;
     }
-    KF_INLINE char* memory() const { return shared_memory() + slot * kSlotBytes; }
+    KF_INLINE char* memory() const { return shared_memory() + stage * kStageBytes; }
 
     uint64_t *filled, *emptied;
-    int slot = 0, phase = 0;
+    int stage = 0, phase = 0;
   };
 
-  KF_INLINE void produce(Ring ring) const {
+  KF_INLINE void produce(Pipeline pipeline) const {
     const int half = blockIdx.x % 2;
     for (int64_t index = blockIdx.x / 2; index < tiles; index += gridDim.x / 2) {
       const auto [top, left] = tile(index);
-      for (int step = 0; step < steps; ++step, ring.advance(1)) {
-        Barrier::wait(ring.emptied + ring.slot, ring.phase ^ 1);
-        uint64_t* filled = ring.filled + ring.slot;
-        Barrier::arrive_and_expect_tx(filled, kSlotBytes);
-        copy_box(ring.memory(), inputs, top, 64 * step, filled);
+      for (int step = 0; step < steps; ++step, pipeline.advance(1)) {
+        Barrier::wait(pipeline.emptied + pipeline.stage, pipeline.phase ^ 1);
+        uint64_t* filled = pipeline.filled + pipeline.stage;
+        Barrier::arrive_and_expect_tx(filled, kStageBytes);
+        copy_box(pipeline.memory(), inputs, top, 64 * step, filled);
         const int row = kForward ? 64 * step : left + 64 * half;
         const int column = kForward ? left + dense.width * half : 64 * step;
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&matrix, filled, /*both blocks*/ 0b11,
-                                               uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                               ring.memory() + (2 + half) * kBoxBytes, column, row);
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
+            &matrix, filled, /*both blocks*/ 0b11, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+            pipeline.memory() + (2 + half) * kBoxBytes, column, row);
       }
     }
   }
 
-  KF_INLINE void consume(Ring ring, int group) const {
+  KF_INLINE void consume(Pipeline pipeline, int group) const {
     using cute::GMMA::Major, cutlass::arch::NamedBarrier;
     const int lane = threadIdx.x % 32, clusters = gridDim.x / 2;
-    auto release = [&](int slot) { Barrier::arrive(ring.emptied + slot, lane, lane < 2); };
-    ring.advance(group * steps);
+    auto release = [&](int stage) { Barrier::arrive(pipeline.emptied + stage, lane, lane < 2); };
+    pipeline.advance(group * steps);
     for (int64_t index = blockIdx.x / 2 + group * clusters; index < tiles; index += 2 * clusters) {
       const Tile at = tile(index);
       float acc[2][64] = {};
       if (index >= clusters) NamedBarrier::sync(2 * kMatrixThreads, group);
       int previous = 0;
-      for (int step = 0; step < steps; ++step, ring.advance(1)) {
-        Barrier::wait(ring.filled + ring.slot, ring.phase);
+      for (int step = 0; step < steps; ++step, pipeline.advance(1)) {
+        Barrier::wait(pipeline.filled + pipeline.stage, pipeline.phase);
         start_wgmma<T, Major::K, 128, 64, kForward ? Major::MN : Major::K>(
-            acc, ring.memory(), ring.memory() + 2 * kBoxBytes);
+            acc, pipeline.memory(), pipeline.memory() + 2 * kBoxBytes);
         cute::warpgroup_wait<1>();
         if (step > 0) release(previous);
-        previous = ring.slot;
+        previous = pipeline.stage;
       }
       if (index + clusters < tiles) NamedBarrier::arrive(2 * kMatrixThreads, 1 - group);
       await_wgmma(acc);
       release(previous);
-      ring.advance(steps);
+      pipeline.advance(steps);
       Packed<T, 8> rounded[2][8];
       KF_LANES (i, 16) {
         Lanes<float, 8> values;
@@ -114,7 +114,7 @@ struct DenseKernel {
   }
 
   KF_INLINE static char* staging_of(int warp) {
-    return shared_memory() + kSlots * kSlotBytes + warp * kStagingBytes;
+    return shared_memory() + kStages * kStageBytes + warp * kStagingBytes;
   }
 
   // No warp stages again before all four have met for their next turn.
@@ -176,12 +176,12 @@ template <class Method>
 __global__ void __launch_bounds__(Method::kThreads, 1)
     dense_kernel(const __grid_constant__ Method method) {
 #if __CUDA_ARCH__ == 900
-  __shared__ uint64_t filled[Method::kSlots], emptied[Method::kSlots];
-  // A slot is empty once a warpgroup's four warps, in both blocks, have read it.
+  __shared__ uint64_t filled[Method::kStages], emptied[Method::kStages];
+  // A stage is empty once a warpgroup's four warps, in both blocks, have read it.
   if (threadIdx.x == 0) {
-    KF_LANES (i, Method::kSlots) Barrier::init(emptied + i, 8);
+    KF_LANES (i, Method::kStages) Barrier::init(emptied + i, 8);
   }
-  init_barriers<Method::kSlots>(filled);
+  init_barriers<Method::kStages>(filled);
   cute::cluster_sync();
   await_previous_kernel();
   const int group = __shfl_sync(~0u, threadIdx.x / kMatrixThreads, 0);
@@ -204,7 +204,7 @@ Partials<float> multiply(const Call& call, Device& device, const Dense<T>& dense
   const Partials<float> partials = {device.take<float>(int64_t{parts} * dense.width), parts,
                                     dense.width};
   if (device.planning() || dense.rows == 0) return partials;
-  require(current_gpu().code_architecture == 90, "This product needs a Hopper GPU");
+  require(current_gpu().code_architecture == 90, "This GEMM needs a Hopper GPU");
   expect_aligned(call);
   using Method = DenseKernel<T, Epilogue>;
   const Method method(dense, epilogue, partials.data);

@@ -1,8 +1,8 @@
-// A product that arithmetic limits, not memory: a Dense layer's, in 16 bits, with an epilogue.
+// A GEMM that arithmetic limits, not memory: a Dense layer's, in 16 bits, with an epilogue.
 //
 // The epilogue works on one vector of a row at a time. It has:
 //
-//   kForward                  the product is x @ matrix, and the epilogue gets the same columns of
+//   kForward                  the GEMM is x @ matrix, and the epilogue gets the same columns of
 //                             both its halves. Otherwise it is x @ matrix.T
 //   kSums                     1 if it takes a sum down each column, whose parts multiply() returns
 //   read<V>(row, column)      returns its own operands

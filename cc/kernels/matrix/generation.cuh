@@ -35,20 +35,21 @@ inline Generation generation_for(const Call& call) {
   return call.integer("hopper") && code == 90 ? Generation::kHopper : Generation::kAmpere;
 }
 
-// The slots in a block's ring, and how many such blocks run on one multiprocessor.
+// The stages in a block's pipeline, and how many such blocks run on one multiprocessor.
 struct Fit {
-  int slots, shared_bytes, resident;
+  int stages, shared_bytes, resident;
 };
 
-// A method has kFewestSlots, kMostSlots, kSlotBytes and kSpareBytes. A block that is alone idles in
-// its epilogue, which costs more than a slot gains. So this gives the deepest ring that leaves two.
+// A method has kFewestStages, kMostStages, kStageBytes and kSpareBytes. A block that is alone idles
+// in its epilogue, which costs more than a stage gains. So this gives the deepest pipeline that
+// leaves two.
 template <class Method, class Function>
-Fit fit_ring(Function kernel, int most_blocks) {
-  for (int slots = Method::kMostSlots;; --slots) {
-    const int bytes = slots * Method::kSlotBytes + Method::kSpareBytes;
+Fit fit_pipeline(Function kernel, int most_blocks) {
+  for (int stages = Method::kMostStages;; --stages) {
+    const int bytes = stages * Method::kStageBytes + Method::kSpareBytes;
     const int resident = std::min(most_blocks, resident_blocks(kernel, kMatrixThreads, bytes));
-    if (resident >= std::min(most_blocks, 2) || slots == Method::kFewestSlots) {
-      return {slots, bytes, resident};
+    if (resident >= std::min(most_blocks, 2) || stages == Method::kFewestStages) {
+      return {stages, bytes, resident};
     }
   }
 }

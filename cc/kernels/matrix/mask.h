@@ -6,7 +6,7 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// A byte serves one vector. Eight rows of four vectors, what a warp holds of a product at once,
+// A byte serves one vector. Eight rows of four vectors, what a warp holds of a GEMM at once,
 // make one 32-byte sector.
 template <class T>
 KF_INLINE int64_t mask_index(int64_t row, int channel, int channels) {

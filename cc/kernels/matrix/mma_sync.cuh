@@ -1,15 +1,15 @@
-// mma.sync, and the rings of shared memory that feed it, for the GPUs before Hopper.
+// mma.sync, and the pipelines of shared memory that feed it, for the GPUs before Hopper.
 //
-// A ring takes its operands from a source, which has:
+// A pipeline takes its operands from a source, which has:
 //
-//   kPieces            how many 16-byte pieces of a slot each thread copies
-//   next(copy)         calls copy(i, from, exists) for this thread's pieces of the next slot, if
+//   kPieces            how many 16-byte pieces of a stage each thread copies
+//   next(copy)         calls copy(i, from, exists) for this thread's pieces of the next stage, if
 //   any
 //                      is left. A piece that does not exist becomes zeros
-//   place(slot, i)     where piece i goes
+//   place(stage, i)    where piece i goes
 //
-// step(rewrite, use) waits for the oldest slot. It calls rewrite(slot) once this thread's own
-// pieces are there, and use(slot) once all are.
+// step(rewrite, use) waits for the oldest stage. It calls rewrite(stage) once this thread's own
+// pieces are there, and use(stage) once all are.
 #pragma once
 
 #include <cute/arch/copy_sm75.hpp>
@@ -51,10 +51,10 @@ KF_INLINE uint32_t round_tf32(uint32_t bits) {
   return bits;
 }
 
-// Every GPU from sm_80 on. cp.async fills one slot while the other is used. A third slot would take
-// its memory from the L1 cache, which the epilogues need more.
+// Every GPU from sm_80 on. cp.async fills one stage while the other is used. A third stage would
+// take its memory from the L1 cache, which the epilogues need more.
 struct Ampere {
-  static constexpr int kFirstArchitecture = 800, kMostSlots = 2;
+  static constexpr int kFirstArchitecture = 800, kMostStages = 2;
 
   template <class T>
   KF_INLINE static void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -66,43 +66,44 @@ struct Ampere {
   }
 
   template <class Source>
-  class Ring {
+  class Pipeline {
    public:
-    KF_INLINE Ring(const Source& source, int slots) : source_(source), slots_(slots) {
+    KF_INLINE Pipeline(const Source& source, int stages) : source_(source), stages_(stages) {
       KF_UNROLL_BY(1)
-      for (int slot = 0; slot < slots_; ++slot) fill(slot);
+      for (int stage = 0; stage < stages_; ++stage) fill(stage);
     }
 
     template <class Rewrite, class Use>
     KF_INLINE void step(const Rewrite& rewrite, const Use& use) {
-      slots_ == 1 ? cute::cp_async_wait<0>() : cute::cp_async_wait<1>();
-      rewrite(slot_);
+      stages_ == 1 ? cute::cp_async_wait<0>() : cute::cp_async_wait<1>();
+      rewrite(stage_);
       __syncthreads();
-      use(slot_);
+      use(stage_);
       __syncthreads();
-      fill(slot_);
-      slot_ = slots_ - 1 - slot_;
+      fill(stage_);
+      stage_ = stages_ - 1 - stage_;
     }
 
    private:
-    KF_INLINE void fill(int slot) {
+    KF_INLINE void fill(int stage) {
       source_.next([&](int i, const void* from, bool exists) {
         cute::SM80_CP_ASYNC_CACHEGLOBAL_ZFILL<uint4>::copy(
-            *static_cast<const uint4*>(from), *static_cast<uint4*>(source_.place(slot, i)), exists);
+            *static_cast<const uint4*>(from), *static_cast<uint4*>(source_.place(stage, i)),
+            exists);
       });
       cute::cp_async_fence();
     }
 
     Source source_;
-    const int slots_;
-    int slot_ = 0;
+    const int stages_;
+    int stage_ = 0;
   };
 };
 
-// The T4, which multiplies only float16, and half as deep. It has no cp.async, so the next slot
+// The T4, which multiplies only float16, and half as deep. It has no cp.async, so the next stage
 // waits in registers while the one in shared memory is used.
 struct Turing {
-  static constexpr int kFirstArchitecture = 750, kMostSlots = 1;
+  static constexpr int kFirstArchitecture = 750, kMostStages = 1;
 
   template <class T>
   KF_INLINE static void mma(float* c, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
@@ -113,9 +114,9 @@ struct Turing {
   }
 
   template <class Source>
-  class Ring {
+  class Pipeline {
    public:
-    KF_INLINE Ring(const Source& source, int) : source_(source) { read_ahead(); }
+    KF_INLINE Pipeline(const Source& source, int) : source_(source) { read_ahead(); }
 
     template <class Rewrite, class Use>
     KF_INLINE void step(const Rewrite& rewrite, const Use& use) {

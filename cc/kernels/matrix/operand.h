@@ -19,13 +19,13 @@ KF_INLINE float round_operand(float x) {
   return x != x ? x : bit_cast<float>(rounded >> kDropped << kDropped);
 }
 
-// What tensor cores drop of a float32. With a second product of that, an operand keeps about 20
+// What tensor cores drop of a float32. With a second GEMM of that, an operand keeps about 20
 // bits. The folded route needs them of its gradient, most of which batch norm may cancel.
 KF_INLINE float dropped_part(float x) {
   return x - bit_cast<float>(bit_cast<uint32_t>(x) & ~0x1fffu);
 }
 
-// An epilogue of product.h or a problem of outer.h, whose gradient operand is split in that way.
+// An epilogue of gemm.h or a problem of wgrad.h, whose gradient operand is split in that way.
 template <class Base>
 struct WithLowPart : Base {};
 

@@ -6,7 +6,7 @@
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "kernels/matrix/pipelines.cuh"
+#include "kernels/matrix/mainloops.cuh"
 
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
@@ -14,47 +14,47 @@ namespace kf {
 inline namespace on_cuda {
 
 template <class T>
-class PairedPipeline {
+class PairedMainloop {
  public:
   static constexpr int kFirstArchitecture = 900, kLastArchitecture = 900, kHeldRegisters = 0;
   static constexpr int kWidth = 64, kWarpgroups = 2, kConsumers = kWarpgroups * kMatrixThreads;
   static constexpr int kInputBytes = kTileRows * 128, kWeightBytes = kWarpgroups * kWidth * 128;
-  static constexpr int kSlots = 4, kSlotBytes = kInputBytes + kWeightBytes;
+  static constexpr int kStages = 4, kStageBytes = kInputBytes + kWeightBytes;
   static constexpr bool kSharesConstants = true;
-  using Maps = typename HopperPipeline<T, kWarpgroups * kWidth>::Maps;
+  using Maps = typename HopperMainloop<T, kWarpgroups * kWidth>::Maps;
 
   // The whole block makes it.
-  KF_INLINE explicit PairedPipeline(int steps) : ring_(make_ring()), steps_(steps) {
+  KF_INLINE explicit PairedMainloop(int steps) : pipeline_(make_pipeline()), steps_(steps) {
     __syncthreads();
   }
 
   KF_INLINE int left() const { return (blockIdx.x * kWarpgroups + group_) * kWidth; }
 
-  // Where a slot always holds the same step, its weights are copied only once.
-  KF_INLINE void produce(const Product<T>& product, const Maps& maps) {
-    auto turn = cutlass::make_producer_start_state<Ring>();
-    for (Cursor<T> cursor{product}; cursor.more(); cursor.advance(), ++turn) {
-      char* slot = memory_ + turn.index() * kSlotBytes;
-      uint64_t* arrived = ring_.producer_get_barrier(turn);
-      ring_.producer_acquire(turn);
-      if (kSlots % steps_ != 0 || turn.count() < kSlots) {
-        ring_.producer_expect_transaction(turn, kWeightBytes);
-        copy_box(slot + kInputBytes, maps.weights, blockIdx.x * kWarpgroups * kWidth,
+  // Where a stage always holds the same step, its weights are copied only once.
+  KF_INLINE void produce(const GemmProblem<T>& problem, const Maps& maps) {
+    auto state = cutlass::make_producer_start_state<Pipeline>();
+    for (Cursor<T> cursor{problem}; cursor.more(); cursor.advance(), ++state) {
+      char* stage = memory_ + state.index() * kStageBytes;
+      uint64_t* arrived = pipeline_.producer_get_barrier(state);
+      pipeline_.producer_acquire(state);
+      if (kStages % steps_ != 0 || state.count() < kStages) {
+        pipeline_.producer_expect_transaction(state, kWeightBytes);
+        copy_box(stage + kInputBytes, maps.weights, blockIdx.x * kWarpgroups * kWidth,
                  cursor.step * kStep<T>, arrived);
       }
-      copy_box(slot, cursor.in_first() ? maps.first : maps.second, cursor.row,
+      copy_box(stage, cursor.in_first() ? maps.first : maps.second, cursor.row,
                cursor.input_column(), arrived);
     }
   }
 
   template <class Epilogue>
   KF_INLINE void step(float (&acc)[2][kWidth / 2], const Epilogue&, int, int index) {
-    char* slot = memory_ + turn_.index() * kSlotBytes;
-    ring_.consumer_wait(turn_);
+    char* stage = memory_ + state_.index() * kStageBytes;
+    pipeline_.consumer_wait(state_);
     start_wgmma<T, cute::GMMA::Major::K, kWidth, kStep<T>>(
-        acc, slot, slot + kInputBytes + group_ * kWidth * 128);
-    ++turn_;
-    // A slot is given back once the next step's products are under way.
+        acc, stage, stage + kInputBytes + group_ * kWidth * 128);
+    ++state_;
+    // A stage is given back once the next step's products are under way.
     if (index > 0) release<1>();
     if (index + 1 == steps_) release<0>();
   }
@@ -63,30 +63,30 @@ class PairedPipeline {
   KF_INLINE static void sync() { cutlass::arch::NamedBarrier::sync(kConsumers, 0); }
 
  private:
-  using Ring = cutlass::PipelineTmaAsync<kSlots>;
+  using Pipeline = cutlass::PipelineTmaAsync<kStages>;
 
-  KF_INLINE static Ring make_ring() {
-    __shared__ uint64_t barriers[2 * kSlots];
-    typename Ring::Params params;
-    params.role =
-        threadIdx.x < kConsumers ? Ring::ThreadCategory::Consumer : Ring::ThreadCategory::Producer;
+  KF_INLINE static Pipeline make_pipeline() {
+    __shared__ uint64_t barriers[2 * kStages];
+    typename Pipeline::Params params;
+    params.role = threadIdx.x < kConsumers ? Pipeline::ThreadCategory::Consumer
+                                           : Pipeline::ThreadCategory::Producer;
     params.is_leader = threadIdx.x == kConsumers;
     params.num_consumers = kConsumers;
     params.transaction_bytes = kInputBytes;
-    return Ring(reinterpret_cast<typename Ring::SharedStorage&>(barriers), params,
-                cute::Shape<cute::_1, cute::_1, cute::_1>{});
+    return Pipeline(reinterpret_cast<typename Pipeline::SharedStorage&>(barriers), params,
+                    cute::Shape<cute::_1, cute::_1, cute::_1>{});
   }
 
   template <int kPending>
   KF_INLINE void release() {
     cute::warpgroup_wait<kPending>();
-    ring_.consumer_release(done_);
+    pipeline_.consumer_release(done_);
     ++done_;
   }
 
-  Ring ring_;
+  Pipeline pipeline_;
   const int steps_, group_ = __shfl_sync(~0u, threadIdx.x / kMatrixThreads, 0);
-  typename Ring::PipelineState turn_, done_;
+  typename Pipeline::PipelineState state_, done_;
   char* const memory_ = shared_memory();
 };
 

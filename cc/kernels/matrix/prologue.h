@@ -1,7 +1,7 @@
-// A product whose input is activation(x_norm(x)) * factor, applied to each tile in shared memory.
+// A GEMM whose input is activation(x_norm(x)) * factor, applied to each tile in shared memory.
 // The activated tensor is then neither written nor kept. It serves 16 bits.
 //
-// `factor` is a squeeze-and-excite step's gate, with a number for each channel of each sample.
+// `factor` is that of squeeze-and-excite, with a number for each channel of each sample.
 #pragma once
 
 #include "kernels/core/slice.h"
@@ -15,7 +15,7 @@ template <class T>
 struct Prologue {
   static constexpr int V = kLanes<T>;
 
-  // A thread's vector of channels. Past the last channel its table gives zeros.
+  // A thread's vector of channels. Past the last channel its coefficients give zeros.
   struct Constants {
     KF_INLINE Lanes<float, V> normalized(const Packed<T, V>& stored) const {
       auto z = unpack(stored);
@@ -47,7 +47,7 @@ struct Prologue {
     return kernel;
   }
 
-  // Checks x, of which a product may read a slice, and returns the width that counts.
+  // Checks x, of which a GEMM may read a slice, and returns the width that counts.
   static int64_t infer(const Call& call) {
     expect_matrix(call, "x");
     const int64_t width = expect_matrix_width(call, "x", width_of_x(call));
@@ -73,7 +73,7 @@ struct Prologue {
     return {Affine<float, V>::of(norm, channels.divisor, channel), channel};
   }
 
-  KF_INLINE Lanes<float, V> gate(const Constants& constants, int row) const {
+  KF_INLINE Lanes<float, V> excitation(const Constants& constants, int row) const {
     const int64_t sample = pixels.quotient(row < last_row ? row : last_row);
     return load<V>(factor + sample * channels.divisor + constants.channel);
   }
@@ -82,7 +82,7 @@ struct Prologue {
                                     int row) const {
     auto z = activation.forward(constants.normalized(stored));
     if (factor) {
-      const auto by = gate(constants, row);
+      const auto by = excitation(constants, row);
       KF_LANES (i, V) z[i] *= by[i];
     }
     return pack<T>(z);
@@ -108,12 +108,12 @@ struct Prologue {
     } else if (is_silu && (!factor || pixels.divisor >= kCount * kRowStep)) {
       // Then the rows belong to two samples at most.
       const int next = (pixels.quotient(row) + 1) * pixels.divisor;
-      Lanes<float, V> gates[2];
-      KF_LANES (i, V) gates[0][i] = gates[1][i] = 1;
-      if (factor) gates[0] = gate(constants, row), gates[1] = gate(constants, next);
+      Lanes<float, V> factors[2];
+      KF_LANES (i, V) factors[0][i] = factors[1][i] = 1;
+      if (factor) factors[0] = excitation(constants, row), factors[1] = excitation(constants, next);
       each([&](auto z, int n) {
         const bool is_later = row + n * kRowStep >= next;
-        KF_LANES (i, V) z[i] *= sigmoid(z[i]) * (is_later ? gates[1][i] : gates[0][i]);
+        KF_LANES (i, V) z[i] *= sigmoid(z[i]) * (is_later ? factors[1][i] : factors[0][i]);
         return pack<T>(z);
       });
     } else {
@@ -126,7 +126,7 @@ struct Prologue {
   }
 
 #ifndef __CUDACC__
-  // Returns the activated x, in the workspace. The CPU twins multiply that.
+  // Returns the activated x, in the workspace. The CPU emulations multiply that.
   const T* written(Device& device, const T* x, int64_t rows, int pitch) const {
     T* out = device.take<T>(rows * width);
     device.for_each(rows * width / V, [&](int64_t index) {
@@ -140,12 +140,12 @@ struct Prologue {
   const float *norm, *factor;
   Divisor channels;
   int width, last_row;
-  int first_step = 0;  // of a product, from which on it applies
+  int first_step = 0;  // of a GEMM, from which on it applies
   Divisor pixels;      // of one sample
   QuickActivation<float> activation;
 };
 
-// An epilogue of product.h, or a problem of outer.h, with a prologue for its input.
+// An epilogue of gemm.h, or a problem of wgrad.h, with a prologue for its input.
 template <class Base, class T>
 struct WithPrologue : Base {
   Prologue<T> prologue;

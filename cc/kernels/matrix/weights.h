@@ -1,4 +1,4 @@
-// Turns float32 weights into the one layout that the product kernels read.
+// Turns float32 weights into the one layout that the GEMM kernels read.
 #pragma once
 
 #include <optional>
@@ -8,7 +8,7 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// The elements of a row that one step of a product consumes: 128 bytes.
+// The elements of a row that one step of a GEMM consumes: 128 bytes.
 template <class T>
 constexpr int kStep = 8 * kLanes<T>;
 
@@ -22,7 +22,7 @@ KF_INLINE int packed_position(int column) {
   return column / (4 * V) * (4 * V) + lane / 2 * 8 + thread * 2 + lane % 2;
 }
 
-// One term of a product: (input - center) @ weight, then optionally a norm table.
+// One term of a GEMM: (input - center) @ weight, then optionally a norm's coefficients.
 template <class T>
 struct Factor {
   const T* input = nullptr;
@@ -39,10 +39,10 @@ struct Factors {
   Factor<T> first, second;
   int64_t rows;
   int columns;
-  // A backward product: weights are [columns][width], and the second is split into a high and a low
+  // A backward GEMM: weights are [columns][width], and the second is split into a high and a low
   // half, because its term largely cancels the first.
   bool backward;
-  // Receives the middle row of a forward product, plus that of any addend.
+  // Receives the middle row of a forward GEMM, plus that of any addend.
   T* sample = nullptr;
   const T* addend = nullptr;
   int together = 1;  // how many neighbouring rows have been made one
@@ -61,7 +61,7 @@ struct Factors {
 
 // result = (first @ weights * ratio + second @ weights) * scale + bias, column by column.
 template <class T>
-struct Product {
+struct GemmProblem {
   struct Place {
     int row, channel;
   };
@@ -82,7 +82,7 @@ struct Product {
 template <class T>
 struct PackColumn {
   Factors<T> f;
-  Product<T> product;
+  GemmProblem<T> problem;
   std::optional<Prologue<T>> prologue;  // for the sample
 
   static constexpr int V = kLanes<T>;
@@ -122,12 +122,12 @@ struct PackColumn {
   // Packs one factor's weights, and returns the row's product with them. That comes from the
   // weights as rounded: from the exact ones, a centre's error would add up over all the rows.
   KF_INLINE float pack(const Team& team, const Factor<T>& factor, bool split,
-                       typename Product<T>::Place place, float lift, T* packed) const {
-    const int padded = ceil_div(factor.width * product.factors.together, kStep<T>) * kStep<T>;
+                       typename GemmProblem<T>::Place place, float lift, T* packed) const {
+    const int padded = ceil_div(factor.width * problem.factors.together, kStep<T>) * kStep<T>;
     float dot = 0;
     KF_UNROLL_BY(2)
     for (int k = team.rank * V; k < padded; k += team.size * V) {
-      const int own = place.row < product.factors.together ? k - place.row * factor.width : -1;
+      const int own = place.row < problem.factors.together ? k - place.row * factor.width : -1;
       const auto exact = weights(factor, place.channel, own), inputs = row(factor, own);
       Lanes<float, V> high, low;
       KF_UNROLL
@@ -144,12 +144,12 @@ struct PackColumn {
   }
 
   KF_INLINE void operator()(const Team& team, int column) const {
-    T* packed = product.weights + int64_t{packed_position<T>(column)} * product.steps * kStep<T>;
-    const auto place = product.place(column);
+    T* packed = problem.weights + int64_t{packed_position<T>(column)} * problem.steps * kStep<T>;
+    const auto place = problem.place(column);
     const float lift = headroom(team, place.channel);
     const float dots[] = {pack(team, f.first, false, place, lift, packed),
                           pack(team, f.second, f.backward, place, lift,
-                               packed + product.factors.first.steps() * kStep<T>)};
+                               packed + problem.factors.first.steps() * kStep<T>)};
     if (team.rank != 0) return;
     const auto first = Affine<float, 1>::of(f.first.norm, f.columns, place.channel);
     const auto second = Affine<float, 1>::of(f.second.norm, f.columns, place.channel);
@@ -159,9 +159,9 @@ struct PackColumn {
     const float last = f.second.width == 0              ? first.scale[0]
                        : fabsf(second.scale[0]) < floor ? floor
                                                         : second.scale[0];
-    if (product.ratio) product.ratio[packed_position<T>(column)] = first.scale[0] / last;
-    product.scale[column] = last / lift;
-    product.bias[column] = first(0, 0) + second(0, 0) - (f.sample ? 0 : dots[0] + dots[1]);
+    if (problem.ratio) problem.ratio[packed_position<T>(column)] = first.scale[0] / last;
+    problem.scale[column] = last / lift;
+    problem.bias[column] = first(0, 0) + second(0, 0) - (f.sample ? 0 : dots[0] + dots[1]);
     if (!f.sample || column >= f.columns) return;
     const float added = f.addend && f.rows ? widen(f.addend[f.rows / 2 * f.columns + column]) : 0;
     f.sample[column] = narrow<T>(first(dots[0], 0) + second(dots[1], 0) + added);
@@ -185,20 +185,21 @@ int rows_together(const Call& call, const Factors<T>& f) {
 }
 
 template <class T, class Epilogue>
-Product<T> pack_weights(const Call& call, Device& device, const Factors<T>& factors,
-                        const Epilogue& epilogue) {
+GemmProblem<T> pack_weights(const Call& call, Device& device, const Factors<T>& factors,
+                            const Epilogue& epilogue) {
   expect_aligned(call);
-  Product<T> product = {factors.widened(rows_together(call, factors)), Divisor(factors.columns)};
-  product.steps = product.factors.steps();
-  const int columns = product.padded_columns = ceil_div(product.factors.columns, 128) * 128;
-  product.weights = device.take<T>(int64_t{columns} * product.steps * kStep<T>);
-  product.scale = device.take<float>(columns);
-  product.bias = device.take<float>(columns);
-  if (!factors.backward && factors.second.width > 0) product.ratio = device.take<float>(columns);
-  PackColumn<T> pack = {factors, product, std::nullopt};
+  GemmProblem<T> problem = {factors.widened(rows_together(call, factors)),
+                            Divisor(factors.columns)};
+  problem.steps = problem.factors.steps();
+  const int columns = problem.padded_columns = ceil_div(problem.factors.columns, 128) * 128;
+  problem.weights = device.take<T>(int64_t{columns} * problem.steps * kStep<T>);
+  problem.scale = device.take<float>(columns);
+  problem.bias = device.take<float>(columns);
+  if (!factors.backward && factors.second.width > 0) problem.ratio = device.take<float>(columns);
+  PackColumn<T> pack = {factors, problem, std::nullopt};
   if constexpr (kHasPrologue<Epilogue>) pack.prologue = epilogue.prologue;
   device.for_columns(columns, pack);
-  return product;
+  return problem;
 }
 
 }  // namespace KF_PLATFORM

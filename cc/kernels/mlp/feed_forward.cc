@@ -1,4 +1,4 @@
-// An MLP's first product, with its activation as the epilogue.
+// An MLP's first GEMM, with its activation as the epilogue.
 #include "kernels/mlp/feed_forward.h"
 
 namespace kf {

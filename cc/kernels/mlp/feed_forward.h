@@ -8,7 +8,7 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// Checks a matrix that multiplies `input`, and returns the product's width.
+// Checks a matrix that multiplies `input`, and returns the GEMM's width.
 inline int64_t expect_dense(const Call& call, const char* input, bool transposed) {
   const Shape& shape = call.shape("matrix");
   require(call.dtype() <= DType::kBFloat16 && shape.rank() == 2,

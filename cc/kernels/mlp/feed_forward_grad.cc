@@ -1,4 +1,4 @@
-// The gradient of an MLP's activation, by itself or as the epilogue of the product before it.
+// The gradient of an MLP's activation, by itself or as the epilogue of the GEMM before it.
 #include "kernels/mlp/feed_forward.h"
 
 namespace kf {
@@ -44,7 +44,7 @@ struct UnwindHalves {
   int width;
 };
 
-// The epilogue as a stage, where the gradient is a tensor.
+// The epilogue as a functor, where the gradient is a tensor.
 template <class T, class Epilogue>
 struct FromGradient {
   static constexpr int kSums = Epilogue::kSums, kRows = 2;
@@ -114,8 +114,8 @@ struct FeedForwardGateGrad {
     const Epilogue epilogue = {call.data<T>("packed"), call.data<T>("grad_packed"),
                                call.data<T>("activated"), width};
     if (!call.has("matrix")) {
-      const FromGradient<T, Epilogue> stage = {epilogue, grad};
-      finish<T>(call, device, device.for_channels<T>(shape.rows(), width, call.aligned(), stage));
+      const FromGradient<T, Epilogue> functor = {epilogue, grad};
+      finish<T>(call, device, device.for_channels<T>(shape.rows(), width, call.aligned(), functor));
     } else if constexpr (sizeof(T) == 2) {
       const Dense<T> dense = {grad, call.data<T>("matrix"), int(shape.rows()),
                               int(call.shape("grad").back()), width};

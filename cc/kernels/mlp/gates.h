@@ -1,7 +1,7 @@
-// The activations of a gate or an MLP, as functors of graph/functions.h.
+// The activations of a gate or an MLP, as functors of memory_bound/functions.h.
 #pragma once
 
-#include "kernels/graph/functions.h"
+#include "kernels/memory_bound/functions.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {

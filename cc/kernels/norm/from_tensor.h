@@ -1,6 +1,6 @@
 // Runs an epilogue on the values of a tensor.
 //
-// An epilogue is a stage (see device.h) whose apply() is also handed the values, and which has
+// An epilogue is a functor (see device.h) whose apply() is also handed the values, and which has
 // hint(row, channel) to prefetch what read() will want.
 #pragma once
 

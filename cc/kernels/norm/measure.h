@@ -1,4 +1,5 @@
-// The epilogue that takes batch norm's statistics, and the step that turns its sums into a table.
+// The epilogue that takes batch norm's statistics, and the step that turns its sums into
+// coefficients.
 #pragma once
 
 #include "kernels/norm/norm.h"

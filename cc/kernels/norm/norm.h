@@ -1,4 +1,4 @@
-// What the batch-norm kernels share: the table of per-channel constants, and the activation.
+// What the batch-norm kernels share: the per-channel coefficients, and the activation.
 #pragma once
 
 #include <limits>
@@ -28,7 +28,7 @@ inline void expect_shortcut(const Call& call, const Shape& shape) {
 // Forward and backward both go through this, so that they agree on every sign.
 template <class A, int V>
 struct Affine {
-  // A null table is the identity.
+  // Null coefficients are the identity.
   KF_INLINE static Affine of(const A* norm, int channels, int channel) {
     Affine affine = {};
     if (norm) {
@@ -45,7 +45,7 @@ struct Affine {
   Lanes<A, V> center, scale, offset;
 };
 
-// Writes batch norm's table from the statistics.
+// Writes batch norm's coefficients from the statistics.
 template <class A>
 struct NormWriter {
   explicit NormWriter(const Call& call)
@@ -55,7 +55,7 @@ struct NormWriter {
         channels(call.shape("norm")[1]),
         epsilon(call.real("epsilon")) {}
 
-  // For an output `moments`, a table of which only the mean and the variance count.
+  // For an output `moments`, coefficients of which only the mean and the variance count.
   NormWriter(A* moments, int channels) : norm(moments), channels(channels) {}
 
   static void infer(Call& call, int64_t channels) {
@@ -113,7 +113,7 @@ struct Rectifier {
     return z > 0 ? clamped : leaked;
   }
   // A slope of zero stops an infinite gradient too.
-  KF_INLINE A gate(bool passes, A g) const {
+  KF_INLINE A times_slope(bool passes, A g) const {
     const A leaked = bit_cast<A>(bit_cast<Bits>(g * slope) & keeps);
     return passes ? g : leaked;
   }
@@ -132,7 +132,7 @@ struct Rectifier {
     if (is_relu) {
       KF_LANES (i, V) g[i] = z[i] > 0 ? g[i] : 0;
     } else if (!is_identity) {
-      KF_LANES (i, V) g[i] = gate(passes(z[i]), g[i]);
+      KF_LANES (i, V) g[i] = times_slope(passes(z[i]), g[i]);
     }
     return g;
   }
@@ -155,7 +155,7 @@ struct Rectifier {
     if (is_relu) {
       KF_LANES (i, V) g[i] = passing & 1 << i ? g[i] : 0;
     } else if (!is_identity) {
-      KF_LANES (i, V) g[i] = gate(passing & 1 << i, g[i]);
+      KF_LANES (i, V) g[i] = times_slope(passing & 1 << i, g[i]);
     }
     return g;
   }
@@ -183,7 +183,7 @@ KF_INLINE Packed<T, V> rectify(const Packed<T, V>& z, float ceiling) {
   return pack<T>(wide);
 }
 
-// The activations that every family of kernels knows. The `activation` attribute holds the Kind.
+// The activations that a convolution can apply. The `activation` attribute holds the Kind.
 template <class A>
 struct Activation {
   enum Kind { kRectifier, kSilu, kHardSilu, kKinds };
@@ -222,9 +222,9 @@ struct Activation {
     Lanes<A, V> slopes;
     if (kind == kSilu) {
       KF_LANES (i, V) {
-        const A gate = sigmoid(z[i]);
-        z[i] *= gate;
-        slopes[i] = std::fma(z[i], 1 - gate, gate);
+        const A logistic = sigmoid(z[i]);
+        z[i] *= logistic;
+        slopes[i] = std::fma(z[i], 1 - logistic, logistic);
       }
     } else if (kind == kHardSilu) {
       KF_LANES (i, V) {

@@ -29,17 +29,17 @@ struct Normalize {
   static void run_with(const Call& call, Device& device) {
     using Epilogue = AddAndActivate<T, kShortcut, Activation<Wide<T>>>;
     const Epilogue epilogue(call);
-    const FromTensor<T, Epilogue> stage = {call.data<T>("x"), epilogue.channels, epilogue};
-    device.for_channels<T>(call.shape("x").rows(), epilogue.channels, call.aligned(), stage);
+    const FromTensor<T, Epilogue> functor = {call.data<T>("x"), epilogue.channels, epilogue};
+    device.for_channels<T>(call.shape("x").rows(), epilogue.channels, call.aligned(), functor);
   }
 };
 
 template <class T>
-struct NormalizeGradStage {
+struct NormalizeGradFunctor {
   using A = Wide<T>;
   static constexpr int kSums = 0, kRows = 4;
 
-  explicit NormalizeGradStage(const Call& call)
+  explicit NormalizeGradFunctor(const Call& call)
       : grad(call.data<T>("grad")),
         x(call.data<T>("x")),
         grad_x(call.data<T>("grad_x")),
@@ -73,7 +73,8 @@ struct NormalizeGradStage {
   Activation<A> activation;
 };
 
-// `grad` is the gradient of activation(norm(x)). One that is gated already takes the identity.
+// `grad` is the gradient of activation(norm(x)). One that has been through the activation takes the
+// identity.
 struct NormalizeGrad {
   static Kernel declare() {
     return {"NormalizeGrad",
@@ -95,7 +96,7 @@ struct NormalizeGrad {
   template <class T>
   static void run(const Call& call, Device& device) {
     const Shape& x = call.shape("x");
-    device.for_channels<T>(x.rows(), x.back(), call.aligned(), NormalizeGradStage<T>(call));
+    device.for_channels<T>(x.rows(), x.back(), call.aligned(), NormalizeGradFunctor<T>(call));
   }
 };
 

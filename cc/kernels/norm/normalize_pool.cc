@@ -30,12 +30,12 @@ struct Pixel {
 KF_INLINE int nearest(int i, int length) { return clamp(i, 0, length - 1); }
 
 template <class T, bool kUsual>
-struct PoolStage : Window<kUsual> {
+struct PoolFunctor : Window<kUsual> {
   using A = Wide<T>;
   using Window<kUsual>::h, Window<kUsual>::w;
   static constexpr int kSums = 0, kRows = 1;
 
-  explicit PoolStage(const Call& call)
+  explicit PoolFunctor(const Call& call)
       : Window<kUsual>(call),
         x(call.data<T>("x")),
         norm(call.data<A>("norm")),
@@ -97,14 +97,14 @@ struct PoolStage : Window<kUsual> {
 };
 
 template <class T, bool kUsual>
-struct PoolGradStage : Window<kUsual> {
+struct PoolGradFunctor : Window<kUsual> {
   using A = Wide<T>;
   using Window<kUsual>::h, Window<kUsual>::w;
   static constexpr int kSums = 0, kRows = 1;
 
-  explicit PoolGradStage(const Call& call)
+  explicit PoolGradFunctor(const Call& call)
       : Window<kUsual>(call),
-        gated(call.data<T>("gated")),
+        grad_z(call.data<T>("grad_z")),
         x(call.data<T>("x")),
         taps(call.data<uint8_t>("taps")),
         grad_x(call.data<T>("grad_x")),
@@ -124,8 +124,8 @@ struct PoolGradStage : Window<kUsual> {
     return Pixel(row, cells_down, cells_across);
   }
 
-  // A row of this stage is a cell of stride x stride pixels, which share their windows. Each pixel
-  // gathers from those that hold it, so that no two threads write one element.
+  // A row of this functor is a cell of stride x stride pixels, which share their windows. Each
+  // pixel gathers from those that hold it, so that no two threads write one element.
   template <int V, class Constants>
   KF_INLINE void apply(int64_t, int channel, const Constants& terms, const Pixel& cell,
                        Lanes<A, V>*) const {
@@ -152,7 +152,7 @@ struct PoolGradStage : Window<kUsual> {
                                  : -1;
           const int64_t window = pooled + offset(out_y, out_x, h.output, w.output);
           const auto tap = bit_cast<Lanes<uint8_t, V>>(fetch<V>(taps + window));
-          const auto share = load<V>(gated + window);
+          const auto share = load<V>(grad_z + window);
           KF_LANES (i, V) g[i] += tap[i] == number ? share[i] : 0;
         }
       }
@@ -161,21 +161,21 @@ struct PoolGradStage : Window<kUsual> {
     }
   }
 
-  const T *gated, *x;
+  const T *grad_z, *x;
   const uint8_t* taps;
   T* grad_x;
   NormGradient<A> gradient;
   int cells_down, cells_across;
 };
 
-template <class T, template <class, bool> class Stage>
-void run_stage(const Call& call, Device& device, const Shape& shape) {
-  auto run = [&](const auto& stage) {
-    device.for_channels<T>(stage.rows(shape[0]), shape[3], call.aligned(), stage);
+template <class T, template <class, bool> class Functor>
+void run_functor(const Call& call, Device& device, const Shape& shape) {
+  auto run = [&](const auto& functor) {
+    device.for_channels<T>(functor.rows(shape[0]), shape[3], call.aligned(), functor);
   };
   const Axis h(call, 0), w(call, 1);
   const bool usual = h.size == 3 && w.size == 3 && h.stride == 2 && w.stride == 2;
-  if (shape.count() > 0) usual ? run(Stage<T, true>(call)) : run(Stage<T, false>(call));
+  if (shape.count() > 0) usual ? run(Functor<T, true>(call)) : run(Functor<T, false>(call));
 }
 
 struct NormalizePool {
@@ -196,16 +196,16 @@ struct NormalizePool {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    run_stage<T, PoolStage>(call, device, call.shape("x"));
+    run_functor<T, PoolFunctor>(call, device, call.shape("x"));
   }
 };
 
-// `gated` is the gradient of the pooled output, taken back through the rectifier. Without sums, x
+// `grad_z` is the gradient of the pooled output, taken back through the rectifier. Without sums, x
 // only gives the rows, and may have no channels.
 struct NormalizePoolGrad {
   static Kernel declare() {
     return {"NormalizePoolGrad",
-            {{"gated"},
+            {{"grad_z"},
              {"taps", Role::kByte},
              {"x"},
              {"norm", Role::kWide},
@@ -218,9 +218,9 @@ struct NormalizePoolGrad {
   static void infer(Call& call) {
     const Shape& x = call.shape_with_channels("x");
     const int64_t width =
-        call.has("grad_beta") ? x.back() : call.shape_with_channels("gated").back();
+        call.has("grad_beta") ? x.back() : call.shape_with_channels("grad_z").back();
     const Shape pooled = windowed_shape(call).with_width(width);
-    call.expect("gated", pooled);
+    call.expect("grad_z", pooled);
     call.expect("taps", pooled);
     NormGradient<float>::expect(call, width);
     call.produce("grad_x", x.with_width(width));
@@ -228,7 +228,7 @@ struct NormalizePoolGrad {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    run_stage<T, PoolGradStage>(call, device, call.shape("grad_x"));
+    run_functor<T, PoolGradFunctor>(call, device, call.shape("grad_x"));
   }
 };
 

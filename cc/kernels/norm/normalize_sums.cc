@@ -1,7 +1,7 @@
 // The epilogue of sums.h, on a tensor or as a 1x1 convolution's input gradient is computed.
 //
-// A prologue is that of the product's `second` term, for a caller that kept only x.
-#include "kernels/matrix/product.h"
+// A prologue is that of the GEMM's `second` term, for a caller that kept only x.
+#include "kernels/matrix/gemm.h"
 #include "kernels/norm/sums.h"
 
 namespace kf {
@@ -17,7 +17,7 @@ struct NormalizeSums {
     call.expect("x", GradientSource::shape(call));
     const bool is_smooth = call.integer("activation") || call.integer("want_activated");
     require(!(call.has("weight") && is_smooth && joins(call)),
-            "With a shortcut or an addend, a product's epilogue takes only a rectifier, and does ",
+            "With a shortcut or an addend, a GEMM's epilogue takes only a rectifier, and does ",
             "not write `activated`");
     if (call.has("x_norm")) {
       require(call.has("second") && !is_smooth && !joins(call),
@@ -37,19 +37,20 @@ struct NormalizeSums {
     const Shape& shape = call.shape("x");
     const FinishSums<Wide<T>> finish(call);
     if (!call.has("weight")) {
-      using Epilogue = GateAndSum<T, kJoins, Activation<Wide<T>>>;
-      const FromTensor<T, Epilogue> stage = {call.data<T>("grad"), finish.channels, Epilogue(call)};
+      using Epilogue = GradientSums<T, kJoins, Activation<Wide<T>>>;
+      const FromTensor<T, Epilogue> functor = {call.data<T>("grad"), finish.channels,
+                                               Epilogue(call)};
       device.finish<Epilogue::kSums>(
-          device.for_channels<T>(shape.rows(), shape.back(), call.aligned(), stage), finish);
+          device.for_channels<T>(shape.rows(), shape.back(), call.aligned(), functor), finish);
     } else if constexpr (kHasMatrixKernels<T>) {
       auto multiply = [&](const auto& epilogue) {
         return GradientSource::multiply<T>(call, device, epilogue);
       };
-      const GateAndSum<T, kJoins, Rectifier<float>> rectifying(call);
+      const GradientSums<T, kJoins, Rectifier<float>> rectifying(call);
       if constexpr (kJoins) {
         device.finish<3>(multiply(rectifying), finish);
       } else if (call.integer("activation") || call.has("activated")) {
-        const GateAndSum<T, false, QuickActivation<float>> epilogue(call);
+        const GradientSums<T, false, QuickActivation<float>> epilogue(call);
         device.finish<2>(multiply(epilogue), finish);
       } else {
         device.finish<2>(with_any_prologue<T>(call, rectifying, multiply), finish);

@@ -1,6 +1,6 @@
-// Batch norm's table for x, or for the 1x1 convolution x @ weight, which is then an output too.
-// That may have a prologue, and x may be a slice.
-#include "kernels/matrix/product.h"
+// Batch norm's coefficients for x, or for the 1x1 convolution x @ weight, which is then an output
+// too. That may have a prologue, and x may be a slice.
+#include "kernels/matrix/gemm.h"
 #include "kernels/norm/measure.h"
 
 namespace kf {
@@ -19,7 +19,7 @@ struct Statistics {
     require(call.has("weight") || !call.has("x_norm"), "`x_norm` needs `weight`");
     if (!call.has("weight"))
       return NormWriter<float>::infer(call, call.shape_with_channels("x").back());
-    call.produce("out", product_shape(call, "x", "weight", false, Prologue<float>::infer(call)));
+    call.produce("out", gemm_shape(call, "x", "weight", false, Prologue<float>::infer(call)));
     NormWriter<float>::infer(call, call.shape("out").back());
   }
 
@@ -31,8 +31,8 @@ struct Statistics {
     if (!call.has("weight")) {
       const T* x = call.data<T>("x");
       const Measure<T> measure = {x, rows / Measure<T>::kSamples * channels, nullptr, channels};
-      const FromTensor<T, Measure<T>> stage = {x, channels, measure};
-      device.finish<2>(device.for_channels<T>(rows, channels, call.aligned(), stage),
+      const FromTensor<T, Measure<T>> functor = {x, channels, measure};
+      device.finish<2>(device.for_channels<T>(rows, channels, call.aligned(), functor),
                        FinishStatistics<T>{measure, write, rows});
     } else if constexpr (kHasMatrixKernels<T>) {
       T* sample = device.take<T>(channels);

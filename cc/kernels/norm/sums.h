@@ -10,16 +10,16 @@ inline namespace KF_PLATFORM {
 // The sums are those of g, g * (x - center) and g * (x2 - center2). Only kJoins takes x2 and the
 // addend, which cost registers.
 template <class T, bool kJoins, class Function>
-struct GateAndSum {
+struct GradientSums {
   using A = Wide<T>;
   static constexpr int kNorms = 1 + kJoins, kInputs = kJoins ? 3 : 1;
   static constexpr int kSums = 1 + kNorms, kRows = kJoins ? 1 : 4;
   static constexpr bool kRescales = false;
 
-  explicit GateAndSum(const Call& call)
+  explicit GradientSums(const Call& call)
       : inputs{call.data<T>("x"), call.data<T>("x2"), call.data<T>("addend")},
         norms{call.data<A>("norm"), call.data<A>("norm2")},
-        gated(call.data<T>("gated")),
+        grad_z(call.data<T>("grad_z")),
         activated(call.data<T>("activated")),
         channels(call.shape("x").back()),
         activation(call) {}
@@ -65,7 +65,7 @@ struct GateAndSum {
       sums[1][i] = std::fma(g[i], x[i] - affine[0].center[i], sums[1][i]);
       if constexpr (kJoins) sums[2][i] = std::fma(g[i], x2[i] - affine[1].center[i], sums[2][i]);
     }
-    if (gated) store(gated + row * channels + channel, g);
+    if (grad_z) store(grad_z + row * channels + channel, g);
     if constexpr (!std::is_same_v<Function, Rectifier<A>>) {
       if (activated) store(activated + row * channels + channel, activation.forward(z));
     }
@@ -73,12 +73,13 @@ struct GateAndSum {
 
   const T* inputs[3];
   const A* norms[2];
-  T *gated, *activated;
+  T *grad_z, *activated;
   int channels;
   Function activation;
 };
 
-// From the sums of g and of g * (x - center). `norm` points at the channel's column of the table.
+// From the sums of g and of g * (x - center). `norm` points at the channel's column of the
+// coefficients.
 template <class A>
 KF_INLINE double grad_gamma_of(const A* norm, int channels, double total, double moment) {
   return (moment - norm[kDrift * channels] * total) * norm[kInvStd * channels];
@@ -115,20 +116,20 @@ const std::vector<Operand> kSumsInputs = {optional("addend"),
                                           {"norm", Role::kWide},
                                           optional("x2"),
                                           optional("norm2", Role::kWide)};
-const std::vector<Operand> kSumsOutputs = {{"gated"},
+const std::vector<Operand> kSumsOutputs = {{"grad_z"},
                                            {"activated"},
                                            {"grad_beta", Role::kWide},
                                            {"grad_gamma", Role::kWide},
                                            {"grad_gamma2", Role::kWide}};
-const std::vector<const char*> kSumsAttributes = {"activation",  "slope",      "ceiling",
-                                                  "passes_zero", "want_gated", "want_activated"};
+const std::vector<const char*> kSumsAttributes = {"activation",  "slope",       "ceiling",
+                                                  "passes_zero", "want_grad_z", "want_activated"};
 
 inline void infer_sums(Call& call) {
   const Shape& shape = call.shape_with_channels("x");
   call.expect("addend", shape);
   expect_norm(call, "norm", shape.back());
   expect_shortcut(call, shape);
-  if (call.integer("want_gated")) call.produce("gated", shape);
+  if (call.integer("want_grad_z")) call.produce("grad_z", shape);
   if (call.integer("want_activated")) call.produce("activated", shape);
   call.produce("grad_beta", {shape.back()});
   call.produce("grad_gamma", {shape.back()});

@@ -1,8 +1,8 @@
 // activation(group_norm(x + x2 + shift) + shortcut). `shift`, `gamma` and `beta` have a number for
 // each channel, of all samples or of each.
 //
-// The output `total` is the sum that was normalised, which `x2` implies. The table is for that, or
-// else for x, so that a shift alone costs no pass.
+// The output `total` is the sum that was normalised, which `x2` implies. The coefficients are for
+// that, or else for x, so that a shift alone costs no pass.
 #include "kernels/norm/measure.h"
 #include "kernels/sample/groups.h"
 
@@ -26,7 +26,7 @@ struct PerChannel {
 
 // The sums are those of Measure, about each sample's middle pixel.
 template <class T>
-struct NormalizeGroups : GroupStage<T, 2> {
+struct NormalizeGroups : GroupFunctor<T, 2> {
   using A = Wide<T>;
   // The mean has more bits than a value, so that the difference of two is accurate.
   struct Settled {
@@ -36,9 +36,9 @@ struct NormalizeGroups : GroupStage<T, 2> {
   static constexpr int kSums = 2, kTerms = 3;
 
   explicit NormalizeGroups(const Call& call)
-      : GroupStage<T, 2>(call,
-                         {call.data<T>("x"), call.data<T>(call.has("x2") ? "x2" : "shortcut")},
-                         call.has("shortcut")),
+      : GroupFunctor<T, 2>(call,
+                           {call.data<T>("x"), call.data<T>(call.has("x2") ? "x2" : "shortcut")},
+                           call.has("shortcut")),
         shift(call, "shift"),
         gamma(call, "gamma"),
         beta(call, "beta"),
@@ -77,7 +77,7 @@ struct NormalizeGroups : GroupStage<T, 2> {
     Measure<T>::add(constants.middle, unpack(operands[0]), sums);
   }
 
-  // `pending` is what the tensor that the table is for still lacks.
+  // `pending` is what the tensor that the coefficients are for still lacks.
   struct Channel {
     int index;
     A middle, pending, gamma, beta;
@@ -116,7 +116,7 @@ struct NormalizeGroups : GroupStage<T, 2> {
     const A rows[kGroupRows] = {center, scale, offset, drift, inv_std};
     KF_UNROLL
     for (int row = 0; row < kGroupRows; ++row) {
-      if (records) this->table[row * this->samples.count + channel.index] = rows[row];
+      if (records) this->coefficients[row * this->samples.count + channel.index] = rows[row];
     }
     return {center, scale, offset};
   }
@@ -146,12 +146,12 @@ struct GroupNorm {
              {"gamma", Role::kWide},
              {"beta", Role::kWide},
              optional("shortcut")},
-            {{"out"}, {"total"}, {"table", Role::kWide}},
+            {{"out"}, {"total"}, {"coefficients", Role::kWide}},
             {"groups", "epsilon", "activation", "slope", "ceiling", "passes_zero", "want_total"}};
   }
 
   static void infer(Call& call) {
-    call.produce("table", infer_groups(call, kGroupRows));
+    call.produce("coefficients", infer_groups(call, kGroupRows));
     const Shape& x = call.shape("x");
     for (const char* name : {"shift", "gamma", "beta"}) {
       call.expect(name, call.shape(name).rank() == 2 ? Shape{x[0], x.back()} : Shape{x.back()});

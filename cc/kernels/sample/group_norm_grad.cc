@@ -1,5 +1,6 @@
-// The gradient of GroupNorm. `x` is the tensor that its table is for, and `addend` a further
-// gradient of that. `activated` is its output again, for the weight's gradient of the next layer.
+// The gradient of GroupNorm. `x` is the tensor that its coefficients are for, and `addend` a
+// further gradient of that. `activated` is its output again, for the weight's gradient of the next
+// layer.
 //
 // `sums` has the gradients of beta, gamma and the shift, for each channel of each sample.
 #include "kernels/sample/groups.h"
@@ -10,7 +11,7 @@ namespace {
 // With g the gradient before the activation, that of x is scale * g + slope * (x - center) +
 // constant. The sums are of g, of g * (x - center) and of the addend.
 template <class T>
-struct UnwindGroups : GroupStage<T, 3> {
+struct UnwindGroups : GroupFunctor<T, 3> {
   using A = Wide<T>;
   using Settled = Lanes<A, 3>;
   template <int V>
@@ -18,19 +19,19 @@ struct UnwindGroups : GroupStage<T, 3> {
   static constexpr int kSums = 3, kTerms = 3;
 
   explicit UnwindGroups(const Call& call)
-      : GroupStage<T, 3>(call,
-                         {call.data<T>("x"), call.data<T>("grad"),
-                          call.data<T>(call.has("addend") ? "addend" : "shortcut")},
-                         false),
+      : GroupFunctor<T, 3>(call,
+                           {call.data<T>("x"), call.data<T>("grad"),
+                            call.data<T>(call.has("addend") ? "addend" : "shortcut")},
+                           false),
         grad_x(call.data<T>("grad_x")),
-        gated(call.data<T>("gated")),
+        grad_z(call.data<T>("grad_z")),
         activated(call.data<T>("activated")),
         outputs(call.data<A>("sums")),
         has_addend(call.has("addend")) {}
 
   template <int V>
   KF_INLINE Affine<A, V> prepare(int index) const {
-    return Affine<A, V>::of(this->table, this->samples.count, index);
+    return Affine<A, V>::of(this->coefficients, this->samples.count, index);
   }
 
   // It leaves g in place of the gradient, or with an addend all that needs no sums.
@@ -39,7 +40,7 @@ struct UnwindGroups : GroupStage<T, 3> {
                         Lanes<A, V>* sums, bool writes) const {
     const auto x = unpack(operands[0]);
     auto z = View<T>::normalized(affine, x), g = unpack(operands[1]);
-    if (gated) {
+    if (grad_z) {
       const auto shortcut = unpack(operands[2]);
       KF_LANES (i, V) z[i] += shortcut[i];
     }
@@ -54,7 +55,7 @@ struct UnwindGroups : GroupStage<T, 3> {
       KF_LANES (i, V) sums[2][i] += addend[i], g[i] = std::fma(g[i], affine.scale[i], addend[i]);
     }
     operands[1] = pack<T>(g);
-    if (gated && writes) put(gated + at, operands[1]);
+    if (grad_z && writes) put(grad_z + at, operands[1]);
   }
 
   struct Channel {
@@ -63,7 +64,7 @@ struct UnwindGroups : GroupStage<T, 3> {
   };
 
   KF_INLINE Channel channel(int index) const {
-    auto entry = [&](int row) { return this->table[row * this->samples.count + index]; };
+    auto entry = [&](int row) { return this->coefficients[row * this->samples.count + index]; };
     return {index, entry(kScale), entry(kInvStd), entry(kDrift)};
   }
 
@@ -99,27 +100,28 @@ struct UnwindGroups : GroupStage<T, 3> {
     store(grad_x + at, g);
   }
 
-  T *grad_x, *gated, *activated;
+  T *grad_x, *grad_z, *activated;
   A* outputs;
   bool has_addend;
 };
 
-// `gated` is the gradient of `shortcut`.
+// `grad_z` is the gradient of `shortcut`.
 struct GroupNormGrad {
   static Kernel declare() {
-    return {"GroupNormGrad",
-            {{"grad"}, optional("addend"), {"x"}, {"table", Role::kWide}, optional("shortcut")},
-            {{"grad_x"}, {"gated"}, {"activated"}, {"sums", Role::kWide}},
-            {"groups", "activation", "slope", "ceiling", "passes_zero", "want_activated"}};
+    return {
+        "GroupNormGrad",
+        {{"grad"}, optional("addend"), {"x"}, {"coefficients", Role::kWide}, optional("shortcut")},
+        {{"grad_x"}, {"grad_z"}, {"activated"}, {"sums", Role::kWide}},
+        {"groups", "activation", "slope", "ceiling", "passes_zero", "want_activated"}};
   }
 
   static void infer(Call& call) {
     const Shape& x = call.shape("x");
-    call.expect("table", infer_groups(call, kGroupRows));
+    call.expect("coefficients", infer_groups(call, kGroupRows));
     for (const char* name : {"grad", "addend", "shortcut"}) call.expect(name, x);
     require(!(call.has("addend") && call.has("shortcut")), "`shortcut` comes without `addend`");
     call.produce("grad_x", x);
-    if (call.has("shortcut")) call.produce("gated", x);
+    if (call.has("shortcut")) call.produce("grad_z", x);
     if (call.integer("want_activated")) call.produce("activated", x);
     call.produce("sums", infer_groups(call, 3));
   }

@@ -22,27 +22,27 @@ struct Slabs {
   int width, across, down, blocks, rounds, held;
 };
 
-template <class Stage>
+template <class Functor>
 struct SlabBlock {
-  using T = typename Stage::Element;
-  using Settled = typename Stage::Settled;
+  using T = typename Functor::Element;
+  using Settled = typename Functor::Settled;
   using Mailbox = cutlass::arch::ClusterTransactionBarrier;
-  static constexpr int V = kLanes<T>, kSums = Stage::kSums, kTerms = Stage::kTerms;
-  using Operands = typename Stage::template Operands<V>;
-  static constexpr int kLast = Stage::kSources - 1, kSlotBytes = kThreads * 16;
+  static constexpr int V = kLanes<T>, kSums = Functor::kSums, kTerms = Functor::kTerms;
+  using Operands = typename Functor::template Operands<V>;
+  static constexpr int kLast = Functor::kSources - 1, kSlotBytes = kThreads * 16;
   static constexpr int kAhead = 4;  // rounds whose copies are under way
 
   // Shared memory has each channel's sums and terms, and then slots of one vector for each thread.
   // A last source that is not kept goes round kAhead slots.
-  static int bytes(const Stage& stage, int width, int blocks, int held) {
+  static int bytes(const Functor& functor, int width, int blocks, int held) {
     const int floats = (kSlabWarps + blocks) * kSums + kTerms;
-    const int of_last = stage.keeps_last ? held : std::min(held, kAhead);
-    const int slots = kLast * held + (stage.sources.lane[kLast] ? of_last : 0);
+    const int of_last = functor.keeps_last ? held : std::min(held, kAhead);
+    const int slots = kLast * held + (functor.sources.lane[kLast] ? of_last : 0);
     return width * (sizeof(Settled) + floats * sizeof(float)) + slots * kSlotBytes;
   }
 
-  KF_INLINE SlabBlock(const Stage& stage, const Slabs& slabs, char* memory, uint64_t* mailbox)
-      : stage(stage),
+  KF_INLINE SlabBlock(const Functor& functor, const Slabs& slabs, char* memory, uint64_t* mailbox)
+      : functor(functor),
         slabs(slabs),
         rank(blockIdx.x & (slabs.blocks - 1)),
         first(blockIdx.x / slabs.blocks * slabs.width),
@@ -55,52 +55,52 @@ struct SlabBlock {
         vectors(reinterpret_cast<Packed<T, V>*>(terms + kTerms * slabs.width) + threadIdx.x) {
     const int height = kSlabWarps * slabs.down, row = threadIdx.x % 32 / slabs.across;
     const int pixel = rank * slabs.rounds * height + threadIdx.x / 32 * slabs.down + row;
-    const int left = row < slabs.down ? max(int(stage.samples.pixels) - pixel, 0) : 0;
+    const int left = row < slabs.down ? max(int(functor.samples.pixels) - pixel, 0) : 0;
     rounds = min(slabs.rounds, (left + height - 1) / height);
     held = min(rounds, slabs.held);
-    start = stage.offset(pixel, first + column);
-    pitch = int64_t{height} * stage.samples.channels.divisor;
+    start = functor.offset(pixel, first + column);
+    pitch = int64_t{height} * functor.samples.channels.divisor;
   }
 
   KF_INLINE void run() const {
     open_mailbox();
     await_previous_kernel();
     KF_LANES (round, kAhead) copy(round);
-    const auto constants = stage.template prepare<V>(first + column);
+    const auto constants = functor.template prepare<V>(first + column);
     Lanes<float, V> sums[kSums] = {};
     KF_UNROLL_BY(1)
     for (int round = 0; round < held; ++round) {
       __pipeline_wait_prior(kAhead - 1);
-      Operands operands = from_slots(round, stage.has(kLast));
-      stage.template digest<V>(start + round * pitch, constants, operands, sums, true);
+      Operands operands = from_slots(round, functor.has(kLast));
+      functor.template digest<V>(start + round * pitch, constants, operands, sums, true);
       slot(round, kLast - 1) = operands[kLast - 1];
       copy(round + kAhead);
     }
     each_unheld([&](int64_t at, Operands operands) {
-      stage.template digest<V>(at, constants, operands, sums, false);
+      functor.template digest<V>(at, constants, operands, sums, false);
     });
     const auto own = find_terms(sums);
     each_unheld([&](int64_t at, Operands operands) {
       Lanes<float, V> unused[kSums] = {};
-      stage.template digest<V>(at, constants, operands, unused, true);
-      stage.template write<V>(at, constants, own, operands);
+      functor.template digest<V>(at, constants, operands, unused, true);
+      functor.template write<V>(at, constants, own, operands);
     });
     KF_UNROLL_BY(1)
     for (int round = 0; round < held; ++round) {
-      const Operands operands = from_slots(round, stage.keeps_last);
-      stage.template write<V>(start + round * pitch, constants, own, operands);
+      const Operands operands = from_slots(round, functor.keeps_last);
+      functor.template write<V>(start + round * pitch, constants, own, operands);
     }
   }
 
   KF_INLINE Packed<T, V>& slot(int round, int source) const {
-    if (source == kLast && !stage.keeps_last) round &= kAhead - 1;
+    if (source == kLast && !functor.keeps_last) round &= kAhead - 1;
     return vectors[(source * slabs.held + round) * kThreads];
   }
 
   KF_INLINE void copy(int round) const {
     KF_LANES (i, kLast + 1) {
-      if (round >= held || !stage.has(i)) continue;
-      __pipeline_memcpy_async(&slot(round, i), stage.sources[i] + start + round * pitch, 16);
+      if (round >= held || !functor.has(i)) continue;
+      __pipeline_memcpy_async(&slot(round, i), functor.sources[i] + start + round * pitch, 16);
     }
     __pipeline_commit();
   }
@@ -118,7 +118,7 @@ struct SlabBlock {
     KF_UNROLL_BY(1)
     for (int round = held; round < rounds; round += 2) {
       const int64_t at = start + round * pitch, next = round + 1 < rounds ? at + pitch : at;
-      const auto one = stage.template read<V>(at), other = stage.template read<V>(next);
+      const auto one = functor.template read<V>(at), other = functor.template read<V>(next);
       body(at, one);
       if (next != at) body(next, other);
     }
@@ -127,7 +127,7 @@ struct SlabBlock {
   // A thread takes one channel. Every block of a cluster finds the same terms.
   KF_INLINE Lanes<Lanes<float, V>, kTerms> find_terms(Lanes<float, V> (&sums)[kSums]) const {
     const int own = threadIdx.x;
-    const auto channel = stage.channel(first + min(own, slabs.width - 1));
+    const auto channel = functor.channel(first + min(own, slabs.width - 1));
     add_up_warp(sums);
     __syncthreads();
     share_with_cluster();
@@ -136,12 +136,12 @@ struct SlabBlock {
       for (int block = 0; block < slabs.blocks; ++block) {
         KF_LANES (s, kSums) total[s] += of_blocks[(block * kSums + s) * slabs.width + own];
       }
-      settled[own] = stage.settle(channel, total);
+      settled[own] = functor.settle(channel, total);
     }
     __syncthreads();
     if (own < slabs.width) {
-      const auto totals = stage.merge(settled + own / stage.size * stage.size);
-      const auto found = stage.terms(channel, settled[own], totals, rank == 0);
+      const auto totals = functor.merge(settled + own / functor.size * functor.size);
+      const auto found = functor.terms(channel, settled[own], totals, rank == 0);
       KF_LANES (i, kTerms) terms[i * slabs.width + own] = found[i];
     }
     __syncthreads();
@@ -203,7 +203,7 @@ struct SlabBlock {
     __syncthreads();
   }
 
-  const Stage& stage;
+  const Functor& functor;
   const Slabs& slabs;
   const int rank, first, column;
   uint64_t* const mailbox;
@@ -214,21 +214,21 @@ struct SlabBlock {
   int64_t start, pitch;
 };
 
-template <class Stage>
-__global__ void __launch_bounds__(kThreads, Stage::kSources > 2 ? 2 : 3)
-    slabs_kernel(const __grid_constant__ Stage stage, const __grid_constant__ Slabs slabs) {
+template <class Functor>
+__global__ void __launch_bounds__(kThreads, Functor::kSources > 2 ? 2 : 3)
+    slabs_kernel(const __grid_constant__ Functor functor, const __grid_constant__ Slabs slabs) {
   extern __shared__ uint4 slab_memory[];
   __shared__ uint64_t mailbox;
-  SlabBlock<Stage>(stage, slabs, reinterpret_cast<char*>(slab_memory), &mailbox).run();
+  SlabBlock<Functor>(functor, slabs, reinterpret_cast<char*>(slab_memory), &mailbox).run();
 }
 
 // Blocks share a multiprocessor, so that one copies while another computes.
-template <class Stage>
-std::optional<Slabs> cut_into_slabs(const Stage& stage) {
-  using Block = SlabBlock<Stage>;
+template <class Functor>
+std::optional<Slabs> cut_into_slabs(const Functor& functor) {
+  using Block = SlabBlock<Functor>;
   constexpr int V = Block::V, kFewestVectors = 4, kWideEnough = 8, kRounds = 16;
-  const Samples& samples = stage.samples;
-  const int channels = samples.channels.divisor, unit = std::lcm(stage.size, V);
+  const Samples& samples = functor.samples;
+  const int channels = samples.channels.divisor, unit = std::lcm(functor.size, V);
   const int most_blocks = current_gpu().code_architecture == 90 ? 8 : 1;
   const Limits limits = current_limits();
   const int room = limits.shared_bytes / 2 - 1024;
@@ -242,7 +242,7 @@ std::optional<Slabs> cut_into_slabs(const Stage& stage) {
       return samples.count / width * blocks >= limits.multiprocessors;
     };
     int fitting = 0;
-    while (Block::bytes(stage, width, most_blocks, fitting + 1) < room) ++fitting;
+    while (Block::bytes(functor, width, most_blocks, fitting + 1) < room) ++fitting;
     const int wanted = std::min(fitting, kRounds);
     int blocks = 1;
     while (blocks < most_blocks && rounds(blocks) > (fills(blocks) ? wanted : 2)) blocks *= 2;
@@ -256,19 +256,19 @@ std::optional<Slabs> cut_into_slabs(const Stage& stage) {
   return best;
 }
 
-template <class Stage>
-void for_groups(const Call& call, Device& device, const Stage& stage) {
-  if constexpr (sizeof(typename Stage::Element) <= 4) {
-    using Block = SlabBlock<Stage>;
-    const bool serves = !device.planning() && call.aligned() && stage.samples.pixels > 0;
-    if (const auto slabs = serves ? cut_into_slabs(stage) : std::nullopt) {
-      const int bytes = Block::bytes(stage, slabs->width, slabs->blocks, slabs->held);
-      const int blocks = stage.samples.count / slabs->width * slabs->blocks;
-      return device.launch_in_clusters(slabs->blocks, slabs_kernel<Stage>, blocks, kThreads, bytes,
-                                       stage, *slabs);
+template <class Functor>
+void for_groups(const Call& call, Device& device, const Functor& functor) {
+  if constexpr (sizeof(typename Functor::Element) <= 4) {
+    using Block = SlabBlock<Functor>;
+    const bool serves = !device.planning() && call.aligned() && functor.samples.pixels > 0;
+    if (const auto slabs = serves ? cut_into_slabs(functor) : std::nullopt) {
+      const int bytes = Block::bytes(functor, slabs->width, slabs->blocks, slabs->held);
+      const int blocks = functor.samples.count / slabs->width * slabs->blocks;
+      return device.launch_in_clusters(slabs->blocks, slabs_kernel<Functor>, blocks, kThreads,
+                                       bytes, functor, *slabs);
     }
   }
-  in_two_passes(call, device, stage);
+  in_two_passes(call, device, functor);
 }
 
 }  // namespace on_cuda

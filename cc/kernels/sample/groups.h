@@ -1,7 +1,7 @@
 // A loop that goes over each group of each sample twice: it takes sums, and then uses them.
 //
-// for_groups(call, device, stage) takes a stage that extends GroupStage. An `index` is into a
-// [samples, channels] array. The stage has:
+// for_groups(call, device, functor) takes a functor that extends GroupFunctor. An `index` is into a
+// [samples, channels] array. The functor has:
 //
 //   kSums, kTerms                       how many of either each channel has
 //   prepare<V>(index)                   returns the constants of both passes
@@ -18,15 +18,16 @@
 #pragma once
 
 #include "kernels/core/compensated.h"
-#include "kernels/graph/samples.h"
+#include "kernels/memory_bound/samples.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// The rows of group norm's table are batch norm's first five, for each channel of each sample.
+// The rows of group norm's coefficients are batch norm's first five, for each channel of each
+// sample.
 constexpr int kGroupRows = kInvStd + 1;
 
-// Checks x and its groups, and returns the shape of a table with so many rows.
+// Checks x and its groups, and returns the shape of coefficients with so many rows.
 inline Shape infer_groups(const Call& call, int rows) {
   const Shape shape = Samples::infer(call.shape("x"));
   const int64_t groups = call.integer("groups"), width = shape.back();
@@ -39,20 +40,20 @@ inline Shape infer_groups(const Call& call, int rows) {
 // It reads kCount tensors of the shape of x. Only the last may be null, or be needed by the first
 // pass alone.
 template <class T, int kCount>
-struct GroupStage {
+struct GroupFunctor {
   using Element = T;
   static constexpr int kSources = kCount;
   template <int V>
   using Operands = Lanes<Packed<T, V>, kCount>;
 
-  GroupStage(const Call& call, const Lanes<const T*, kCount>& sources, bool keeps_last)
+  GroupFunctor(const Call& call, const Lanes<const T*, kCount>& sources, bool keeps_last)
       : samples(call.shape("x")),
         size(call.shape("x").back() / call.integer("groups")),
         pixel_share(1.0 / std::max<int64_t>(samples.pixels, 1)),
         channel_share(1.0 / size),
         sources(sources),
         keeps_last(keeps_last),
-        table(call.data<Wide<T>>("table")),
+        coefficients(call.data<Wide<T>>("coefficients")),
         activation(call, /*has_alphas=*/false) {}
 
   KF_INLINE int64_t offset(int64_t pixel, int index) const {
@@ -77,72 +78,72 @@ struct GroupStage {
   Wide<T> pixel_share, channel_share;
   Lanes<const T*, kCount> sources;
   bool keeps_last;
-  Wide<T>* table;
+  Wide<T>* coefficients;
   AnyActivation<Wide<T>> activation;
 };
 
-// Either pass as a stage of Samples::run.
-template <class Stage, bool kWrites>
+// Either pass as a functor of Samples::run.
+template <class Functor, bool kWrites>
 struct GroupPass {
-  using A = Wide<typename Stage::Element>;
-  static constexpr int kSums = kWrites ? 0 : Stage::kSums, kRows = Stage::kSources > 2 ? 2 : 4;
+  using A = Wide<typename Functor::Element>;
+  static constexpr int kSums = kWrites ? 0 : Functor::kSums, kRows = Functor::kSources > 2 ? 2 : 4;
 
   template <int V>
   KF_INLINE auto prepare(int index) const {
     struct {
-      typename Stage::template Constants<V> own;
-      Lanes<Lanes<A, V>, Stage::kTerms> terms;
-    } found = {stage.template prepare<V>(index), {}};
+      typename Functor::template Constants<V> own;
+      Lanes<Lanes<A, V>, Functor::kTerms> terms;
+    } found = {functor.template prepare<V>(index), {}};
     KF_UNROLL
-    for (int i = 0; i < kWrites * Stage::kTerms; ++i) {
-      found.terms[i] = load<V>(terms + i * stage.samples.count + index);
+    for (int i = 0; i < kWrites * Functor::kTerms; ++i) {
+      found.terms[i] = load<V>(terms + i * functor.samples.count + index);
     }
     return found;
   }
 
   template <int V>
   KF_INLINE auto read(int64_t pixel, int index) const {
-    return stage.template read<V>(stage.offset(pixel, index));
+    return functor.template read<V>(functor.offset(pixel, index));
   }
 
   template <int V, class Constants, class Operands>
   KF_INLINE void apply(int64_t pixel, int index, const Constants& constants, Operands operands,
                        Lanes<A, V>* sums) const {
-    const int64_t at = stage.offset(pixel, index);
-    Lanes<A, V> unused[Stage::kSums] = {};
-    stage.template digest<V>(at, constants.own, operands, kWrites ? unused : sums, kWrites);
-    if constexpr (kWrites) stage.template write<V>(at, constants.own, constants.terms, operands);
+    const int64_t at = functor.offset(pixel, index);
+    Lanes<A, V> unused[Functor::kSums] = {};
+    functor.template digest<V>(at, constants.own, operands, kWrites ? unused : sums, kWrites);
+    if constexpr (kWrites) functor.template write<V>(at, constants.own, constants.terms, operands);
   }
 
-  Stage stage;
+  Functor functor;
   const A* terms;
 };
 
 // Each pass reads memory. That serves any shape, and fills a GPU with a single sample.
-template <class Stage>
-void in_two_passes(const Call& call, Device& device, const Stage& stage) {
-  using T = typename Stage::Element;
-  const int count = stage.samples.count;
-  auto* settled = device.take<typename Stage::Settled>(count);
-  Wide<T>* terms = device.take<Wide<T>>(Stage::kTerms * count);
-  auto settle = KF_LAMBDA(int index, const Lanes<double, Stage::kSums>& totals) {
-    Lanes<Wide<T>, Stage::kSums> sums;
-    for (int s = 0; s < Stage::kSums; ++s) sums[s] = totals[s];
-    settled[index] = stage.settle(stage.channel(index), sums);
+template <class Functor>
+void in_two_passes(const Call& call, Device& device, const Functor& functor) {
+  using T = typename Functor::Element;
+  const int count = functor.samples.count;
+  auto* settled = device.take<typename Functor::Settled>(count);
+  Wide<T>* terms = device.take<Wide<T>>(Functor::kTerms * count);
+  auto settle = KF_LAMBDA(int index, const Lanes<double, Functor::kSums>& totals) {
+    Lanes<Wide<T>, Functor::kSums> sums;
+    for (int s = 0; s < Functor::kSums; ++s) sums[s] = totals[s];
+    settled[index] = functor.settle(functor.channel(index), sums);
   };
   auto merge = KF_LAMBDA(int64_t group) {
-    const int first = group * stage.size;
-    const auto totals = stage.merge(settled + first);
-    for (int index = first; index < first + stage.size; ++index) {
-      const auto found = stage.terms(stage.channel(index), settled[index], totals, true);
-      for (int i = 0; i < Stage::kTerms; ++i) terms[i * count + index] = found[i];
+    const int first = group * functor.size;
+    const auto totals = functor.merge(settled + first);
+    for (int index = first; index < first + functor.size; ++index) {
+      const auto found = functor.terms(functor.channel(index), settled[index], totals, true);
+      for (int i = 0; i < Functor::kTerms; ++i) terms[i * count + index] = found[i];
     }
   };
-  const GroupPass<Stage, false> adding = {stage, nullptr};
-  device.finish<Stage::kSums>(stage.samples.template run<T>(device, call.aligned(), adding),
-                              settle);
-  device.for_each(count / stage.size, merge);
-  stage.samples.template run<T>(device, call.aligned(), GroupPass<Stage, true>{stage, terms});
+  const GroupPass<Functor, false> adding = {functor, nullptr};
+  device.finish<Functor::kSums>(functor.samples.template run<T>(device, call.aligned(), adding),
+                                settle);
+  device.for_each(count / functor.size, merge);
+  functor.samples.template run<T>(device, call.aligned(), GroupPass<Functor, true>{functor, terms});
 }
 
 }  // namespace KF_PLATFORM
@@ -155,9 +156,9 @@ void in_two_passes(const Call& call, Device& device, const Stage& stage) {
 namespace kf {
 inline namespace on_cpu {
 
-template <class Stage>
-void for_groups(const Call& call, Device& device, const Stage& stage) {
-  in_two_passes(call, device, stage);
+template <class Functor>
+void for_groups(const Call& call, Device& device, const Functor& functor) {
+  in_two_passes(call, device, functor);
 }
 
 }  // namespace on_cpu

@@ -7,12 +7,12 @@ namespace kf {
 namespace {
 
 template <class T>
-struct NormalizeRow : RowStage<T> {
+struct NormalizeRow : RowFunctor<T> {
   using A = Wide<T>;
   static constexpr int kSums = 0;
 
   explicit NormalizeRow(const Call& call)
-      : RowStage<T>(call),
+      : RowFunctor<T>(call),
         x2(call.data<T>("x2")),
         out(call.data<T>("out")),
         total(call.data<T>("total")),

@@ -22,10 +22,10 @@ inline Shape infer_rows(const Call& call) {
 }
 
 template <class T>
-struct RowStage {
+struct RowFunctor {
   using A = Wide<T>;
 
-  explicit RowStage(const Call& call)
+  explicit RowFunctor(const Call& call)
       : x(call.data<T>("x")),
         shift(call.data<A>("shift")),
         gamma(call.data<A>("gamma")),

@@ -8,15 +8,15 @@ namespace {
 
 // With n the normalised row and g = grad * gamma, the gradient is
 // inv_std * (g - mean(g) - n * mean(g * n)), where RMS norm has no mean(g).
-// The sums are the gradients of beta, of gamma and optionally of the shift. Only a stage with
+// The sums are the gradients of beta, of gamma and optionally of the shift. Only a functor with
 // all three provides for a dropout.
 template <class T, int kSumCount>
-struct UnwindRow : RowStage<T> {
+struct UnwindRow : RowFunctor<T> {
   using A = Wide<T>;
   static constexpr int kSums = kSumCount;
 
   explicit UnwindRow(const Call& call)
-      : RowStage<T>(call),
+      : RowFunctor<T>(call),
         grad(call.data<T>("grad")),
         addend(call.data<T>("addend")),
         grad_x(call.data<T>("grad_x")),

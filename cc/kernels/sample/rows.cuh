@@ -124,42 +124,42 @@ struct LongWalk : TeamWalk<A, V, LongWalk<A, V, kSums>>, Unheld<A> {
   KF_INLINE void finish(A*, int64_t) const {}
 };
 
-template <class Walk, class Stage, class A>
+template <class Walk, class Functor, class A>
 __global__ void __launch_bounds__(kThreads, Walk::kResident)
-    rows_kernel(int64_t rows, int64_t width, int team_size, Stage stage, A* partials) {
+    rows_kernel(int64_t rows, int64_t width, int team_size, Functor functor, A* partials) {
   await_previous_kernel();
   const int teams = kThreads / team_size;
-  A* totals = partials + blockIdx.x * Stage::kSums * width;
+  A* totals = partials + blockIdx.x * Functor::kSums * width;
   Walk walk(RowTeam{team_size, int(threadIdx.x % team_size)}, totals, width);
   for (int64_t first = int64_t{blockIdx.x} * teams; first < rows; first += gridDim.x * teams) {
     const int64_t row = first + threadIdx.x / team_size;
     walk.columns = row < rows ? width : 0;
-    stage(walk, min(row, rows - 1));
+    functor(walk, min(row, rows - 1));
   }
   walk.finish(totals, width);
 }
 
-template <class T, class Stage>
-Partials<Wide<T>> for_rows(const Call& call, Device& device, const Stage& stage) {
+template <class T, class Functor>
+Partials<Wide<T>> for_rows(const Call& call, Device& device, const Functor& functor) {
   using A = Wide<T>;
   const int64_t rows = call.shape("x").rows(), width = call.shape("x").back();
   const int most = std::min<int64_t>({rows, (1 << 22) / (width + 1) + 1, 1024});
-  Partials<A> partials = {device.take<A>(most * Stage::kSums * width), 0, width};
+  Partials<A> partials = {device.take<A>(most * Functor::kSums * width), 0, width};
   if (device.planning() || width == 0) return partials;
   auto launch = [&](auto lanes) {
-    constexpr int V = decltype(lanes)::value, S = Stage::kSums;
+    constexpr int V = decltype(lanes)::value, S = Functor::kSums;
     int size = 1;
     // The vectors of a thread. The sums down their columns take most of its registers.
     constexpr int kUsual = S ? 2 : 4, kThirds = S > 2 ? 2 : 3;
     const int held = width % 3 ? kUsual : kThirds;
     while (size < kThreads && size * held * V < width) size *= 2;
-    const auto kernel = size * held * V < width ? rows_kernel<LongWalk<A, V, S>, Stage, A>
-                        : held == kUsual        ? rows_kernel<HeldWalk<A, V, S, kUsual>, Stage, A>
-                                                : rows_kernel<HeldWalk<A, V, S, kThirds>, Stage, A>;
+    const auto kernel = size * held * V < width ? rows_kernel<LongWalk<A, V, S>, Functor, A>
+                        : held == kUsual ? rows_kernel<HeldWalk<A, V, S, kUsual>, Functor, A>
+                                         : rows_kernel<HeldWalk<A, V, S, kThirds>, Functor, A>;
     const int filling = resident_blocks(kernel, kThreads, 0) * current_limits().multiprocessors;
     partials.parts =
         std::min<int64_t>(ceil_div(rows, kThreads / size), S ? std::min(filling, most) : 1 << 20);
-    device.launch(kernel, partials.parts, kThreads, 0, rows, width, size, stage, partials.data);
+    device.launch(kernel, partials.parts, kThreads, 0, rows, width, size, functor, partials.data);
   };
   call.aligned() && width % kLanes<T> == 0 ? launch(Width<kLanes<T>>{}) : launch(Width<1>{});
   return partials;

@@ -1,7 +1,7 @@
-// A loop over the rows of a matrix, for a stage that adds up along each.
+// A loop over the rows of a matrix, for a functor that adds up along each.
 //
-// for_rows<T>(call, device, stage) calls stage(walk, row), and returns the partial sums of the
-// stage's kSums sums down the columns. A walk has:
+// for_rows<T>(call, device, functor) calls functor(walk, row), and returns the partial sums of the
+// functor's kSums sums down the columns. A walk has:
 //
 //   hold(read)          returns a function that gives read(lanes, column) again, from registers
 //                       where the row fits in them
@@ -92,18 +92,18 @@ struct RowWalk : Unheld<double> {
   }
 };
 
-template <class T, class Stage>
-Partials<double> for_rows(const Call& call, Device& device, const Stage& shared_stage) {
+template <class T, class Functor>
+Partials<double> for_rows(const Call& call, Device& device, const Functor& shared_functor) {
   const int64_t rows = call.shape("x").rows(), width = call.shape("x").back();
   const int64_t wanted = std::min<int64_t>(rows * width / Device::kGrain, 63) + 1;
-  const int64_t grain = ceil_div(std::max<int64_t>(rows, 1), wanted), size = Stage::kSums * width;
+  const int64_t grain = ceil_div(std::max<int64_t>(rows, 1), wanted), size = Functor::kSums * width;
   const int parts = width ? ceil_div(rows, grain) : 0;
   double* partials = device.take<double>(parts * size);
   device.for_ranges(parts ? rows : 0, grain, [&](int64_t first, int64_t last) {
-    const Stage stage = shared_stage;  // a private copy, which no store can alias
+    const Functor functor = shared_functor;  // a private copy, which no store can alias
     RowWalk<Wide<T> > walk = {{partials + first / grain * size, width}};
     std::fill_n(walk.totals, size, 0.0);
-    for (int64_t row = first; row < last; ++row) stage(walk, row);
+    for (int64_t row = first; row < last; ++row) functor(walk, row);
   });
   return {partials, parts, width};
 }

@@ -73,7 +73,7 @@ def without_repeats(call: Step, convert: Convert, readers: Readers) -> Match | N
 
 
 def _unrepeated(x: Var, readers: Readers) -> tuple[Var, list[Step]]:
-    axes, steps, each = Axes(), [], x
+    axes, steps, each = Axes(), list[Step](), x
     layout: Any = tuple(map(axes.new, x.shape))
     batch, length, heads, depth = layout
     while (step := each.producer) and is_open(step) and len(readers[each]) == 1:

@@ -20,13 +20,12 @@ from keras_fused.ir.settings import SILU, Function
 from keras_fused.native.recording import Step, Var, is_open
 
 _ANY = 0.3125  # stands for a function's setting, and is exact in every dtype
-_PLAIN = ("relu", "relu6", "silu", "hard_silu", "elu", "selu", "mish", "sigmoid", "tanh")
 
 # Each function, and what the kernels call it, given its setting.
 _ACTIVATIONS: list[tuple[Callable[[Any], Any], Callable[[Any], Function | None]]] = [
     *(
         (f, lambda _, f=f: stock.known_activation(f))
-        for f in map(keras_activations.get, (*_PLAIN, "hard_sigmoid", "gelu"))
+        for f in map(keras_activations.get, stock.FUNCTIONS)
     ),
     (lambda x: x * ops.sigmoid(x), lambda _: SILU),
     (lambda x: ops.gelu(x, approximate=True), lambda _: Function("tanh_gelu")),

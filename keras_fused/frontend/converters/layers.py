@@ -43,8 +43,9 @@ def _transposed_convolution(c: Computation, use: Use) -> Value:
     return _convolution(c, use)
 
 
-_ACTIVATION_OPS = {"HardSilu": "hard_silu", "HardSigmoid": "hard_sigmoid"} | {
-    name: name.lower() for name in ("Relu", "Relu6", "Silu", "Selu", "Sigmoid", "Tanh")
+# By the name of the op's class, such as `HardSilu`. Two have settings, and converters of their own.
+_ACTIVATION_OPS = {
+    name.title().replace("_", ""): name for name in stock.FUNCTIONS if name not in ("elu", "gelu")
 }
 
 

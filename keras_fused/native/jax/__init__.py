@@ -12,7 +12,7 @@ from jax.experimental import io_callback
 from keras_fused.native import settings
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.exporting import called_by_exporter
-from keras_fused.native.jax.autodiff import custom_gradient, vjp, with_gradient_of
+from keras_fused.native.jax.autodiff import checkpoint, custom_gradient, vjp, with_gradient_of
 from keras_fused.native.jax.calls import call, gpus, register
 from keras_fused.native.jax.recorder import Recorder
 from keras_fused.native.jax.sharding import all_reduce, per_shard, shard_seed, shards, varying_alike

@@ -76,3 +76,8 @@ def custom_gradient(
 
     outputs, side = with_backward(run, run_forward, run_backward, varying_alike(inputs))
     return outputs, jax.lax.stop_gradient(side)
+
+
+def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
+    outputs, side = jax.checkpoint(function)(*inputs)
+    return outputs, jax.lax.stop_gradient(side)

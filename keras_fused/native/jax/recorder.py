@@ -183,6 +183,7 @@ class Recorder:
 
         step, found = self._add(tensors, avals if primitive.multiple_results else [avals], run)
         describe(step, primitive.name, params, step.outputs)
+        step.repeat = None if effects else run
         return found if primitive.multiple_results else found[0]
 
     def _untracked(self, primitive: Any, tensors: list[Tensor], params: Any) -> Any:
@@ -220,6 +221,7 @@ class Recorder:
         self._has_effects |= bool(jaxpr.effects)
         step, found = self._add(tensors, traced.out_avals, run)
         step.kind, step.settings = describe_call(jaxpr)
+        step.repeat = None if jaxpr.effects else run
         return as_returned(found)
 
     def _add(self, tensors: Sequence[Tensor], avals: Any, run: Any) -> tuple[Step, list[Tensor]]:
@@ -241,7 +243,9 @@ class Recorder:
         avals = [jax.core.ShapedArray(x.shape, np.dtype(x.dtype)) for x in outputs]
         if any(not jax.typeof(x).sharding.mesh.empty for x in (*inputs, *weights)):
             avals = jax.make_jaxpr(run)([*inputs, *weights]).out_avals  # with their sharding
-        return self._add(inputs, avals, lambda tensors: run([*tensors, *weights]))
+        step, found = self._add(inputs, avals, lambda tensors: run([*tensors, *weights]))
+        step.repeat, step.weights = run, weights
+        return step, found
 
     def strays(self, found: Set[Var]) -> list[Tensor]:
         if set(self._tracers) - found:

@@ -18,7 +18,13 @@ from tensorflow.python.framework.config import is_op_determinism_enabled
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.exporting import ADVICE, called_by_exporter
-from keras_fused.native.tensorflow.autodiff import custom_gradient, vjp, with_gradient_of
+from keras_fused.native.tensorflow.autodiff import (
+    checkpoint,
+    custom_gradient,
+    vjp,
+    with_gradient_of,
+)
+from keras_fused.native.tensorflow.batches import running_batch
 from keras_fused.native.tensorflow.recorder import Recorder
 from keras_fused.native.tensorflow_abi import abi_of
 

@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.compiler.tf2xla.python import xla
+from tensorflow.python.eager import record
 from tensorflow.python.eager.forwardprop_util import pack_tangents
 from tensorflow.python.framework.ops import gradient_registry
 
-from keras_fused.native.adapter import Forward, Reference, Tensor
+from keras_fused.native.adapter import Forward, Reference, Tensor, backend
 
 
 def vjp(
@@ -74,24 +76,40 @@ def _in_this_graph(x: Tensor) -> Tensor:
     return x if is_here else tf.identity(x)
 
 
-def custom_gradient(
-    forward: Forward, reference: Reference, inputs: Sequence[Tensor], hands_on: bool = False
-) -> Any:
-    """TensorFlow gives zeros for an output that no gradient reaches, where stock layers get none.
+class _Arrivals:
+    """Notes which of a function's outputs a gradient reaches. `hands_on` is as in `Region`.
 
-    The difference shows in an optimizer, which decays a weight whose gradient is zero. So if there
-    are several outputs, a marker on each that has weights notes whether a gradient came.
+    TensorFlow gives zeros for any other, where stock layers get none. The difference shows in an
+    optimizer, which decays a weight whose gradient is zero.
     """
-    if in_forward_mode(inputs):
-        return reference(*inputs)
-    side, arrivals = [], set[int]()
 
-    def marked(index: int, x: Tensor) -> Tensor:
+    def __init__(self) -> None:
+        self._indices: set[int] = set()
+
+    def marked(self, outputs: Sequence[Tensor], hands_on: bool = False) -> list[Tensor]:
+        count = len(outputs) - hands_on if len(outputs) > 1 else 0
+        return [*map(self._marked, range(count), outputs), *outputs[count:]]
+
+    def _marked(self, index: int, x: Tensor) -> Tensor:
         def note(grad: Tensor) -> Tensor:
-            arrivals.add(index)
+            self._indices.add(index)
             return grad
 
         return _run(lambda x: ([x], note), [x])[0]
+
+    def take(self, count: int, hands_on: bool = False) -> list[int]:
+        """Returns the indices that this backward pass has reached."""
+        reached = sorted(self._indices | ({count - 1} if hands_on or count == 1 else set()))
+        self._indices.clear()
+        return reached
+
+
+def custom_gradient(
+    forward: Forward, reference: Reference, inputs: Sequence[Tensor], hands_on: bool = False
+) -> Any:
+    if in_forward_mode(inputs):
+        return reference(*inputs)
+    side, arrivals = [], _Arrivals()
 
     def some(reached: list[int], *tensors: Tensor) -> list[Tensor]:
         # A tape never frees a gradient that it gives to two inputs, so each gets one of its own.
@@ -105,8 +123,7 @@ def custom_gradient(
 
         def differentiable_backward(*upstream: Tensor) -> list[Tensor]:
             grads = list(map(tf.convert_to_tensor, upstream))
-            reached = sorted(arrivals | ({count - 1} if hands_on or count == 1 else set()))
-            arrivals.clear()
+            reached = arrivals.take(count, hands_on)
             if len(reached) < count:
                 only = functools.partial(some, reached)
                 return vjp(only, tensors, [grads[i] for i in reached], "none")
@@ -118,6 +135,46 @@ def custom_gradient(
 
         return outputs, differentiable_backward
 
-    outputs = _run(run, inputs)
-    count = len(outputs) - hands_on if len(outputs) > 1 else 0
-    return [*map(marked, range(count), outputs), *outputs[count:]], side[0]
+    return arrivals.marked(_run(run, inputs), hands_on), side[0]
+
+
+def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
+    if not inputs or in_forward_mode(inputs):
+        return function(*inputs)
+    side, arrivals = [], _Arrivals()
+
+    def run(*tensors: Tensor) -> Any:
+        def backward(*upstream: Tensor) -> list[Tensor]:
+            reached = arrivals.take(len(upstream))
+
+            def again(*given: Tensor) -> list[Tensor]:
+                outputs = function(*given)[0]
+                return [outputs[i] for i in reached]
+
+            grads = [tf.convert_to_tensor(upstream[i]) for i in reached]
+            return vjp(again, *_together(tensors, grads), "none")
+
+        with record.stop_recording():
+            outputs, extras = function(*tensors)
+        side.append(extras)
+        return outputs, backward
+
+    return arrivals.marked(_run(run, inputs)), side[0]
+
+
+def _together(
+    inputs: Sequence[Tensor], grads: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Makes inputs wait for gradients, so that no compiler merges a second pass with the first.
+
+    A scalar does not wait, since XLA may need it as a constant.
+    """
+    waiting = [x for x in inputs if x.shape.rank != 0]
+    if backend().compiling():
+        found = xla.optimization_barrier(*waiting, *grads)
+        waiting, grads = found[: len(waiting)], found[len(waiting) :]
+    else:
+        with tf.control_dependencies(grads):
+            waiting = list(map(tf.identity, waiting))
+    later = iter(waiting)
+    return [next(later) if x.shape.rank != 0 else x for x in inputs], list(grads)

@@ -7,10 +7,18 @@ import tensorflow as tf
 from keras_fused.native.adapter import Tensor
 
 
+def can_repeat(op: tf.Operation) -> bool:
+    """Returns whether `repeat` gives the same results and gradients, and changes nothing else."""
+    holds_code = any("func" in attr.type or attr.name == "token" for attr in op.op_def.attr)
+    has_own_gradient = op._gradient_function or "_gradient_op_type" in op.node_def.attr
+    return not (op._is_stateful or op.control_inputs or holds_code or has_own_gradient)
+
+
 def repeat(op: tf.Operation, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Makes an op again, on other inputs."""
+    """Makes an op again, on other inputs, in the graph that is being traced."""
     attrs = {name: x for name, x in op.node_def.attr.items() if not name.startswith("_")}
-    again = op.graph._create_op_internal(op.type, list(inputs[: len(op.inputs)]), attrs=attrs)
+    given = [tf.convert_to_tensor(x) for x in inputs[: len(op.inputs)]]
+    again = tf.compat.v1.get_default_graph()._create_op_internal(op.type, given, attrs=attrs)
     flat = tuple(each for name in attrs for each in (name, again.get_attr(name)))
     tf.__internal__.record_gradient(op.type, again.inputs, flat, again.outputs)
     return list(again.outputs)

@@ -119,6 +119,8 @@ class Recorder:
         place = op.device, records
         step = Step(inputs, outputs, run, is_replaceable=False, scope=self.scope, place=place)
         step.source, self._ops[step] = self.locate(), op
+        if len(inputs) == len(op.inputs) and graphs.can_repeat(op):
+            step.repeat = functools.partial(graphs.repeat, op)
         self.steps.append(step)
         return step
 
@@ -181,6 +183,7 @@ class Recorder:
         read, made = [*map(self._var, given[: len(inputs)])], [*map(self._var, stub.outputs)]
         step = self._add(stub, read, made)
         step.run = lambda tensors: run([*tensors, *weights])
+        step.repeat, step.weights = run, weights
         found = list(map(self._hand_out, made))
         record.record_operation(_DEFERRED, found[:1], given, backward)
         return step, found

@@ -1,0 +1,34 @@
+// RectifierGrad, as the epilogue of a convolution's data gradient. `x` gives only the gradient's
+// shape.
+#include "kernels/convolution/convolve.h"
+#include "kernels/gemm/rectifier_grad.h"
+
+namespace kf {
+namespace {
+
+struct ConvDgrad {
+  static Kernel declare() {
+    return {"ConvDgrad",
+            Denormalizing<float>::with({{"x"}, optional("addend"), optional("mask", Role::kByte)}),
+            {{"grad_z"}, {"grad_y"}},
+            with_slides({"slope", "ceiling", "passes_zero", "halved"})};
+  }
+
+  static void infer(Call& call) {
+    Denormalizing<float>::infer(call, Convolution(call, "x"));
+    AddAndMask<float>::infer(call, call.shape("x"));
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    if constexpr (kHasMatrixKernels<T>) {
+      convolve<T>(call, device, Walk::backward(Convolution(call, "x")), Denormalizing<T>(call),
+                  AddAndMask<T>(call));
+    }
+  }
+};
+
+const Register<ConvDgrad> conv_dgrad;
+
+}  // namespace
+}  // namespace kf

@@ -1,0 +1,52 @@
+// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. x may be a
+// slice, and may have a prologue. With `low_part`, a float32 gradient is not rounded to TF32.
+#include "kernels/matrix/wgrad.h"
+
+namespace kf {
+namespace {
+
+struct GemmWgrad {
+  static Kernel declare() {
+    return Prologue<float>::added_to({"GemmWgrad",
+                                      {{"x"}, {"grad"}},
+                                      {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
+                                      with_tiling({"low_part"})});
+  }
+
+  static void infer(Call& call) {
+    const int64_t width = Prologue<float>::infer(call), columns = expect_matrix(call, "grad");
+    call.expect("grad", call.shape("x").with_width(columns));
+    call.produce("grad_weight", {width, columns});
+    call.produce("grad_bias", {columns});
+  }
+
+  template <class T>
+  static void run(const Call& call, Device& device) {
+    if constexpr (kHasMatrixKernels<T>) multiply<T>(call, device);
+  }
+
+  template <class T>
+  static void multiply(const Call& call, Device& device) {
+    const Shape& shape = call.shape("grad_weight");
+    const Slice<T> x(call, "x");
+    const Wgrad<T> wgrad = {call.data<T>("grad"), x.data,        call.shape("x").rows(),
+                            int(shape[1]),        int(shape[0]), x.pitch};
+    float *grad_weight = call.data<float>("grad_weight"),
+          *grad_bias = call.data<float>("grad_bias");
+    const int64_t size = shape.count();
+    auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
+      (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
+    };
+    auto sum = [&](const auto& problem) { return sum_wgrad<false>(call, device, problem); };
+    if constexpr (sizeof(T) == 4) {
+      if (call.integer("low_part"))
+        return device.finish<1>(sum(WithLowPart<Wgrad<T>>{wgrad}), write);
+    }
+    device.finish<1>(with_any_prologue<T>(call, wgrad, sum), write);
+  }
+};
+
+const Register<GemmWgrad> gemm_wgrad;
+
+}  // namespace
+}  // namespace kf

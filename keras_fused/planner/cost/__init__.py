@@ -1,0 +1,1 @@
+"""The cost model. It holds every tuned number, and nothing that a right result depends on."""

@@ -1,0 +1,120 @@
+"""`fuse` on convolutions of every rank and kind, and on the window kernels."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from fusing import check_fused, kernels_of, model_of, patterns, reasons, results
+from helpers import assert_accurate, normal
+from keras import layers, ops
+
+import keras_fused as kf
+
+
+def unit(x, *convolution, activation="silu"):
+    for layer in (*convolution, layers.BatchNormalization(momentum=0.5)):
+        x = layer(x)
+    return layers.Activation(activation)(x) if activation else x
+
+
+LINE, IMAGE, VOLUME = (12, 3), (5, 6, 3), (4, 5, 3, 3)
+KINDS = {
+    "line": (LINE, lambda: [layers.Conv1D(5, 4, 2, "same")]),
+    "causal": (LINE, lambda: [layers.Conv1D(5, 3, padding="causal", dilation_rate=2)]),
+    "padded_line": (LINE, lambda: [layers.ZeroPadding1D((1, 2)), layers.Conv1D(5, 3)]),
+    "separable_line": (LINE, lambda: [layers.SeparableConv1D(5, 3)]),
+    "volume": (VOLUME, lambda: [layers.Conv3D(5, 2, (1, 2, 1), "same")]),
+    "padded_volume": (VOLUME, lambda: [layers.ZeroPadding3D((0, 1, 2)), layers.Conv3D(5, 3)]),
+    "transposed_line": (LINE, lambda: [layers.Conv1DTranspose(5, 3, 2, "same")]),
+    "transposed": (IMAGE, lambda: [layers.Conv2DTranspose(5, (4, 1), 2)]),
+    "transposed_1x1": (IMAGE, lambda: [layers.Conv2DTranspose(4, 1, use_bias=False)]),
+    "transposed_volume": (VOLUME, lambda: [layers.Conv3DTranspose(2, 2, 2)]),
+}
+
+
+@pytest.mark.usefixtures("float64", "fused_inference")
+@pytest.mark.parametrize("name", KINDS)
+def test_any_convolution_is_inside_the_chain(name):
+    shape, make = KINDS[name]
+
+    def network(x):
+        first = getattr(layers, f"Conv{len(shape) - 1}D")(4, 1)
+        return unit(unit(x, first), *make())
+
+    report = check_fused(model_of(network, shape))
+    assert patterns(report) == ["2 convolutions, 2 batch norms, 2 activations"]
+    assert not report.left
+
+
+@pytest.mark.usefixtures("float64", "fused_inference")
+@pytest.mark.parametrize(
+    ("shape", "options", "reason"),
+    [
+        ((None, None, 3), {}, "the size of its input is unknown"),
+        (IMAGE, {"output_padding": 1}, "it uses output_padding"),
+    ],
+)
+def test_a_transposed_convolution_that_stays_outside(shape, options, reason):
+    model = model_of(lambda x: unit(x, layers.Conv2DTranspose(4, 3, 2, **options)), shape)
+    assert reasons(kf.fusion_report(model)) == [reason]
+    check_fused(model)
+
+
+@pytest.mark.usefixtures("float64", "fused_inference")
+def test_zeros_before_a_transposed_convolution_are_not_its_padding():
+    check_fused(model_of(lambda x: unit(x, layers.ZeroPadding2D(), layers.Conv2DTranspose(4, 3))))
+
+
+def conv(filters=16, size=3, strides=1, **options):
+    return layers.Conv2D(filters, size, strides, "same", **{"use_bias": False} | options)
+
+
+def pre_activation(x):
+    return x + conv()(unit(conv()(unit(x))))
+
+
+def two_readers(x):
+    x = unit(x, conv(use_bias=True))
+    return unit(x, conv(size=(1, 5)), activation=None) + unit(x, conv(), activation=None)
+
+
+def gated(x):
+    y = unit(unit(x, conv(32, 1)), conv(32, groups=4), activation=None)
+    return y * ops.sigmoid(ops.mean(y, (1, 2), keepdims=True))
+
+
+def separable(x):
+    x = unit(unit(x, conv()), layers.DepthwiseConv2D(3, padding="same"))
+    return unit(unit(x, conv(24, strides=2)), conv(16, 1))
+
+
+def line_with_a_projection(x):
+    x = ops.reshape(x, (-1, 72, 16))
+    y = unit(unit(x, layers.Conv1D(24, 5, 2, "same")), layers.Conv1D(24, 5, 1, "same"))
+    return y + unit(x, layers.Conv1D(24, 1, 2), activation=None)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize(
+    "network", [pre_activation, two_readers, gated, separable, line_with_a_projection]
+)
+def test_a_network_on_the_implicit_gemm(network, training, generation, pretend):
+    """Its activations are smooth, so that the accuracy rule holds for all of it."""
+    pretend(xla=True, onednn=False)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    model, x = model_of(network, (8, 9, 16)), normal((6, 8, 9, 16), "bfloat16")
+    keras.config.set_dtype_policy("float64")
+    keras.config.set_floatx("float64")
+    with tf.device("CPU"):
+        twin = model_of(network, (8, 9, 16))
+        twin.set_weights([weight.astype("float64") for weight in model.get_weights()])
+        exact = results(twin, tf.cast(x, "float64"), training)
+    keras.config.set_floatx("float32")
+    stock = results(model, x, training)
+    ours = results(kf.fuse(model), x, training)
+    size = max(map(np.linalg.norm, exact))
+    for index, (a, b, c) in enumerate(zip(ours, exact, stock, strict=True)):
+        cancelled = np.linalg.norm(b) < 1e-9 * size
+        assert_accurate(a, b, "bfloat16", c, f"result {index}", zero=2**-8 * size * cancelled)
+    if training:
+        assert "ConvFprop" in kernels_of(model, x)
