@@ -138,8 +138,8 @@ def generation(request, monkeypatch):
 
 
 @pytest.fixture(params=["direct", "folded"])
-def route(request, generation, monkeypatch):
-    """Sends every convolution that can be folded down one route, whatever its number of rows."""
+def lowering(request, generation, monkeypatch):
+    """Sends every convolution that can be folded down one lowering, whatever its number of rows."""
     monkeypatch.setattr(
         convolution, "ROWS_PER_CHANNEL", 0 if request.param == "folded" else 1 << 40
     )

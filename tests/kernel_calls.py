@@ -102,7 +102,7 @@ def plain_calls(size, width):
         taps = {"grad_z": pooled, "taps": pooled, "norm": norm, **window}
         yield "NormalizePoolGrad", {**taps, "x": x, **sums}
         yield "NormalizePoolGrad", {**taps, "x": (*size, 0)}
-    yield from link_calls(size, width)
+    yield from memory_bound_calls(size, width)
 
 
 def sample_calls(size, width):
@@ -138,7 +138,7 @@ def group_calls(x, groups, activation=1):
     yield "GroupNormGrad", {**backward, "shortcut": x}
 
 
-def link_calls(size, width):
+def memory_bound_calls(size, width):
     """Yields the calls of the kernels between convolutions. A slice is the last of its tensor."""
     x, wide, vector, norm = (*size, width), (*size, 2 * width), (width,), (6, width)
     samples, cells = (size[0], width), {"size0": 2, "size1": 3}

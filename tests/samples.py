@@ -58,15 +58,15 @@ def every_family(size=16, **options):
     def norm(x):
         return layers.BatchNormalization(momentum=0.5, **options)(x)
 
-    def unit(x, filters, size):
+    def conv_block(x, filters, size):
         return norm(layers.Conv2D(filters, size, padding="same", use_bias=False)(x))
 
     x = keras.Input((size, size and 16, 8))
-    y = ops.relu(unit(ops.relu(unit(x, 16, 3)), 16, 3))
-    y = ops.relu(norm(layers.DepthwiseConv2D(3, padding="same")(ops.relu(unit(y, 32, 1)))))
+    y = ops.relu(conv_block(ops.relu(conv_block(x, 16, 3)), 16, 3))
+    y = ops.relu(norm(layers.DepthwiseConv2D(3, padding="same")(ops.relu(conv_block(y, 32, 1)))))
     for _ in range(2):
         y = layers.Concatenate()([y, layers.Conv2D(8, 1)(ops.relu(norm(y)))])
-    y = unit(layers.AveragePooling2D(2)(ops.relu(norm(y))), 16, 1)
+    y = conv_block(layers.AveragePooling2D(2)(ops.relu(norm(y))), 16, 1)
     y = ops.silu(layers.GroupNormalization(4)(y))
     hidden = layers.Dense(32, "gelu")(layers.LayerNormalization()(y))
     return keras.Model(x, layers.GlobalAveragePooling2D()(y + layers.Dense(16)(hidden)))

@@ -1,4 +1,4 @@
-"""Small networks of each kind of link, for inputs of 6x8 pixels, and kernels that each must run."""
+"""Small networks around each memory-bound op, for 6x8 pixels, and the kernels that they run."""
 
 from keras import layers, ops
 from samples import conv_norm
@@ -18,7 +18,7 @@ def norm(x, **kwargs):
     return layers.BatchNormalization(momentum=0.5, **kwargs)(x)
 
 
-def unit(x, filters=8, size=1, activation="silu"):
+def conv_block(x, filters=8, size=1, activation="silu"):
     return layers.Activation(activation)(conv_norm(x, filters, size))
 
 
@@ -29,41 +29,41 @@ def conv(x, filters=8, size=3, **kwargs):
 def dense_block(x, depth, as_list=False, activation="relu"):
     parts = [x]
     for _ in range(depth):
-        y = unit(layers.Activation(activation)(norm(x)), 16)
+        y = conv_block(layers.Activation(activation)(norm(x)), 16)
         parts.append(conv(y, use_bias=False))
         x = layers.Concatenate()(parts if as_list else [x, parts[-1]])
     return x
 
 
 def dense(x):
-    x = ops.relu(norm(dense_block(unit(x), 3), epsilon=0.1))
+    x = ops.relu(norm(dense_block(conv_block(x), 3), epsilon=0.1))
     x = layers.AveragePooling2D(2)(conv(x, 16, 1, use_bias=False))
     return layers.GlobalAveragePooling2D()(ops.relu(norm(dense_block(x, 2))))
 
 
 def dense_list(x):
-    return norm(dense_block(unit(x), 3, as_list=True, activation="tanh"), trainable=False)
+    return norm(dense_block(conv_block(x), 3, as_list=True, activation="tanh"), trainable=False)
 
 
 def dense_without_bottlenecks(x):
-    x = unit(x, 16)
+    x = conv_block(x, 16)
     for frozen in (False, False, True, False):
         x = layers.Concatenate()([conv(ops.silu(norm(x, trainable=not frozen))), x])
-    return unit(x)
+    return conv_block(x)
 
 
 def u_net(x):
-    skip = unit(unit(x, 16, 3), 16, 3)
-    y = unit(layers.MaxPooling2D()(skip), 16, 3)
+    skip = conv_block(conv_block(x, 16, 3), 16, 3)
+    y = conv_block(layers.MaxPooling2D()(skip), 16, 3)
     y = layers.Concatenate()([layers.Conv2DTranspose(8, 2, 2)(y), skip, layers.UpSampling2D()(y)])
-    return conv(unit(y, 8, 3), 4, 1)
+    return conv(conv_block(y, 8, 3), 4, 1)
 
 
 def split_and_gather(x):
-    parts = list(ops.split(unit(x, 32), 2, -1))
+    parts = list(ops.split(conv_block(x, 32), 2, -1))
     for _ in range(2):
-        parts.append(parts[-1] + unit(unit(parts[-1], 16, 3), 16, 3))
-    return unit(ops.concatenate(parts, -1))
+        parts.append(parts[-1] + conv_block(conv_block(parts[-1], 16, 3), 16, 3))
+    return conv_block(ops.concatenate(parts, -1))
 
 
 def excited(x, by_convolutions=False):
@@ -76,16 +76,16 @@ def excited(x, by_convolutions=False):
 
 
 def squeeze_and_excite(x):
-    x = unit(x, 16)
-    y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(unit(x, 24))))
+    x = conv_block(x, 16)
+    y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(conv_block(x, 24))))
     x = x + conv_norm(excited(y, by_convolutions=True), 16)
-    return ops.relu(excited(conv_norm(unit(x), 16)) + x)
+    return ops.relu(excited(conv_norm(conv_block(x), 16)) + x)
 
 
 def mobile_v3(x):
     """Its gate is spelled in arithmetic, as in `keras.applications`."""
     for size, filters in [(5, 16), (3, 136)]:
-        y = layers.DepthwiseConv2D(size, padding="same")(unit(x, 144, activation="hard_silu"))
+        y = layers.DepthwiseConv2D(size, padding="same")(conv_block(x, 144, activation="hard_silu"))
         y = ops.hard_silu(norm(y))
         means = layers.GlobalAveragePooling2D(keepdims=True)(y)
         logits = conv(conv(means, 4, 1, activation="relu"), 144, 1)
@@ -94,19 +94,19 @@ def mobile_v3(x):
 
 
 def scaled(x):
-    x = unit(x, 16)
-    x = ops.relu(x + 0.17 * conv(unit(x), 16, 1))
-    x = x + LayerScale()(unit(x, 16, 3)) / 0.9
+    x = conv_block(x, 16)
+    x = ops.relu(x + 0.17 * conv(conv_block(x), 16, 1))
+    x = x + LayerScale()(conv_block(x, 16, 3)) / 0.9
     return norm(x + layers.Dropout(0.5, (None, 1, 1, 1))(LayerScale()(conv(x, 16))))
 
 
 def pyramid(x):
-    pools = [unit(x, 16)]
+    pools = [conv_block(x, 16)]
     for _ in range(2):
         pools.append(layers.MaxPooling2D(5, 1, "same")(pools[-1]))
-    skip = unit(layers.Concatenate()(pools), 16, activation="relu6")
+    skip = conv_block(layers.Concatenate()(pools), 16, activation="relu6")
     halves = [layers.MaxPooling2D(3, 2, "same")(skip), layers.AveragePooling2D(2)(skip)]
-    return unit(layers.Concatenate()(halves))
+    return conv_block(layers.Concatenate()(halves))
 
 
 def random_slopes(x):
@@ -115,8 +115,8 @@ def random_slopes(x):
 
 
 def shared_moments(x):
-    x = unit(x, 16)
-    x = x + unit(x, 16, 3)
+    x = conv_block(x, 16)
+    x = x + conv_block(x, 16, 3)
     return conv(ops.silu(norm(x))) + conv(ops.silu(norm(x, epsilon=0.1)))
 
 
@@ -130,7 +130,7 @@ def activation_first(x):
 
 
 def dropped(x):
-    x = unit(x, 16)
+    x = conv_block(x, 16)
     for noise in (None, (None, 1, 1, 1)):
         y = layers.Dropout(0.25)(ops.silu(norm(conv(ops.silu(norm(x)), 16))))
         x = x + layers.Dropout(0.5, noise)(conv(y, 16))
@@ -138,17 +138,17 @@ def dropped(x):
 
 
 def pre_activated(x):
-    x = unit(x, 32)
+    x = conv_block(x, 32)
     for strides in (1, 2, 1):
-        y = unit(unit(ops.relu(norm(x)), 8), 8, 3)
+        y = conv_block(conv_block(ops.relu(norm(x)), 8), 8, 3)
         x = layers.Conv2D(32, 1, strides)(y) + (layers.MaxPooling2D(1, 2)(x) if strides > 1 else x)
     return ops.silu(norm(x))
 
 
 def many_branches(x):
-    x = unit(x, 16)
-    y = layers.Add()([unit(x, 16, 3), conv_norm(x, 16), norm(x), conv_norm(x, 16, 3), x])
-    return layers.Concatenate()([unit(y, 8, 3, "mish"), y, y])
+    x = conv_block(x, 16)
+    y = layers.Add()([conv_block(x, 16, 3), conv_norm(x, 16), norm(x), conv_norm(x, 16, 3), x])
+    return layers.Concatenate()([conv_block(y, 8, 3, "mish"), y, y])
 
 
 NETWORKS = {

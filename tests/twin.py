@@ -88,7 +88,7 @@ class StockBlock:
                     y = y + x
                 activation, given = keras.activations.get(name), next(outputs, None)
                 if given is not None:
-                    given = given[..., : y.shape[-1]]  # without a widened chain's zero channels
+                    given = given[..., : y.shape[-1]]  # without a widened region's zero channels
                 if given is None or given.shape != y.shape or str(name) not in KINKED:
                     y = activation(y)
                 else:
@@ -142,7 +142,7 @@ def make_block(precision, shape, *args, **kwargs):
 
 
 def compare_with_stock(block, x, precision, training=True, upstream=None):
-    """Holds output, gradients and moving statistics to the accuracy rule. Returns the routes."""
+    """Holds output, gradients and moving statistics to the accuracy rule. Returns the lowerings."""
     start = block.get_weights()
     trained = [i for i, weight in enumerate(block.weights) if weight.trainable]
     names = ["output", "input", *(f"grad {i} {block.weights[i].name}" for i in trained)]
@@ -183,4 +183,4 @@ def compare_with_stock(block, x, precision, training=True, upstream=None):
     for name, a, b, c in zip(names, ours, exact, stock, strict=True):
         cancelled = name.startswith("grad") and np.linalg.norm(f64(b)) < 1e-9 * size
         assert_accurate(a, b, precision, c, name, zero=UNIT[precision] * size * cancelled)
-    return [route for route, _ in seen]
+    return [lowering for lowering, _ in seen]

@@ -11,7 +11,7 @@ import keras
 import numpy as np
 
 ROUNDS = 7
-_ROUND_SECONDS = 0.2
+ROUND_SECONDS = 0.2
 
 
 class Result(NamedTuple):
@@ -77,7 +77,7 @@ def milliseconds(
             before_turn(name)
             if name not in calls:
                 seconds(step)
-                calls[name] = int(_ROUND_SECONDS / seconds(step)) + 1
+                calls[name] = int(ROUND_SECONDS / seconds(step)) + 1
             times[name].append(seconds(step, calls[name]) / calls[name])
         after_round(done)
     return {name: 1000 * statistics.median(each) for name, each in times.items()}

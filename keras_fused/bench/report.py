@@ -3,11 +3,11 @@
 import csv
 import importlib
 from collections.abc import Sequence
+from importlib import metadata
 from pathlib import Path
 
 import keras
 
-import keras_fused as kf
 from keras_fused.bench.measure import Result
 
 
@@ -27,7 +27,8 @@ def describe(result: Result) -> str:
 def write_table(results: Sequence[Result], device: str, path: Path) -> None:
     """Writes the results as CSV."""
     backend = importlib.import_module(keras.backend.backend())
-    versions = ", ".join(f"{each.__name__} {each.__version__}" for each in (kf, keras, backend))
+    versions = f"keras-fused {metadata.version('keras-fused')}, keras {keras.__version__}, "
+    versions += f"{backend.__name__} {backend.__version__}"
     with path.open("w", newline="", encoding="utf-8") as file:
         writer = csv.writer(file)
         writer.writerow(["device", "versions", *Result._fields, "speedup"])

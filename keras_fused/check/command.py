@@ -17,7 +17,7 @@ from keras_fused.native import info
 # Eight roundings' worth of each dtype, as a share of a tensor's 2-norm. A GPU may multiply float32
 # as TF32, which rounds like float16.
 TOLERANCES = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 2**-8}
-_PATIENCE = 240  # seconds for one comparison, in which the driver may have to compile PTX
+PATIENCE = 240  # seconds for one comparison, in which the driver may have to compile PTX
 
 
 class _Cell(NamedTuple):
@@ -38,7 +38,7 @@ class _Worker:
             self.pool = concurrent.futures.ProcessPoolExecutor(1, spawn)
             self.pid = self.pool.submit(worker.start, self.gpu).result()
         try:
-            return self.pool.submit(function, *arguments).result(_PATIENCE)
+            return self.pool.submit(function, *arguments).result(PATIENCE)
         except Exception as error:
             if isinstance(error, TimeoutError):
                 os.kill(self.pid, signal.SIGKILL)
@@ -57,7 +57,7 @@ def _cell(process: _Worker, family: str, dtype: str) -> _Cell:
     except concurrent.futures.BrokenExecutor:
         return _Cell("CRASHED", "the process died")
     except TimeoutError:
-        return _Cell("HUNG", f"there was no result in {_PATIENCE} s")
+        return _Cell("HUNG", f"there was no result in {PATIENCE} s")
     except Exception as failure:
         return _Cell("ERROR", f"{type(failure).__name__}: {' '.join(str(failure).split())[:400]}")
     if not error <= TOLERANCES[dtype]:
@@ -74,7 +74,7 @@ def _check_device(gpu: str) -> dict[tuple[str, str], _Cell]:
     return cells
 
 
-def _devices() -> tuple[str, dict[str, str]]:
+def find_devices() -> tuple[str, dict[str, str]]:
     """Returns what `info` prints, and each device's entry in `CUDA_VISIBLE_DEVICES` by its name."""
     process = _Worker(None)
     try:
@@ -95,7 +95,7 @@ def _devices() -> tuple[str, dict[str, str]]:
 def run(_: argparse.Namespace) -> None:
     """Prints a table for each device, and exits with 1 if anything is wrong."""
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-    facts, devices = _devices()
+    facts, devices = find_devices()
     print("Checking the kernels, which takes a minute or two ...", file=sys.stderr)
     with concurrent.futures.ThreadPoolExecutor(len(devices)) as pool:
         tables = dict(zip(devices, pool.map(_check_device, devices.values()), strict=True))

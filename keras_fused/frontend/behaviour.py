@@ -42,15 +42,15 @@ def _model() -> keras.Model:
     def named(kind: type, *args: Any, **kwargs: Any) -> Any:
         return kind(*args, **kwargs, name=f"check_{next(numbers)}", dtype="float32")
 
-    def unit(x: Any, **kwargs: Any) -> Any:
+    def conv_norm(x: Any, **kwargs: Any) -> Any:
         start = keras.initializers.RandomNormal(stddev=1, seed=1)
         conv = named(layers.Conv2D, 2, 3, 1, "same", "channels_last", kernel_initializer=start)
         return named(layers.BatchNormalization, momentum=0.5)(conv(x), **kwargs)
 
     numbers = iter(range(100))
     x, inner = (keras.Input((4, 4, 2), dtype="float32", name=name) for name in ("x", "inner"))
-    y = keras.Model(inner, ops.relu(unit(inner) + inner), name="inner")(unit(x))
-    y = unit(unit(named(layers.Dropout, 0.5, seed=1)(y)), training=False)
+    y = keras.Model(inner, ops.relu(conv_norm(inner) + inner), name="inner")(conv_norm(x))
+    y = conv_norm(conv_norm(named(layers.Dropout, 0.5, seed=1)(y)), training=False)
     masked = named(layers.BatchNormalization)(named(layers.Masking)(ops.relu(y)))
     return keras.Model(x, masked + y, name="check")
 

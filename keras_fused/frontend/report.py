@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -57,6 +58,8 @@ class FusionReport:
         coverage: The share of the model's activation bytes that the fused groups make.
         kept_bytes: The most that is kept for the backward pass at a time, besides weights. That of
             the layers which are left is an estimate.
+        peak_bytes: The most that a training step is predicted to hold, in activations and their
+            gradients.
     """
 
     fused: list[Entry]
@@ -67,6 +70,7 @@ class FusionReport:
     ends: list[Entry] = dataclasses.field(default_factory=list, compare=False)
     coverage: float = 0.0
     kept_bytes: int = 0
+    peak_bytes: int = 0
 
     def __repr__(self) -> str:
         def row(status: str, entry: Entry, count: int = 1) -> tuple[str, str, str]:
@@ -115,13 +119,15 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
     nodes = [node for plan in dry.plans for node in plan.graph.nodes]
     made += _activation_bytes([node for node in nodes if not dry.heads.get(node.name, "left")])
     total = _activation_bytes(nodes)
-    kept = sum(planner.kept_bytes(plan, dry.target) for plan in dry.plans)
+    kept = [planner.kept_bytes(plan, dry.target) for plan in dry.plans]
+    peaks = [planner.peak_bytes(plan, dry.target) for plan in dry.plans]
     report.remarks.extend(_recomputed(dry.plans))
     return dataclasses.replace(
         report,
         plan=Text("\n".join(texts)),
         coverage=made / (total or 1),
-        kept_bytes=kept,
+        kept_bytes=sum(kept),
+        peak_bytes=sum(kept) + max(map(operator.sub, peaks, kept), default=0),
     )
 
 

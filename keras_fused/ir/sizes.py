@@ -11,7 +11,7 @@ NOMINAL_BATCH = 128
 NOMINAL_SIDE = 32
 
 _BYTES = {"bool": 1, "uint8": 1, "int8": 1, "float16": 2, "bfloat16": 2, "float64": 8, "int64": 8}
-_FREE_OPS = ("reshape", "regroup", "lengths", "outline")
+FREE_OPS = ("reshape", "regroup", "lengths", "outline")
 
 
 def nominal_shape(x: Value, batch: int = NOMINAL_BATCH) -> list[int]:
@@ -26,7 +26,7 @@ def bytes_of(values: Iterable[Value], batch: int = NOMINAL_BATCH) -> int:
 
 def bytes_moved(op: Op, batch: int = NOMINAL_BATCH) -> int:
     """Counts each operand and result once, and of a slice only its channels."""
-    if op.name in _FREE_OPS:
+    if op.name in FREE_OPS:
         return 0
     if op.name == "columns":
         return 2 * bytes_of(op.results.values(), batch)

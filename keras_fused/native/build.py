@@ -38,7 +38,7 @@ def rebuild(everything: bool = False) -> Path:
             if leftover.resolve() != link.resolve():
                 shutil.rmtree(leftover)
         folder = Path(tempfile.mkdtemp(prefix=f"{link.name}-", dir=link.parent))
-        _compile(folder, None if everything else _reusable())
+        compile_into(folder, None if everything else _reusable())
         (folder / "link").symlink_to(folder.name)
         (folder / "link").replace(link)
     return link
@@ -58,7 +58,7 @@ def _reusable() -> Build | None:
     return None
 
 
-def _compile(destination: Path, reused: Build | None) -> None:
+def compile_into(destination: Path, reused: Build | None) -> None:
     import ninja
 
     def cmake(*arguments: object) -> None:

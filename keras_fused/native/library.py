@@ -60,7 +60,8 @@ def _check_gpus(build: Build, capabilities: dict[int, int]) -> None:
             raise KernelsUnavailableError(cause, REBUILD_FOR_GPU)
 
 
-def _probe(build: Build, module: Any, index: int, limits: settings.Limits) -> Gpu:
+def probe(build: Build, module: Any, index: int, limits: settings.Limits) -> Gpu:
+    """Runs a kernel on a GPU, and returns what that found."""
     try:
         gpu = module.probe_gpu(index)
     except RuntimeError as error:
@@ -85,7 +86,7 @@ def _open(folder: Path, limits: settings.Limits) -> Library:
     module_path, op_library = build.module(), binding.op_library(build)
     try:
         module = _import(module_path)
-        gpus = [_probe(build, module, index, limits) for index in capabilities]
+        gpus = [probe(build, module, index, limits) for index in capabilities]
         backend().register(module, op_library)
     except ImportError as error:
         raise KernelsUnavailableError(f"they do not load ({error})", REBUILD) from None
@@ -95,7 +96,8 @@ def _open(folder: Path, limits: settings.Limits) -> Library:
 
 
 @functools.cache
-def _outcome() -> Library | KernelsUnavailableError:
+def attempt() -> Library | KernelsUnavailableError:
+    """Returns the first build that loads, or else why the first does not. It tries once."""
     require_kernel_backend()
     limits, errors = settings.limits(), []
     for folder in builds.folders():
@@ -116,7 +118,7 @@ def load() -> Library:
         KernelsUnavailableError: If no build suits this process.
     """
     with _LOCK:
-        outcome = _outcome()
+        outcome = attempt()
     if isinstance(outcome, KernelsUnavailableError):
         raise KernelsUnavailableError(outcome.cause, outcome.cure)
     return outcome

@@ -22,7 +22,7 @@ Y = np.arange(6) % 3
 @pytest.fixture(autouse=True)
 def _quick(monkeypatch):
     monkeypatch.setattr(measure, "ROUNDS", 2)
-    monkeypatch.setattr(measure, "_ROUND_SECONDS", 0.001)
+    monkeypatch.setattr(measure, "ROUND_SECONDS", 0.001)
 
 
 def classifier(compiled=True):

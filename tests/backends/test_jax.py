@@ -114,7 +114,7 @@ def test_data_parallel_has_the_statistics_of_the_whole_batch(rows, distribution)
 
 
 @pytest.mark.parametrize("name", ["dense", "u_net", "excited", "dropped"])
-def test_data_parallel_across_links(name, distribution):
+def test_data_parallel_across_memory_bound_ops(name, distribution):
     x = normal((8, 6, 8, 8)) + np.linspace(-2, 2, 8, dtype="float32")[:, None, None, None]
     with distribution.scope():
         model = keras.Model(inputs := keras.Input((6, 8, 8)), NETWORKS[name][0](inputs))
@@ -129,7 +129,7 @@ def test_data_parallel_on_an_empty_batch(distribution):
         assert results(model, normal((0, 6, 8, 8)))[0].shape == (0, 6, 8, 8)
 
 
-def test_data_parallel_on_each_route(distribution, route):
+def test_data_parallel_on_each_lowering(distribution, lowering):
     x = normal((8, 6, 6, 16)) + np.linspace(-2, 2, 8, dtype="float32")[:, None, None, None]
     with distribution.scope():
         block = kf.FusedConvBNReLUBlock(32, 1, activation=None, dtype="mixed_float16")
@@ -329,7 +329,7 @@ class Tpu:
 )
 def test_a_jax_that_the_build_cannot_serve(patch, cause, monkeypatch):
     monkeypatch.setattr(*patch)
-    monkeypatch.setattr(library, "_outcome", functools.cache(library._outcome.__wrapped__))
+    monkeypatch.setattr(library, "attempt", functools.cache(library.attempt.__wrapped__))
     mode._warn_once.cache_clear()
     with kf.kernels("auto"), pytest.warns(RuntimeWarning, match=cause) as caught:
         outputs = [kf.ops.clip([-1.0, 2.0], 0) for _ in range(2)]

@@ -57,7 +57,7 @@ PLACES = {
         layers.DepthwiseConv2D(3)(f(on_kinks()(conv(x))))
     ),
     "before a pool": lambda x, f: layers.MaxPooling2D(3, 2)(f(on_kinks()(conv(x)))),
-    "before a link": lambda x, f: layers.AveragePooling2D(2)(f(on_kinks()(x))),
+    "before an average pool": lambda x, f: layers.AveragePooling2D(2)(f(on_kinks()(x))),
     "after a sum": lambda x, f: f(on_kinks()(conv(x)) + 0 * x),
     "after a bias": lambda x, f: layers.BatchNormalization(trainable=False)(f(biased(x))),
     "after a group norm": lambda x, f: f(on_kinks(layers.GroupNormalization, 2)(x)),
@@ -85,6 +85,6 @@ def test_every_place(place, name):
 
 
 @pytest.mark.parametrize("place", ["after a convolution", "between convolutions"])
-def test_the_matrix_kernels(place, route):
+def test_the_matrix_kernels(place, lowering):
     keras.config.set_dtype_policy("mixed_float16")
     check(place, "leaky", 1e-2)

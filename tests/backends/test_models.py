@@ -51,7 +51,7 @@ def test_fuse_and_unfuse(training, mode):
     keras.backend.backend() != "jax", reason="tests/frontend has them for TensorFlow"
 )
 @pytest.mark.parametrize("name", NETWORKS)
-def test_links(name):
+def test_memory_bound_ops(name):
     model = keras.Model(x := keras.Input((6, 8, 8)), NETWORKS[name][0](x))
     randomize(model)
     stock = results(model, x := normal((8, 6, 8, 8)))
@@ -74,7 +74,7 @@ def test_normed_blocks(network):
 
 
 @pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
-def test_the_matrix_kernels_meet_the_accuracy_rule(policy, route):
+def test_the_matrix_kernels_meet_the_accuracy_rule(policy, lowering):
     """Without a ReLU, whose flips would swamp the rounding."""
 
     def network(policy):

@@ -13,6 +13,8 @@ from portable import assert_near, normal, results
 from steps import IS_JAX, Block, recomputed_nodes, step, twin
 
 import keras_fused as kf
+from keras_fused.bench import zoo
+from keras_fused.ir.sizes import NOMINAL_BATCH
 
 if keras.backend.backend() == "torch":
     pytest.skip("PyTorch has only the reference", allow_module_level=True)
@@ -225,3 +227,24 @@ def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient():
     with recomputed_nodes() as nodes:
         assert missing() == stock == [bool(each) for each in tf.function(missing)()]
     assert nodes
+
+
+@pytest.mark.skipif(not IS_JAX, reason="only JAX says what a compiled step holds")
+@pytest.mark.parametrize("recompute", [False, 0.7, True])
+@pytest.mark.parametrize("build", [lambda: zoo.MODELS["resnet18"](112), transformer])
+def test_the_predicted_peak_is_what_xla_allocates(build, recompute):
+    import jax
+
+    model = kf.fuse(build(), recompute=recompute)
+    weights = [x.value for x in model.trainable_variables]
+    state = [x.value for x in model.non_trainable_variables]
+    x = jax.ShapeDtypeStruct((NOMINAL_BATCH, *model.input_shape[1:]), model.inputs[0].dtype)
+
+    def loss(weights, state, x):
+        y, state = model.stateless_call(weights, state, x, training=True)
+        return ops.mean(y**2), state
+
+    lowered = jax.jit(jax.grad(loss, has_aux=True)).lower(weights, state, x)
+    compiled = lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+    measured = compiled.memory_analysis().temp_size_in_bytes
+    assert kf.fusion_report(model).peak_bytes == pytest.approx(measured, rel=0.15)

@@ -109,7 +109,7 @@ ACTIONS = {
     "a dropped result": lambda self, y, x: (self.norms[2](x), y)[1],
     "a variable": counter,
     "a loss": lambda self, y, x: self.add_loss(ops.mean(y * y)) or y,
-    "a loss that is a tensor of a chain": lambda self, y, x: self.add_loss(y) or ops.relu(y),
+    "a loss that is a tensor of a region": lambda self, y, x: self.add_loss(y) or ops.relu(y),
     "a new layer": lambda self, y, x: layers.Add()([layers.ReLU()(y), x]),
     "a list": lambda self, y, x: self.seen.append(1) or y * len(self.seen),
     "an iterator": lambda self, y, x: y * next(self.numbers),
@@ -307,12 +307,12 @@ def test_a_cast_after_a_weak_product():
 
 def test_an_eager_call_fuses_around_a_subclass():
     def build():
-        def unit():
+        def conv_block():
             return layers.Conv1D(8, 3), layers.BatchNormalization(), layers.ReLU()
 
         branch = Block(lambda self, y, x: y if ops.sum(x) > 0 else -y)
         branch.compute_output_shape = lambda shape: shape
-        return keras.Sequential([keras.Input((6, 8)), *unit(), branch, *unit()])
+        return keras.Sequential([keras.Input((6, 8)), *conv_block(), branch, *conv_block()])
 
     def run(model, x, after):
         return [*(model(x * sign, training=True) for sign in (1, -1)), *model.weights]

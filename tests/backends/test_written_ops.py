@@ -32,7 +32,7 @@ ACTIVATIONS = {
 
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
-def test_raw_ops_join_a_chain(name):
+def test_raw_ops_join_a_region(name):
     def action(self, y, x):
         return raw["add"](x, raw["mul"](ACTIVATIONS[name](y), 0.5))
 

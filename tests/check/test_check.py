@@ -51,8 +51,8 @@ def test_it_survives_a_kernel_that_kills_or_hangs_its_process(monkeypatch, tmp_p
     (tmp_path / "failing_worker.py").write_text(WORKER)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(worker, "compare", __import__("failing_worker").compare)
-    monkeypatch.setattr(command, "_PATIENCE", 3)
-    monkeypatch.setattr(command, "_devices", lambda: ("The facts", {"CPU": ""}))
+    monkeypatch.setattr(command, "PATIENCE", 3)
+    monkeypatch.setattr(command, "find_devices", lambda: ("The facts", {"CPU": ""}))
     with pytest.raises(SystemExit, match="1"):
         main(["check"])
     said = capsys.readouterr().out

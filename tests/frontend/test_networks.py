@@ -132,7 +132,7 @@ def inverted_residuals(x):
     "network", [bottlenecks, pre_activated, densely_connected, inverted_residuals]
 )
 @pytest.mark.release
-def test_the_matrix_kernels_are_as_accurate_as_stock(network, training, route):
+def test_the_matrix_kernels_are_as_accurate_as_stock(network, training, lowering):
     """Each side's rounding flips other ReLUs, so the rule is applied to all gradients together."""
     keras.config.set_floatx("float32")
     exact = model_of(network, (8, 8, 8))
@@ -146,7 +146,7 @@ def test_the_matrix_kernels_are_as_accurate_as_stock(network, training, route):
 
     stock = joined(model)
     with watch_blocks() as seen:
-        ours = joined(kf.fuse(model), jit=HAS_GPU and route == "folded")
+        ours = joined(kf.fuse(model), jit=HAS_GPU and lowering == "folded")
     assert seen
     for a, b, c in zip(ours, joined(exact), stock, strict=True):
         bound = 2 * max(np.linalg.norm(c - b), UNIT["bfloat16"] * np.linalg.norm(b))

@@ -56,7 +56,7 @@ def test_a_training_argument_on_any_layer(make, value):
     check_fused(model_of(lambda x: norm(make()(conv_norm(x), training=value))))
 
 
-def test_a_batch_norm_in_a_chain_and_in_a_nested_model():
+def test_a_batch_norm_in_a_region_and_in_a_nested_model():
     shared = layers.BatchNormalization(momentum=0.5)
 
     def network(x):
@@ -67,7 +67,7 @@ def test_a_batch_norm_in_a_chain_and_in_a_nested_model():
     check_fused(model_of(network))
 
 
-def test_statistics_that_a_layer_reads_between_two_units():
+def test_statistics_that_a_layer_reads_between_two_blocks():
     shared = layers.BatchNormalization(momentum=0.5)
 
     def network(x):

@@ -53,7 +53,7 @@ def test_the_plan_has_the_kernels_that_run():
         (lambda x: [layers.Flatten(name="end")(x), x], "more than one"),
     ],
 )
-def test_it_names_the_layer_that_ended_a_chain(end, reason):
+def test_it_names_the_layer_that_ended_a_region(end, reason):
     report = kf.fusion_report(compiled(model_of(lambda x: end(conv_norm(x)))))
     ((names, note),) = report.ends
     assert names == ("end",)
@@ -61,7 +61,7 @@ def test_it_names_the_layer_that_ended_a_chain(end, reason):
     assert note in str(report)
 
 
-def test_it_gives_the_line_of_the_op_that_ended_a_chain():
+def test_it_gives_the_line_of_the_op_that_ended_a_region():
     def cumulate(x):
         return tf.cumsum(x, 1)
 

@@ -42,8 +42,8 @@ def sequential(*extra):
 
 def test_sequential_with_a_nested_backbone():
     report = check_fused(sequential(inner := backbone((None, None, 8))), normal(X, "float64"))
-    (chain,) = report.fused
-    assert [name.startswith(f"{inner.name}/") for name in chain.layers] == [False] * 3 + [True] * 7
+    (group,) = report.fused
+    assert [name.startswith(f"{inner.name}/") for name in group.layers] == [False] * 3 + [True] * 7
 
 
 class Task(keras.Model):

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 X = (4, 6, 6, 8)
 
 
-def test_a_chain_runs_across_the_borders_of_subclasses():
+def test_a_region_runs_across_the_borders_of_subclasses():
     model = model_of(lambda x: Residual()(Residual(8, 2)(ops.relu(conv_norm(x)))))
     report = check_fused(model)
     assert patterns(report) == ["6 convolutions, 5 batch norms, 2 sums, 5 activations"]
@@ -57,7 +57,7 @@ def test_a_whole_subclassed_model(inside):
 
 
 class Block(layers.Layer):
-    """Runs `action(self, y, x)` between two units, of which the second is in a model of its own."""
+    """Runs `action(self, y, x)` between two blocks. The second is in a model of its own."""
 
     def __init__(self, action):
         super().__init__()

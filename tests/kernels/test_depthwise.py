@@ -16,7 +16,7 @@ INVERTED = {"filters": [72, 72, 24], "kernel_size": [1, 3, 1], "depthwise": [Fal
 SHAPE = (7, 9, 10, 24)
 
 
-def chain(dtype, shape, size, stride, activation="relu6", **options):
+def separable(dtype, shape, size, stride, activation="relu6", **options):
     """Two depthwise convolutions: one reads a tensor, and one its pending output."""
     options |= {"depthwise": True, "activation": activation}
     return make_block(dtype, shape, [shape[3]] * 2, size, [1, stride], **options)
@@ -33,7 +33,7 @@ def kernels_of(block, x):
 @pytest.mark.parametrize(("size", "stride"), WINDOWS)
 def test_accuracy(size, stride, width, dtype):
     shape = (4, 17, 16, width)
-    compare_with_stock(chain(dtype, shape, size, stride, "silu"), normal(shape, dtype), dtype)
+    compare_with_stock(separable(dtype, shape, size, stride, "silu"), normal(shape, dtype), dtype)
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -41,7 +41,7 @@ def test_accuracy(size, stride, width, dtype):
     "activation", ["relu", "relu6", LeakyReLU(0.25, dtype="float64"), "hard_silu", None]
 )
 def test_activations(activation, training):
-    block = chain("float64", SHAPE, 3, 1, activation, use_bias=True)
+    block = separable("float64", SHAPE, 3, 1, activation, use_bias=True)
     block.norms[0].gamma.assign(np.resize([0, -4, 4], 24))
     compare_with_stock(block, normal(SHAPE, "float64"), "float64", training)
 
@@ -50,7 +50,7 @@ def test_activations(activation, training):
 @pytest.mark.parametrize(("size", "stride"), WINDOWS)
 def test_paddings(size, stride, padding):
     shape = (3, 14, 15, 24)
-    block = chain("float64", shape, size, stride, padding=[padding] * 2)
+    block = separable("float64", shape, size, stride, padding=[padding] * 2)
     compare_with_stock(block, normal(shape, "float64"), "float64")
 
 
@@ -59,7 +59,7 @@ def test_paddings(size, stride, padding):
 )
 def test_before_a_pool_or_a_sum(options):
     compare_with_stock(
-        chain("float64", SHAPE, 3, 2, **options), normal(SHAPE, "float64"), "float64"
+        separable("float64", SHAPE, 3, 2, **options), normal(SHAPE, "float64"), "float64"
     )
 
 
@@ -76,7 +76,7 @@ def test_a_mean_that_dwarfs_the_spread(dtype, mean):
 def test_a_bad_pixel_reaches_only_its_windows(bad):
     x = normal(SHAPE).numpy()
     x[0, 0, 9, 3] = bad
-    block = chain("float32", SHAPE, 3, 1, None)
+    block = separable("float32", SHAPE, 3, 1, None)
     ours = block(x)
     with kf.kernels("reference"):
         np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(block(x)))
@@ -85,11 +85,13 @@ def test_a_bad_pixel_reaches_only_its_windows(bad):
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("activation", ["relu6", "silu"])
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
-def test_inverted_residual(precision, activation, training, route):
+def test_inverted_residual(precision, activation, training, lowering):
     activations = [activation, activation, None]
     block = make_block(precision, SHAPE, **INVERTED, activation=activations, shortcut=True)
     x = normal(SHAPE, precision.replace("tf", "float"))
-    assert compare_with_stock(block, x, precision, training)[0] == (route if training else "folded")
+    assert compare_with_stock(block, x, precision, training)[0] == (
+        lowering if training else "folded"
+    )
 
 
 def test_no_pass_is_spent_on_either_side_of_it():
@@ -128,7 +130,7 @@ def test_widths_of_shufflenet_reach_the_matrix_kernels(width, training, generati
 
 
 def test_xla_may_write_the_last_output(monkeypatch):
-    block, x = chain("float64", SHAPE, 5, 2, "silu"), normal(SHAPE, "float64")
+    block, x = separable("float64", SHAPE, 5, 2, "silu"), normal(SHAPE, "float64")
     expected = with_gradients(block, [x])
     monkeypatch.setattr(execution, "current_target", lambda *_, **__: Target(xla=True, insist=True))
     assert "Normalize" not in kernels_of(block, x)

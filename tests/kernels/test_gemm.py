@@ -1,4 +1,4 @@
-"""Blocks on the matrix kernels, by each route and on each generation, against float64."""
+"""Blocks on the matrix kernels, by each lowering and on each generation, against float64."""
 
 import keras
 import numpy as np
@@ -48,24 +48,24 @@ def inputs(precision, shape=SHAPE, mean=0.0):
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_training(name, precision, route):
+def test_training(name, precision, lowering):
     block = make_block(precision, SHAPE, **BLOCKS[name])
-    assert compare_with_stock(block, inputs(precision), precision)[-1] == route
+    assert compare_with_stock(block, inputs(precision), precision)[-1] == lowering
 
 
 @pytest.mark.parametrize("name", ["bottleneck", "strided_first"])
 def test_moving_statistics_are_folded(name, precision, generation):
     block = make_block(precision, SHAPE, **BLOCKS[name])
-    routes = compare_with_stock(block, inputs(precision), precision, training=False)
-    assert routes == ["folded", "direct", "folded"] * 2
+    lowerings = compare_with_stock(block, inputs(precision), precision, training=False)
+    assert lowerings == ["folded", "direct", "folded"] * 2
 
 
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_blocks_that_take_many_tiles(precision, route, limits):
+def test_blocks_that_take_many_tiles(precision, lowering, limits):
     """On Hopper, their warpgroups work in pairs."""
     limits(0, 1)
     block = make_block(precision, SHAPE, [32, 32, 128], [1, 3, 1], shortcut=True, repeats=2)
-    assert compare_with_stock(block, inputs(precision), precision)[-1] == route
+    assert compare_with_stock(block, inputs(precision), precision)[-1] == lowering
 
 
 def test_a_nan_stays_in_its_pixel_unless_statistics_spread_it(generation):
@@ -76,13 +76,13 @@ def test_a_nan_stays_in_its_pixel_unless_statistics_spread_it(generation):
     assert np.isnan(f64(block(x, training=True))).all()
 
 
-def test_some_layers_frozen(route):
+def test_some_layers_frozen(lowering):
     block = make_block("bfloat16", SHAPE, **BLOCKS["bottleneck"])
     block.norms[0].trainable = block.projection_norm.trainable = False
-    assert compare_with_stock(block, inputs("bfloat16"), "bfloat16")[2] == route
+    assert compare_with_stock(block, inputs("bfloat16"), "bfloat16")[2] == lowering
 
 
-def test_zero_and_negative_gamma_and_dead_channels(precision, route):
+def test_zero_and_negative_gamma_and_dead_channels(precision, lowering):
     block = make_block(precision, SHAPE, **BOTTLENECK)
     block.projection_norm.gamma.assign(np.resize([0, 1, -2, 0], 72))
     for norm in block.norms:
@@ -92,7 +92,7 @@ def test_zero_and_negative_gamma_and_dead_channels(precision, route):
     compare_with_stock(block, x * tf.cast(tf.range(24) % 5 > 0, x.dtype), precision)
 
 
-def test_a_mean_that_dwarfs_the_spread(precision, route):
+def test_a_mean_that_dwarfs_the_spread(precision, lowering):
     shape = (16, 31, 31, 24)
     mean = np.resize([1, -1, 0, 0.5], 24).astype("float32") * (
         60 if precision == "bfloat16" else 500
@@ -103,7 +103,7 @@ def test_a_mean_that_dwarfs_the_spread(precision, route):
     compare_with_stock(block, x, precision, upstream=lambda out: tf.cast(small, out.dtype))
 
 
-def test_a_loss_that_batch_norm_cancels(precision, route):
+def test_a_loss_that_batch_norm_cancels(precision, lowering):
     """The gradient of sum(out²) lies along the output, so nearly none of it is left."""
     block = make_block(precision, SHAPE, [16, 72], 1, activation=["relu", None], center=False)
     compare_with_stock(block, inputs(precision), precision, upstream=tf.identity)
@@ -111,7 +111,7 @@ def test_a_loss_that_batch_norm_cancels(precision, route):
 
 @pytest.mark.parametrize("rest", [1e-1, 2e-2, 5e-3])
 @pytest.mark.parametrize("cancelled", [tf.ones_like, tf.identity], ids=["constant", "output"])
-def test_a_float32_gradient_is_not_rounded_before_batch_norm_cancels_it(cancelled, rest, route):
+def test_a_float32_gradient_is_not_rounded_before_batch_norm_cancels_it(cancelled, rest, lowering):
     shape = (16, 31, 31, 24)
     block = make_block("tf32", shape, **WIDENING, activation=None)
     noise = normal((*shape[:3], 72), "bfloat16", 3)
@@ -119,7 +119,7 @@ def test_a_float32_gradient_is_not_rounded_before_batch_norm_cancels_it(cancelle
     def upstream(out):
         return cancelled(out) + rest * tf.cast(noise, out.dtype)
 
-    assert compare_with_stock(block, inputs("tf32", shape), "tf32", upstream=upstream) == [route]
+    assert compare_with_stock(block, inputs("tf32", shape), "tf32", upstream=upstream) == [lowering]
 
 
 @pytest.mark.parametrize("size", [1, 3])
@@ -135,7 +135,7 @@ def test_a_float32_mean_of_a_thousand_spreads(size):
     compare_with_stock(block, inputs("tf32", shape, 1000.0), "float32", upstream=upstream)
 
 
-def test_the_input_gradient_sums_to_zero(precision, route):
+def test_the_input_gradient_sums_to_zero(precision, lowering):
     """Constants taken from weights rounded otherwise would leave a bias in every row."""
     shape = (16, 31, 31, 24)
     block = make_block(precision, shape, **WIDENING, activation=None)
@@ -149,7 +149,7 @@ def test_the_input_gradient_sums_to_zero(precision, route):
 
 
 @pytest.mark.parametrize("scale", [2.0**-12, 2.0**5])
-def test_float16_loss_scales(scale, route):
+def test_float16_loss_scales(scale, lowering):
     block = make_block("float16", SHAPE, [16, 72], 1)
 
     def upstream(out):
@@ -158,7 +158,7 @@ def test_float16_loss_scales(scale, route):
     compare_with_stock(block, inputs("float16"), "float16", upstream=upstream)
 
 
-def test_float16_on_zero_input(route):
+def test_float16_on_zero_input(lowering):
     block = make_block("float16", SHAPE, **WIDENING, epsilon=1e-12)
     x = tf.zeros(SHAPE, "float16")
     out, grad = with_gradients(lambda x: block(x, training=True), [x], tf.zeros_like)
@@ -166,7 +166,7 @@ def test_float16_on_zero_input(route):
     assert not np.any(f64(grad))
 
 
-def test_an_overflow_reaches_the_loss_scaler(route):
+def test_an_overflow_reaches_the_loss_scaler(lowering):
     block = make_block("float16", SHAPE, **BOTTLENECK)
     variables = [conv.kernel.value for conv in block.convs]
     x = inputs("float16")
@@ -177,7 +177,7 @@ def test_an_overflow_reaches_the_loss_scaler(route):
     assert np.isnan(f64(block(x * np.nan, training=True))).all()
 
 
-def test_under_four_rows_take_the_direct_route(route):
+def test_under_four_rows_take_the_direct_lowering(lowering):
     block = make_block("bfloat16", (3, 1, 1, 24), **WIDENING)
     with watch_blocks() as seen:
         block(inputs("bfloat16", (3, 1, 1, 24)), training=True)
@@ -189,12 +189,12 @@ def train_step(block):
     return lambda x: with_gradients(lambda x: block(x, training=True), [x], tf.sin, variables)
 
 
-def test_compiled_with_an_unknown_batch(route, jit):
+def test_compiled_with_an_unknown_batch(lowering, jit):
     block = make_block("bfloat16", SHAPE, [16, 72], 1, 2, shortcut=True, repeats=2)
     step = tf.function(
         train_step(block), [tf.TensorSpec((None, *SHAPE[1:]), "bfloat16")], jit_compile=jit
     )
-    assert ("FoldGrad" in kernels_in(graph_ops(step))) == (route == "folded")
+    assert ("FoldGrad" in kernels_in(graph_ops(step))) == (lowering == "folded")
     x = inputs("bfloat16")
     for ours, eager in zip(step(x), train_step(block)(x), strict=True):
         assert_accurate(ours, eager, "bfloat16")

@@ -91,7 +91,7 @@ def test_blocks_equal_the_reference(options, size, width, data_format, training)
     st.booleans(),
     st.data(),
 )
-def test_depthwise_chains_equal_the_reference(shape, training, data):
+def test_depthwise_regions_equal_the_reference(shape, training, data):
     def pair(*choices):
         return data.draw(st.lists(one_of(*choices), min_size=2, max_size=2))
 
@@ -111,7 +111,7 @@ def test_depthwise_chains_equal_the_reference(shape, training, data):
 @pytest.mark.parametrize("precision", ["float16", "bfloat16", "tf32"])
 @examples(3)
 @given(st.lists(st.integers(1, 20), min_size=3, max_size=3), sizes(), st.booleans())
-def test_matrix_kernels_meet_the_accuracy_rule(precision, route, widths, size, training):
+def test_matrix_kernels_meet_the_accuracy_rule(precision, lowering, widths, size, training):
     depth, *filters = (8 * each for each in widths)
     shape = (8 + size[0], 2 + size[1], 2 + size[2], depth)
     block = make_block(precision, shape, filters, 1, shortcut=True)

@@ -196,7 +196,7 @@ def test_second_derivative_taken_around_a_traced_function():
     assert_close(derivatives(normal(SHAPE, "float64")), expected, 1e-7)
 
 
-def test_a_chain_goes_back_through_fused_dconv_drelu_dbn():
+def test_a_region_goes_back_through_fused_dconv_drelu_dbn():
     nodes = graph_ops(tf.function(train_step(make_block("float32", SHAPE, [4, 4]))), normal(SHAPE))
     inside = [node for node in nodes if "fused_dconv_drelu_dbn" in node.name]
     assert kernels_in(inside) == {"NormalizeSums", "NormalizeGrad"}

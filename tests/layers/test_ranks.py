@@ -53,7 +53,7 @@ def test_a_pool_in_3d(mode):
 
 
 @pytest.mark.parametrize("shape", [LINE, VOLUME], ids=["line", "volume"])
-def test_a_chain_is_one_region_that_compiles_with_unknown_sizes(shape, jit):
+def test_a_region_is_one_region_that_compiles_with_unknown_sizes(shape, jit):
     unknown = (*[None] * (len(shape) - 1), 6)
     block = make_block("float64", unknown, [4, 6], strides=2)
     step = tf.function(train_step(block), [tf.TensorSpec(unknown, "float64")], jit_compile=jit)

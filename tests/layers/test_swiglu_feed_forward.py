@@ -23,7 +23,7 @@ from keras_fused.native import matrix
 
 @pytest.fixture
 def hopper(monkeypatch):
-    """Turns on the products with an epilogue. Without a GPU, their CPU twins stand in."""
+    """Turns on the GEMMs with an epilogue. Without a GPU, their CPU emulations stand in."""
     if not HAS_GPU:
         monkeypatch.setattr(matrix, "architectures", lambda: {90})
     if matrix.generations() != {90}:

@@ -86,7 +86,7 @@ def distances(curves):
 
 @pytest.mark.release
 def test_a_resnet_follows_the_stock_loss_curve():
-    """352 steps on real digits. On a GPU these are the matrix kernels and the folded route."""
+    """352 steps on real digits. On a GPU these are the matrix kernels and the folded lowering."""
     keras.config.set_dtype_policy("mixed_bfloat16" if HAS_GPU else "float32")
     (x, y), _ = demo.digits()
     curves = {

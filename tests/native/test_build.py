@@ -16,7 +16,7 @@ def compiler(monkeypatch):
     """Stands in for the compiler with a copy of the installed build."""
     installed = library.load().folder
     monkeypatch.setattr(
-        build, "_compile", lambda to, _: shutil.copytree(installed, to, dirs_exist_ok=True)
+        build, "compile_into", lambda to, _: shutil.copytree(installed, to, dirs_exist_ok=True)
     )
 
 
@@ -32,7 +32,7 @@ def test_an_interrupted_build_leaves_the_earlier_one(compiler, monkeypatch):
         raise KeyboardInterrupt
 
     folder = build.rebuild()
-    monkeypatch.setattr(build, "_compile", interrupted)
+    monkeypatch.setattr(build, "compile_into", interrupted)
     with pytest.raises(KeyboardInterrupt):
         build.rebuild()
     assert builds.Build.read(folder).library.name == library.load().build.library.name

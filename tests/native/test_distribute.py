@@ -97,7 +97,7 @@ def test_every_family_of_kernels_equals_one_replica(strategy, generation):
 
 
 @pytest.mark.parametrize("name", ["dense", "dropped", "excited"])
-def test_links_on_each_replica(name, strategy):
+def test_memory_bound_ops_on_each_replica(name, strategy):
     keras.config.set_dtype_policy("float64")
     keras.config.set_floatx("float64")
     found = []
@@ -180,7 +180,7 @@ def test_synchronized_equals_one_replica(name, split, strategy, mode):
 
 @pytest.mark.parametrize("split", [8, 13, 16], ids=["equal", "unequal", "empty"])
 @pytest.mark.parametrize("precision", ["float16", "bfloat16"])
-def test_synchronized_on_both_routes(precision, split, route, strategy):
+def test_synchronized_on_both_lowerings(precision, split, lowering, strategy):
     """Without ReLU, whose flips would drown the rounding, so that the accuracy rule applies."""
     shape = (16, 5, 5, 8)
 
@@ -196,7 +196,7 @@ def test_synchronized_on_both_routes(precision, split, route, strategy):
         other.set_weights(shared.get_weights())
     with watch_blocks() as seen:
         ours = on_replicas(strategy, shared, x, upstream, split)
-    assert {taken for taken, _ in seen} == {"direct", route}
+    assert {taken for taken, _ in seen} == {"direct", lowering}
     # Stock runs where the replicas do: a 16-bit filter gradient is coarser on some CPUs.
     with kf.kernels("reference"), tf.device(strategy.extended.worker_devices[0]):
         stock = on_one(alone, x, upstream)
@@ -205,7 +205,7 @@ def test_synchronized_on_both_routes(precision, split, route, strategy):
         assert_accurate(a, b, precision, c, f"result {index}")
 
 
-def test_one_all_reduce_each_way(route, strategy):
+def test_one_all_reduce_each_way(lowering, strategy):
     shape = (4, 5, 5, 8)
     with strategy.scope():
         block = make_block("bfloat16", shape, [8, 24], 1, shortcut=True, synchronized=True)

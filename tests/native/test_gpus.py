@@ -36,8 +36,8 @@ def test_a_stage_meets_the_accuracy_rule(
         monkeypatch.setattr(matrix, "architectures", lambda: {75})
     shape = (7, 13, 10, 24)
     block = make_block(precision, shape, [72, 72, 264], [1, 3, 1], shortcut=True, repeats=2)
-    routes = compare_with_stock(block, normal(shape, precision), precision)
-    assert ("folded" in routes) == (rows_per_channel == 0)
+    lowerings = compare_with_stock(block, normal(shape, precision), precision)
+    assert ("folded" in lowerings) == (rows_per_channel == 0)
 
 
 def test_a_t4_multiplies_only_float16():

@@ -23,7 +23,7 @@ def build(monkeypatch, tmp_path):
     """A copy of the build, which the next op will try to load."""
     folder = shutil.copytree(library.load().folder, tmp_path / "lib")
     monkeypatch.setattr(builds, "SHIPPED", folder)
-    monkeypatch.setattr(library, "_outcome", functools.cache(library._outcome.__wrapped__))
+    monkeypatch.setattr(library, "attempt", functools.cache(library.attempt.__wrapped__))
     mode._warn_once.cache_clear()
     return folder
 
@@ -109,7 +109,7 @@ def test_only_official_patch_releases_share_a_binding(record, tag, abi, tmp_path
 
 def test_a_bad_build_in_the_cache_does_not_hide_a_good_one(build, monkeypatch):
     monkeypatch.setattr(backend(), "register", lambda *_: None)  # the installed build has done so
-    monkeypatch.setattr(library, "_probe", lambda *_: library.Gpu("GPU", 90, 90, 228))
+    monkeypatch.setattr(library, "probe", lambda *_: library.Gpu("GPU", 90, 90, 228))
     cached = shutil.copytree(build, builds.rebuilt_folder())
     for module in cached.glob("_kernels*"):
         module.write_text("not a library")
@@ -203,7 +203,7 @@ def test_two_different_gpus_each_have_their_kernels(monkeypatch):
         cuda="12.9", architectures=(75, 80), ptx=80, compiled_as=None
     )
     loaded = dataclasses.replace(library.load(), build=code, gpus=gpus)
-    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+    monkeypatch.setattr(library, "attempt", lambda: loaded)
     monkeypatch.delenv("KERAS_FUSED_MATRIX", raising=False)
     lines = [text for label, text in info.report() if label == "GPU"]
     assert lines == ["T4, sm_75, runs machine code", "Next, sm_130, runs PTX for sm_80"]
@@ -234,7 +234,7 @@ def test_bad_settings(monkeypatch):
 
 def test_info_names_the_cure_for_layout_copies(monkeypatch):
     loaded = dataclasses.replace(library.load(), gpus=[library.Gpu("A100", 80, 80, 164)])
-    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+    monkeypatch.setattr(library, "attempt", lambda: loaded)
     monkeypatch.setenv("XLA_FLAGS", "")
     assert "--xla_gpu_force_conv_nhwc" in str(info.report())
     monkeypatch.setenv("XLA_FLAGS", "--xla_gpu_force_conv_nhwc")

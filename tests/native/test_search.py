@@ -23,16 +23,16 @@ def timings(monkeypatch):
     """Stands in for a GPU on which the second candidate wins, and lists what was timed."""
     timed = []
     loaded = dataclasses.replace(library.load(), gpus=[types.SimpleNamespace(name="GPU")])
-    monkeypatch.setattr(library, "_outcome", lambda: loaded)
+    monkeypatch.setattr(library, "attempt", lambda: loaded)
     monkeypatch.setattr(search, "time_candidates", lambda *problem: timed.append(problem) or [2, 1])
     yield timed
-    search._machine.cache_clear()
+    search.machine.cache_clear()
 
 
 def fastest(shape=(4, 3, 3, 8), dtype="float16"):
     """Searches as a new process would."""
     search._winners.clear()
-    search._machine.cache_clear()
+    search.machine.cache_clear()
     x = tf.TensorSpec(shape, dtype)
     return search.fastest("GemmWgrad", {"x": x, "grad": x})
 
@@ -77,7 +77,7 @@ def test_several_threads_share_the_cache(timings):
 
 
 @needs_gpu
-def test_a_searched_block_is_right(route):
+def test_a_searched_block_is_right(lowering):
     shape = (7, 9, 10, 24)
     block = make_block(
         "bfloat16", shape, [16, 136], 1, shortcut=True, repeats=2, exhaustive_search=True

@@ -11,7 +11,7 @@ from keras import layers, ops
 import keras_fused as kf
 
 
-def unit(x, *convolution, activation="silu"):
+def conv_block(x, *convolution, activation="silu"):
     for layer in (*convolution, layers.BatchNormalization(momentum=0.5)):
         x = layer(x)
     return layers.Activation(activation)(x) if activation else x
@@ -34,12 +34,12 @@ KINDS = {
 
 @pytest.mark.usefixtures("float64", "fused_inference")
 @pytest.mark.parametrize("name", KINDS)
-def test_any_convolution_is_inside_the_chain(name):
+def test_any_convolution_is_inside_the_region(name):
     shape, make = KINDS[name]
 
     def network(x):
         first = getattr(layers, f"Conv{len(shape) - 1}D")(4, 1)
-        return unit(unit(x, first), *make())
+        return conv_block(conv_block(x, first), *make())
 
     report = check_fused(model_of(network, shape))
     assert patterns(report) == ["2 convolutions, 2 batch norms, 2 activations"]
@@ -55,14 +55,16 @@ def test_any_convolution_is_inside_the_chain(name):
     ],
 )
 def test_a_transposed_convolution_that_stays_outside(shape, options, reason):
-    model = model_of(lambda x: unit(x, layers.Conv2DTranspose(4, 3, 2, **options)), shape)
+    model = model_of(lambda x: conv_block(x, layers.Conv2DTranspose(4, 3, 2, **options)), shape)
     assert reasons(kf.fusion_report(model)) == [reason]
     check_fused(model)
 
 
 @pytest.mark.usefixtures("float64", "fused_inference")
 def test_zeros_before_a_transposed_convolution_are_not_its_padding():
-    check_fused(model_of(lambda x: unit(x, layers.ZeroPadding2D(), layers.Conv2DTranspose(4, 3))))
+    check_fused(
+        model_of(lambda x: conv_block(x, layers.ZeroPadding2D(), layers.Conv2DTranspose(4, 3)))
+    )
 
 
 def conv(filters=16, size=3, strides=1, **options):
@@ -70,28 +72,30 @@ def conv(filters=16, size=3, strides=1, **options):
 
 
 def pre_activation(x):
-    return x + conv()(unit(conv()(unit(x))))
+    return x + conv()(conv_block(conv()(conv_block(x))))
 
 
 def two_readers(x):
-    x = unit(x, conv(use_bias=True))
-    return unit(x, conv(size=(1, 5)), activation=None) + unit(x, conv(), activation=None)
+    x = conv_block(x, conv(use_bias=True))
+    return conv_block(x, conv(size=(1, 5)), activation=None) + conv_block(
+        x, conv(), activation=None
+    )
 
 
 def gated(x):
-    y = unit(unit(x, conv(32, 1)), conv(32, groups=4), activation=None)
+    y = conv_block(conv_block(x, conv(32, 1)), conv(32, groups=4), activation=None)
     return y * ops.sigmoid(ops.mean(y, (1, 2), keepdims=True))
 
 
 def separable(x):
-    x = unit(unit(x, conv()), layers.DepthwiseConv2D(3, padding="same"))
-    return unit(unit(x, conv(24, strides=2)), conv(16, 1))
+    x = conv_block(conv_block(x, conv()), layers.DepthwiseConv2D(3, padding="same"))
+    return conv_block(conv_block(x, conv(24, strides=2)), conv(16, 1))
 
 
 def line_with_a_projection(x):
     x = ops.reshape(x, (-1, 72, 16))
-    y = unit(unit(x, layers.Conv1D(24, 5, 2, "same")), layers.Conv1D(24, 5, 1, "same"))
-    return y + unit(x, layers.Conv1D(24, 1, 2), activation=None)
+    y = conv_block(conv_block(x, layers.Conv1D(24, 5, 2, "same")), layers.Conv1D(24, 5, 1, "same"))
+    return y + conv_block(x, layers.Conv1D(24, 1, 2), activation=None)
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -1,4 +1,6 @@
-"""Concatenations, splits, sums, pools, upsampling, dropout and gates inside a chain."""
+"""Concatenations, splits, sums, pools, upsampling, dropout and gates inside a region."""
+
+import re
 
 import keras
 import numpy as np
@@ -16,7 +18,7 @@ from fusing import (
 )
 from keras import layers, ops
 from samples import conv_norm
-from small_networks import NETWORKS, dense_block, excited, norm, unit
+from small_networks import NETWORKS, conv_block, dense_block, excited, norm
 
 import keras_fused as kf
 
@@ -24,7 +26,7 @@ pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_a_network_is_one_chain(name):
+def test_a_network_is_one_region(name):
     network, kernels = NETWORKS[name]
     model = model_of(network, (6, 8, 8))
     report = check_fused(model)
@@ -89,14 +91,14 @@ def test_second_derivatives(name):
 
 
 def test_each_part_of_a_dense_block_is_measured_once():
-    model = kf.fuse(model_of(lambda x: ops.relu(norm(dense_block(unit(x), 4))), (6, 8, 8)))
+    model = kf.fuse(model_of(lambda x: ops.relu(norm(dense_block(conv_block(x), 4))), (6, 8, 8)))
     model.compile(jit_compile=False)
     plan = kf.fusion_report(model).plan
     # The first block and four bottlenecks. Each part is measured as it is written.
     assert plan.count("Statistics(") == 1 + 4
     (kept,) = (line for line in plan.splitlines() if "keeps" in line)
     written = [line for line in plan.splitlines() if "= Activate(" in line and "into=" in line]
-    tensors = [line.split()[2].partition(":")[0] for line in written]
+    tensors = [re.search(r"(\w+):\S+ = ", line)[1] for line in written]
     assert [name for name in tensors if name in kept.replace(",", "").split()] == tensors[3:4]
 
 
@@ -116,7 +118,7 @@ def test_a_gate_costs_no_pass_of_its_own(generation):
     keras.config.set_floatx("float32")
 
     def network(x):
-        y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(unit(x, 48))))
+        y = ops.silu(norm(layers.DepthwiseConv2D(3, padding="same")(conv_block(x, 48))))
         return conv_norm(excited(y), 16)
 
     plan = plan_of(network)
@@ -137,8 +139,8 @@ class DropPath(layers.Layer):
 
 def test_a_mask_over_the_samples():
     x = keras.Input((6, 8, 8), 4)
-    y = unit(x)
-    model = keras.Model(x, norm(y + DropPath()(unit(y))))
+    y = conv_block(x)
+    model = keras.Model(x, norm(y + DropPath()(conv_block(y))))
     assert "scale" in patterns(check_fused(model))[0]
 
 
@@ -187,7 +189,7 @@ def test_pools_of_volumes(kind):
         lambda: lambda x: x * ops.mean(x, (2, 3), keepdims=True),
     ],
 )
-def test_what_is_no_link(make):
+def test_what_is_no_memory_bound_op(make):
     model = model_of(lambda x: norm(make()(ops.silu(norm(x)))), (6, 8, 8))
     assert patterns(check_fused(model)) == ["batch norm, activation", "batch norm"]
 
@@ -209,7 +211,7 @@ def test_dropout_draws_the_stock_mask(make):
 def test_a_dropout_that_is_called_twice():
     def network(x):
         dropout = layers.Dropout(0.5)
-        return norm(dropout(unit(x)) + dropout(ops.sin(x)) + dropout(unit(x)))
+        return norm(dropout(conv_block(x)) + dropout(ops.sin(x)) + dropout(conv_block(x)))
 
     check_fused(model_of(network))
 
@@ -246,7 +248,7 @@ def test_channels_first():
 
 def test_an_empty_batch():
     def network(x):
-        x = layers.AveragePooling2D(2)(excited(ops.relu(norm(dense_block(unit(x), 2)))))
+        x = layers.AveragePooling2D(2)(excited(ops.relu(norm(dense_block(conv_block(x), 2)))))
         return layers.GlobalAveragePooling2D()(norm(layers.Dropout(0.5)(x)))
 
     model = kf.fuse(model_of(network, (6, 8, 8)))
@@ -261,7 +263,7 @@ def test_an_empty_batch():
 def test_a_last_sigmoid_keeps_its_logits_for_the_loss(own):
     def network(x):
         if own:
-            return layers.Conv2D(1, 1, activation="sigmoid")(unit(x))
+            return layers.Conv2D(1, 1, activation="sigmoid")(conv_block(x))
         return layers.Activation("sigmoid")(conv_norm(x, 1))
 
     model = model_of(network)

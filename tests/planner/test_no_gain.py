@@ -39,8 +39,8 @@ NETWORKS = {
     "a convolution": conv_norm,
     "a depthwise one": lambda x: ops.relu(depthwise(conv_norm(x))),
     "a wide window": lambda x: ops.silu(depthwise(x, 5)),
-    "a gate that is no link": lambda x: gated(ops.silu(depthwise(ops.silu(conv_norm(x)), 2))),
-    "a link": lambda x: excited(ops.relu(depthwise(x))),
+    "a gate that joins no group": lambda x: gated(ops.silu(depthwise(ops.silu(conv_norm(x)), 2))),
+    "a squeeze-and-excite": lambda x: excited(ops.relu(depthwise(x))),
     "a norm of one row": lambda x: layers.LayerNormalization()(layers.Flatten()(x)),
 }
 TARGETS = {  # where stock layers are at their best, and whether that is in training

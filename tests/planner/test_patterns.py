@@ -20,7 +20,7 @@ import keras_fused as kf
 
 pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
-UNIT = "convolution, batch norm, activation"
+CONV_BLOCK = "convolution, batch norm, activation"
 
 
 def norm(x, **kwargs):
@@ -58,7 +58,9 @@ ACTIVATIONS = {
 
 @pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activations(name):
-    assert patterns(check_fused(model_of(lambda x: ACTIVATIONS[name](conv_norm(x))))) == [UNIT]
+    assert patterns(check_fused(model_of(lambda x: ACTIVATIONS[name](conv_norm(x))))) == [
+        CONV_BLOCK
+    ]
 
 
 @pytest.mark.parametrize(
@@ -106,13 +108,13 @@ CONVOLUTIONS = {
 def test_convolutions(name):
     model = model_of(lambda x: layers.ReLU()(norm(CONVOLUTIONS[name](x))))
     (entry,) = check_fused(model).fused
-    assert entry == (tuple(each.name for each in model.layers[1:]), UNIT)
+    assert entry == (tuple(each.name for each in model.layers[1:]), CONV_BLOCK)
 
 
 @pytest.mark.parametrize("options", [{"scale": False}, {"center": False}, {"axis": 3}])
 def test_batch_norm_options(options):
     model = model_of(lambda x: ops.relu(norm(layers.Conv2D(8, 1)(x), **options)))
-    assert patterns(check_fused(model)) == [UNIT]
+    assert patterns(check_fused(model)) == [CONV_BLOCK]
 
 
 @pytest.mark.parametrize(("shape", "axis"), [((8,), -1), ((5, 8), 1), ((3, 4, 5, 2), -1)])
@@ -152,7 +154,7 @@ SUMS = {"Add": lambda a, b: layers.Add()([a, b]), "+": lambda a, b: b + a}
 
 
 @pytest.mark.parametrize("add", SUMS)
-def test_residual_blocks_join_into_one_chain(add):
+def test_residual_blocks_join_into_one_region(add):
     def network(x):
         for filters, strides in [(16, 1), (16, 1), (24, 2), (24, 1)]:
             y = conv_norm(ops.relu(conv_norm(x, 8, 3, strides)), filters, use_bias=True)
@@ -266,7 +268,7 @@ def test_what_is_left_and_why(network, expected):
     assert reasons(check_fused(model_of(network))) == expected
 
 
-def test_a_chain_is_cut_where_a_tensor_leaves_it():
+def test_a_region_is_cut_where_a_tensor_leaves_it():
     def network(x):
         inner = ops.relu(conv_norm(ops.relu(conv_norm(x))))
         return [inner, ops.relu(conv_norm(inner) + x)]

@@ -18,7 +18,7 @@ INFERRING = dataclasses.replace(H100, training=False, lean=True)
 T4 = planner.Target(gpu=True, generations=frozenset({75}), xla=True)
 
 
-def unit(x, name, filters, size, strides=1, activation="relu"):
+def conv_block(x, name, filters, size, strides=1, activation="relu"):
     options = {"padding": "same", "use_bias": False, "name": f"{name}_conv"}
     if filters:
         x = layers.Conv2D(filters, size, strides, **options)(x)
@@ -33,29 +33,35 @@ def summed(x, y):
 
 
 def basic(x):
-    return summed(x, unit(unit(x, "a", 64, 3), "b", 64, 3, activation=None))
+    return summed(x, conv_block(conv_block(x, "a", 64, 3), "b", 64, 3, activation=None))
 
 
 def bottleneck(x):
-    y = unit(unit(unit(x, "a", 64, 1), "b", 64, 3, 2), "c", 256, 1, activation=None)
-    return summed(unit(x, "shortcut", 256, 1, 2, None), y)
+    y = conv_block(
+        conv_block(conv_block(x, "a", 64, 1), "b", 64, 3, 2), "c", 256, 1, activation=None
+    )
+    return summed(conv_block(x, "shortcut", 256, 1, 2, None), y)
 
 
 def stem(x):
-    return layers.MaxPooling2D(3, 2, "same", name="pool")(unit(x, "stem", 64, 7, 2))
+    return layers.MaxPooling2D(3, 2, "same", name="pool")(conv_block(x, "stem", 64, 7, 2))
 
 
 def wide(x):
-    return unit(unit(unit(x, "a", 256, 3), "b", 256, 3), "c", 512, 3)
+    return conv_block(conv_block(conv_block(x, "a", 256, 3), "b", 256, 3), "c", 512, 3)
 
 
 def inverted(x):
-    y = unit(unit(x, "expand", 384, 1, activation="relu6"), "slide", None, 3, activation="relu6")
-    return layers.Add(name="sum")([x, unit(y, "project", 64, 1, activation=None)])
+    y = conv_block(
+        conv_block(x, "expand", 384, 1, activation="relu6"), "slide", None, 3, activation="relu6"
+    )
+    return layers.Add(name="sum")([x, conv_block(y, "project", 64, 1, activation=None)])
 
 
 def shuffle_branch(x):
-    return unit(unit(unit(x, "a", 58, 1), "b", None, 3, activation=None), "c", 58, 1)
+    return conv_block(
+        conv_block(conv_block(x, "a", 58, 1), "b", None, 3, activation=None), "c", 58, 1
+    )
 
 
 def gated_mlp(x):

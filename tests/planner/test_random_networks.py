@@ -1,4 +1,4 @@
-"""Random graphs of units and links, of mixed widths and sizes. The seed is in each test's name."""
+"""Random graphs of convolutions and memory-bound ops. The seed is in each test's name."""
 
 import itertools
 import random
@@ -42,7 +42,7 @@ class Drawing:
         others.append(kf.RReLU())
         return self.rng.choice([*map(layers.Activation, ACTIVATIONS), *others])(x)
 
-    def unit(self, x):
+    def conv_block(self, x):
         return [self.activated(self.convolved(x))]
 
     def pre_activation(self, x):
@@ -91,7 +91,13 @@ class Drawing:
         return [excited(x, self.rng.random() < 0.5)]
 
     def __call__(self, x):
-        steps = [self.unit, self.unit, self.pre_activation, self.own_activation, self.concatenation]
+        steps = [
+            self.conv_block,
+            self.conv_block,
+            self.pre_activation,
+            self.own_activation,
+            self.concatenation,
+        ]
         steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]
         steps += [self.dropout, self.excitation, self.overlapping_pool, self.scale]
         self.tensors, read = [ops.silu(norm(conv(x, 16, use_bias=False)))], set()
@@ -126,12 +132,12 @@ def test_on_the_matrix_kernels(seed, generation, pretend):
     assert_as_accurate(lambda: model_of(Drawing(seed), SHAPE), policy, training)
 
 
-def test_the_graphs_have_every_link():
+def test_the_graphs_have_every_memory_bound_op():
     notes = set()
     for seed in range(24):
         model = model_of(Drawing(seed), SHAPE)
         model.compile(jit_compile=False)
         notes |= {entry.note for entry in kf.fusion_report(model).fused}
-    links = ["concatenation", "split", "sum", "max-pool", "average pool", "global pool", "dropout"]
-    links += ["subsampling", "upsampling", "squeeze-and-excite", "overlapping max-pool", "scale"]
-    assert [link for link in links if not any(link in note for note in notes)] == []
+    kinds = ["concatenation", "split", "sum", "max-pool", "average pool", "global pool", "dropout"]
+    kinds += ["subsampling", "upsampling", "squeeze-and-excite", "overlapping max-pool", "scale"]
+    assert [kind for kind in kinds if not any(kind in note for note in notes)] == []

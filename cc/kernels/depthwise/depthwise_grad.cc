@@ -225,12 +225,12 @@ struct DepthwiseGrad {
   template <class T>
   static void run(const Call& call, Device& device) {
     for_window(call, [&](auto size, auto stride) {
-      unwind<T, decltype(size)::value, decltype(stride)::value>(call, device);
+      backward<T, decltype(size)::value, decltype(stride)::value>(call, device);
     });
   }
 
   template <class T, int K, int S>
-  static void unwind(const Call& call, Device& device) {
+  static void backward(const Call& call, Device& device) {
     using A = Wide<T>;
     const UnwindStrip<T, K, S> functor(call);
     constexpr int kGpuLanes = K == 7 || (K == 5 && S == 1) ? 1 : 2;

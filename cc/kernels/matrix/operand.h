@@ -20,7 +20,7 @@ KF_INLINE float round_operand(float x) {
 }
 
 // What tensor cores drop of a float32. With a second GEMM of that, an operand keeps about 20
-// bits. The folded route needs them of its gradient, most of which batch norm may cancel.
+// bits. The folded form needs them of its gradient, most of which batch norm may cancel.
 KF_INLINE float dropped_part(float x) {
   return x - bit_cast<float>(bit_cast<uint32_t>(x) & ~0x1fffu);
 }

@@ -73,7 +73,7 @@ struct SlabBlock {
       __pipeline_wait_prior(kAhead - 1);
       Operands operands = from_slots(round, functor.has(kLast));
       functor.template digest<V>(start + round * pitch, constants, operands, sums, true);
-      slot(round, kLast - 1) = operands[kLast - 1];
+      stage(round, kLast - 1) = operands[kLast - 1];
       copy(round + kAhead);
     }
     each_unheld([&](int64_t at, Operands operands) {
@@ -92,7 +92,7 @@ struct SlabBlock {
     }
   }
 
-  KF_INLINE Packed<T, V>& slot(int round, int source) const {
+  KF_INLINE Packed<T, V>& stage(int round, int source) const {
     if (source == kLast && !functor.keeps_last) round &= kAhead - 1;
     return vectors[(source * slabs.held + round) * kThreads];
   }
@@ -100,15 +100,15 @@ struct SlabBlock {
   KF_INLINE void copy(int round) const {
     KF_LANES (i, kLast + 1) {
       if (round >= held || !functor.has(i)) continue;
-      __pipeline_memcpy_async(&slot(round, i), functor.sources[i] + start + round * pitch, 16);
+      __pipeline_memcpy_async(&stage(round, i), functor.sources[i] + start + round * pitch, 16);
     }
     __pipeline_commit();
   }
 
   KF_INLINE Operands from_slots(int round, bool with_last) const {
     Operands operands = {};
-    KF_LANES (i, kLast) operands[i] = slot(round, i);
-    if (with_last) operands[kLast] = slot(round, kLast);
+    KF_LANES (i, kLast) operands[i] = stage(round, i);
+    if (with_last) operands[kLast] = stage(round, kLast);
     return operands;
   }
 

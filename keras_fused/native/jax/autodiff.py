@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax.custom_derivatives import SymbolicZero
 
 from keras_fused.native.adapter import Forward, Reference, Tensor
 from keras_fused.native.jax.linear import with_backward
@@ -78,6 +79,19 @@ def custom_gradient(
     return outputs, jax.lax.stop_gradient(side)
 
 
+@jax.custom_jvp
+def _with_gradients_together(*inputs: Tensor) -> tuple[Tensor, ...]:
+    """XLA could otherwise put off a weight's gradient, and hold what it is computed from."""
+    return inputs
+
+
+@functools.partial(_with_gradients_together.defjvp, symbolic_zeros=True)
+def _together(primals: Any, tangents: Any) -> tuple[Any, Any]:
+    varied = {i: x for i, x in enumerate(tangents) if not isinstance(x, SymbolicZero)}
+    varied = jax.lax.optimization_barrier(varied)
+    return primals, tuple(varied.get(i, x) for i, x in enumerate(tangents))
+
+
 def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
-    outputs, side = jax.checkpoint(function)(*inputs)
+    outputs, side = jax.checkpoint(function)(*_with_gradients_together(*inputs))
     return outputs, jax.lax.stop_gradient(side)

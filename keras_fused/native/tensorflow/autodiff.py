@@ -152,7 +152,9 @@ def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
                 return [outputs[i] for i in reached]
 
             grads = [tf.convert_to_tensor(upstream[i]) for i in reached]
-            return vjp(again, *_together(tensors, grads), "none")
+            found = vjp(again, *_together(tensors, grads), "none")
+            # XLA could otherwise put off a weight's gradient, and hold what it is computed from.
+            return _barrier(found) if backend().compiling() else found
 
         with record.stop_recording():
             outputs, extras = function(*tensors)
@@ -160,6 +162,12 @@ def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
         return outputs, backward
 
     return arrivals.marked(_run(run, inputs)), side[0]
+
+
+def _barrier(grads: Sequence[Tensor | None]) -> list[Tensor]:
+    dense = [x for x in grads if isinstance(x, tf.Tensor)]
+    found = iter(xla.optimization_barrier(*dense) if dense else ())
+    return [next(found) if isinstance(x, tf.Tensor) else x for x in grads]
 
 
 def _together(

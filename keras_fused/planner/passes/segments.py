@@ -7,7 +7,7 @@ and all that the one segment keeps whose backward pass is running.
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from keras_fused.ir.nodes import Node, Norm, Value
 from keras_fused.ir.plan import Plan, Segment
 from keras_fused.ir.sizes import bytes_of
 from keras_fused.planner.cost import model as cost
+from keras_fused.planner.cost.memory import kept_at_turns, kept_bytes
 from keras_fused.planner.passes import partition
 from keras_fused.planner.target import Target
 
@@ -67,46 +68,6 @@ def within_budget(
     return best
 
 
-def _kept(plan: Plan) -> Iterator[tuple[Node, list[tuple[Value, Node | None]]]]:
-    """Yields each node with what is kept at its turn, and the nodes that make that."""
-    producers = plan.graph.producers
-    for node in plan.graph.nodes:
-        if not (region := plan.owners.get(node)):
-            yield (
-                node,
-                [
-                    (x, producers.get(x, None if x in node.inputs else node))
-                    for x in cost.kept_by(node)
-                ],
-            )
-        elif node is region.anchor:
-            calls = region.calls
-            outside = {place: x for x, place in calls.results.items()}
-            makers = {x: op.node for op in calls.forward for x in op.results.values()}
-            found = (x for x in calls.kept if not x.name)
-            yield node, [(outside.get(x, x), makers.get(x) or producers.get(x)) for x in found]
-        else:
-            yield node, []
-
-
-def kept_bytes(plan: Plan, target: Target) -> int:
-    """Returns the most that is kept for the backward pass at a time, besides weights."""
-    segments = {node: segment for segment in plan.segments for node in segment.nodes}
-    held: set[Value] = set()
-    inner: set[Value] = set()
-    size = peak = 0
-    for node, kept in _kept(plan):
-        segment, values = segments.get(node), {x for x, _ in kept}
-        if segment:
-            inner |= values
-            values = set(segment.inputs if node is segment.nodes[0] else ())
-        size += bytes_of(values - held, target.batch)
-        held |= values
-        if segment and node is segment.nodes[-1]:
-            peak, inner = max(peak, size + bytes_of(inner - held, target.batch)), set()
-    return max(peak, size)
-
-
 class _Pieces:
     """The graph between the places where it may be cut.
 
@@ -121,7 +82,7 @@ class _Pieces:
         self.ends = {x: i for i, node in enumerate(nodes) for x in budget.reads[node]}
         self.ends |= dict.fromkeys(budget.outputs, len(nodes))
         self.starts = {x: i for i, node in enumerate(nodes) for x in node.outputs if x in self.ends}
-        makers = {x: maker for _, kept in _kept(plan) for x, maker in kept}
+        makers = {x: maker for _, kept in kept_at_turns(plan) for x, maker in kept.items()}
         self.given = self._bytes(*(x for x, maker in makers.items() if not maker))
         kept = np.zeros(len(nodes))
         for x, maker in makers.items():
