@@ -3,7 +3,7 @@
 
 # `packages` is the folder that holds the binding's headers.
 function(add_binding target file packages)
-  add_library(${target} MODULE cc/xla/handlers.cc ${ARGN})
+  add_library(${target} MODULE ${ARGN})
   set_target_properties(${target} PROPERTIES PREFIX "" OUTPUT_NAME ${file} SUFFIX .so)
   target_compile_options(${target} PRIVATE -ffile-prefix-map=${packages}=.)
   # A binding only passes arguments on, so its compile time matters more than its speed.
@@ -30,7 +30,7 @@ foreach(entry ${KF_TENSORFLOWS})
   set(package ${CMAKE_MATCH_2})
   set(target tensorflow-${abi})
   add_binding(${target} libkeras_fused_tensorflow-${abi} ${package} cc/tensorflow/ops.cc
-              cc/tensorflow/xla_lowering.cc)
+              cc/tensorflow/xla_lowering.cc cc/xla/handlers.cc)
   target_include_directories(
     ${target} SYSTEM PRIVATE ${package}/include ${package}/include/external/highwayhash
                              ${package}/include/external/farmhash_archive/src)
@@ -43,8 +43,8 @@ foreach(entry ${KF_TENSORFLOWS})
 endforeach()
 
 installed_path(pybind11_headers pybind11 pybind11/include)
-if(NOT pybind11_headers OR NOT ffi_headers)
-  message(FATAL_ERROR "Building needs pybind11, and jaxlib or TensorFlow. Install the `build` extra.")
+if(NOT pybind11_headers)
+  message(FATAL_ERROR "Building needs pybind11. Install the `build` extra.")
 endif()
 if(NOT KF_PYTHONS)
   set(KF_PYTHONS ${Python_EXECUTABLE})
@@ -53,9 +53,15 @@ foreach(python ${KF_PYTHONS})
   python_facts(${python} abi headers)
   set(target _kernels.${abi})
   add_binding(${target} ${target} ${pybind11_headers} cc/python/module.cc)
-  target_include_directories(${target} SYSTEM PRIVATE ${headers} ${pybind11_headers} ${ffi_headers})
-  target_compile_options(${target} PRIVATE -ffile-prefix-map=${headers}=.
-                                           -ffile-prefix-map=${ffi_headers}=.)
+  target_include_directories(${target} SYSTEM PRIVATE ${headers} ${pybind11_headers})
+  target_compile_options(${target} PRIVATE -ffile-prefix-map=${headers}=.)
+  # Beside PyTorch alone there are no FFI headers, and nothing would call the handlers.
+  if(ffi_headers)
+    target_sources(${target} PRIVATE cc/xla/handlers.cc)
+    target_include_directories(${target} SYSTEM PRIVATE ${ffi_headers})
+    target_compile_options(${target} PRIVATE -ffile-prefix-map=${ffi_headers}=.)
+    target_compile_definitions(${target} PRIVATE KF_XLA)
+  endif()
   if(KF_CUDA_VERSION)
     target_compile_definitions(${target} PRIVATE KF_CUDA)
   endif()

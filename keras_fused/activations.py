@@ -9,7 +9,7 @@ from keras import layers
 from keras_fused import native, ops
 from keras_fused.frontend import hooks, kinds
 from keras_fused.native import Tensor
-from keras_fused.native.adapter import KERNEL_BACKENDS
+from keras_fused.native.adapter import BACKENDS
 from keras_fused.ops.clip import constant_bounds
 from keras_fused.ops.swiglu import halved_shape
 from keras_fused.ops.symbolic import symbolic
@@ -64,7 +64,7 @@ def rrelu(x: Tensor, lower: float = 1 / 8, upper: float = 1 / 3) -> Tensor:
 def rrelu_activation(x: Tensor, lower: float, upper: float) -> Tensor:
     """A Functional model saves this name, and asks whether it is training at each call."""
     training = bool((hooks.context() or {}).get("training"))
-    needs_seed = training and keras.backend.backend() in KERNEL_BACKENDS
+    needs_seed = training and keras.backend.backend() in BACKENDS
     seed = Drawn(native.backend().fresh_seed()) if needs_seed else None
     return ops.rrelu(x, lower, upper, training, seed)
 

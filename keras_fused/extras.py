@@ -43,7 +43,7 @@ def _diagnosis(error: Exception) -> tuple[str, str] | None:
         if name in _BACKENDS and not importlib.util.find_spec(name):
             return (
                 f"Keras is set to use {name}, which is not installed",
-                f"{_install(name)}, {otherwise}",
+                f"{cure(name)}, {otherwise}",
             )
     modules = (
         frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__)
@@ -58,9 +58,5 @@ def _diagnosis(error: Exception) -> tuple[str, str] | None:
     cause = f"{name} is installed, and does not import ({problem.strip().splitlines()[0]})"
     return (
         cause,
-        f"Run `pip check` for packages that do not fit together. {_install(name)}, {otherwise}",
+        f"Run `pip check` for packages that do not fit together. {cure(name)}, {otherwise}",
     )
-
-
-def _install(backend: str) -> str:
-    return "Install PyTorch: pip install torch" if backend == "torch" else cure(backend)

@@ -1,9 +1,7 @@
 import os
 
 os.environ.setdefault("KERAS_BACKEND", "tensorflow")
-os.environ["KERAS_FUSED_KERNELS"] = (
-    "reference" if os.environ["KERAS_BACKEND"] == "torch" else "native"
-)
+os.environ["KERAS_FUSED_KERNELS"] = "native"
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 # Each shape is used once, so timing cuDNN's algorithms for it would take longer than the tests.
 os.environ.setdefault("TF_CUDNN_USE_AUTOTUNE", "0")
@@ -34,8 +32,6 @@ else:
 if BACKEND == "torch":
     import torch
 
-    torch.backends.cudnn.allow_tf32 = False
-
 
 def pytest_addoption(parser):
     parser.addoption("--split-gpu", action="store_true", help="make two logical GPUs of the first")
@@ -60,6 +56,14 @@ def _clean_state(monkeypatch, tmp_path):
     keras.config.set_floatx("float32")
     if BACKEND == "tensorflow":
         tf.config.experimental.enable_tensor_float_32_execution(False)
+    if BACKEND == "torch":
+        allow_tf32(False)
+        runtime.plan_cache.clear()
+
+
+def allow_tf32(allowed):
+    for switch in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
+        switch.fp32_precision = "tf32" if allowed else "ieee"
 
 
 @pytest.fixture
@@ -102,8 +106,6 @@ def float64():
 
 @pytest.fixture(params=["native", "reference"])
 def mode(request):
-    if (BACKEND, request.param) == ("torch", "native"):
-        pytest.skip("PyTorch has only the reference")
     with kf.kernels(request.param):
         yield request.param
 
@@ -121,8 +123,6 @@ def jit(request):
 @pytest.fixture(params=["sm80", "auto"])
 def generation(request, monkeypatch):
     """Turns on the matrix kernels of each generation. Without a GPU, they are emulated."""
-    if BACKEND == "torch":
-        pytest.skip("PyTorch has only the reference")
     if request.param == "auto" and matrix.architectures() != {90}:
         pytest.skip("needs a Hopper GPU")
     if not kf.native.load().gpus:
@@ -135,6 +135,8 @@ def generation(request, monkeypatch):
     monkeypatch.setenv("KERAS_FUSED_MATRIX", request.param)
     if BACKEND == "tensorflow":
         tf.config.experimental.enable_tensor_float_32_execution(True)
+    if BACKEND == "torch":
+        allow_tf32(True)
 
 
 @pytest.fixture(params=["direct", "folded"])

@@ -1,4 +1,4 @@
-"""Traces a training step of a model and of its fused twin, on TensorFlow or JAX."""
+"""Runs a training step of a model and of its fused twin, on any backend."""
 
 import collections
 import contextlib
@@ -15,7 +15,7 @@ from portable import assert_near
 import keras_fused as kf
 from keras_fused.runtime import SegmentedExecution, regions
 
-IS_JAX = keras.backend.backend() == "jax"
+IS_JAX, IS_TORCH = (keras.backend.backend() == name for name in ("jax", "torch"))
 if IS_JAX:
     import jax
     from jax import nn as raw_nn
@@ -30,7 +30,11 @@ elif keras.backend.backend() == "tensorflow":
     raw = {"add": tf.add, "mul": tf.multiply, "reshape": tf.reshape, "cumsum": tf.cumsum}
     scope = tf.name_scope
 else:
-    raw, raw_nn, scope = {}, None, None
+    import torch
+    from torch.nn import functional as raw_nn
+
+    raw = {"add": torch.add, "mul": torch.mul, "reshape": torch.reshape, "cumsum": torch.cumsum}
+    scope = torch.profiler.record_function
 
 
 def step(model, x, after=None):
@@ -53,6 +57,11 @@ def step(model, x, after=None):
 
         grads, found = jax.jit(jax.grad(loss, has_aux=True))([v.value for v in weights], x)
         return tree.flatten([found, grads])
+
+    if IS_TORCH:
+        total, y = forward(x)
+        grads = torch.autograd.grad(total, [v.value for v in weights], materialize_grads=True)
+        return tree.flatten([y, total, grads, [v.value.clone() for v in others]])
 
     def run(x):
         with tf.GradientTape() as tape:
@@ -107,7 +116,7 @@ def compare(build, x, after=None, run=step, tolerance=2e-4, recompute=False):
     with fused_nodes() as counts:
         for prepare in (lambda model: model, functools.partial(kf.fuse, recompute=recompute)):
             models.append(twin(build, x, prepare))
-            random.seed(0)
+            keras.utils.set_random_seed(0) if IS_TORCH else random.seed(0)
             found.append(run(models[-1], x, after))
     assert_near(found[1], found[0], tolerance)
     assert [str(x.dtype) for x in found[1]] == [str(x.dtype) for x in found[0]]

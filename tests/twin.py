@@ -13,7 +13,7 @@ from samples import randomize
 import keras_fused as kf
 from keras_fused.arguments import widen
 from keras_fused.ir.settings import LINEAR
-from keras_fused.runtime import calls
+from keras_fused.runtime.calls import Schedule
 from keras_fused.runtime.coefficients import backend_normalize
 from keras_fused.runtime.reference import activate
 
@@ -109,11 +109,11 @@ KINKED = {"relu": (0, np.inf), "relu6": (0, 6), "leaky_relu": (0.2, np.inf)}
 @contextlib.contextmanager
 def watch_blocks():
     """Collects the lowering and the output of each block that the kernels compute."""
-    seen, nodes, run_calls = [], set(), calls.run_calls
+    seen, nodes, run = [], set(), Schedule.run
 
-    def note_outputs(ops, given):
-        values = run_calls(ops, given)
-        parts = list(dict.fromkeys(part for op in ops for part in op.parts))
+    def note_outputs(schedule, given):
+        values = run(Schedule(schedule.calls), given)
+        parts = list(dict.fromkeys(part for op in schedule.calls for part in op.parts))
         known, later = dict(values), {}
         for op in parts:
             if op.name == "depthwise":  # which applies the activation before it
@@ -129,7 +129,7 @@ def watch_blocks():
                 seen.append(("folded" if op.name == "folded_gemm" else "direct", output))
         return values
 
-    with mock.patch.object(calls, "run_calls", note_outputs):
+    with mock.patch.object(Schedule, "run", note_outputs):
         yield seen
 
 

@@ -1,12 +1,15 @@
-// keras_fused's pybind11 module: the kernels' descriptions, their FFI handlers for JAX, and
-// direct calls on DLPack tensors. It does not load TensorFlow.
+// keras_fused's pybind11 module: the kernels' descriptions, their FFI handlers for JAX,
+// launches for PyTorch, and timed calls on DLPack tensors. It loads none of those frameworks.
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
 #include "kernels/core/gpu.h"
 #include "kernels/core/kernel.h"
 #include "python/dlpack.h"
+#include "python/openmp.h"
+#ifdef KF_XLA
 #include "xla/handlers.h"
+#endif
 
 namespace kf {
 namespace {
@@ -64,8 +67,7 @@ py::dict needs(const Call& call, size_t workspace_bytes) {
   return needed;
 }
 
-// The workspace serves either platform, since JAX picks one only after it has traced.
-py::dict plan(const std::string& name, const Descriptions& inputs, const Attributes& attributes) {
+Call described(const std::string& name, const Descriptions& inputs, const Attributes& attributes) {
   Call call(kernels().at(name));
   for (size_t i = 0; i < call.inputs.size(); ++i) {
     const auto found = inputs.find(call.kernel.inputs[i].name);
@@ -77,10 +79,50 @@ py::dict plan(const std::string& name, const Descriptions& inputs, const Attribu
     call.inputs[i] = {true, DType(code), Shape(sizes.begin(), sizes.end())};
   }
   infer(call, attributes);
+  return call;
+}
+
+// The workspace serves either platform, since JAX picks one only after it has traced.
+py::dict plan(const std::string& name, const Descriptions& inputs, const Attributes& attributes) {
+  const Call call = described(name, inputs, attributes);
   const size_t on_gpu =
       call.kernel.runs_on(Platform::kCuda) ? call.workspace_bytes(Platform::kCuda) : 0;
   return needs(call, std::max(on_gpu, call.workspace_bytes(Platform::kCpu)));
 }
+
+// A call whose shapes and attributes are checked once, and that then runs on any memory.
+class Launch {
+ public:
+  Launch(const std::string& name, const Descriptions& inputs, const Attributes& attributes,
+         bool cuda)
+      : call_(described(name, inputs, attributes)),
+        platform_(cuda ? Platform::kCuda : Platform::kCpu),
+        workspace_bytes_(call_.workspace_bytes(platform_)) {}
+
+  py::dict outputs() const { return needs(call_, workspace_bytes_); }
+
+  // The addresses are those of the present inputs, the present outputs and the workspace.
+  void run(const std::vector<uintptr_t>& addresses, uintptr_t stream, int threads) const {
+    Call call = call_;
+    size_t taken = 0;
+    auto next = [&] { return reinterpret_cast<void*>(addresses.at(taken++)); };
+    for (auto* operands : {&call.inputs, &call.outputs}) {
+      for (Tensor& tensor : *operands) {
+        if (tensor.present) tensor.data = next();
+      }
+    }
+    Context context{platform_, reinterpret_cast<void*>(stream), threads};
+    context.workspace = next();
+    context.workspace_bytes = workspace_bytes_;
+    py::gil_scoped_release unlocked;
+    platform_ == Platform::kCpu ? OpenMpTeam::run(call, context) : call.run(context);
+  }
+
+ private:
+  const Call call_;
+  const Platform platform_;
+  const size_t workspace_bytes_;
+};
 
 // One call on given inputs. It keeps them alive, and tells what outputs and workspace it needs.
 class DirectCall {
@@ -143,11 +185,18 @@ PYBIND11_MODULE(_kernels, module) {
       .def_readonly("attributes", &Kernel::attributes);
   module.def("kernels", kernels);
   module.def("plan", plan, "The shape and dtype of each result, from those of the inputs.");
+#ifdef KF_XLA
   module.def("ffi_handler", [](bool cuda) {
     return py::capsule(
         reinterpret_cast<void*>(ffi_handler(cuda ? Platform::kCuda : Platform::kCpu)));
   });
   module.attr("ffi_version") = py::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+#endif
+
+  py::class_<Launch>(module, "Launch", py::module_local())
+      .def(py::init<const std::string&, const Descriptions&, const Attributes&, bool>())
+      .def("outputs", &Launch::outputs, "The shape and dtype of each result, and the workspace.")
+      .def("run", &Launch::run, "Runs the kernel on a CPU, or queues it on a CUDA stream.");
 
   py::class_<DirectCall>(module, "Call", py::module_local())
       .def(py::init<const std::string&, const Capsules&, const Attributes&>())

@@ -5,16 +5,17 @@ subclass's, is made between two runs as Keras would make it.
 """
 
 import collections
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
 from keras import KerasTensor, layers, tree
 
-from keras_fused import arguments, runtime
-from keras_fused.frontend import hooks, kinds, planning
-from keras_fused.frontend.converters import CONVERTERS, NotUnderstood, calls, refuse
+from keras_fused import arguments, native, runtime
+from keras_fused.frontend import heads, hooks, kinds, planning
+from keras_fused.frontend.converters import CONVERTERS, UNSEEDED, NotUnderstood, calls, refuse
 from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import is_dense, tensors_in
 from keras_fused.ir.nodes import Value
@@ -34,33 +35,54 @@ class EagerGraph:
             id(x): i for i, call in enumerate(self.calls) for x in call.input_tensors
         }
         self.last_reads |= dict.fromkeys(map(id, graph.outputs), len(self.calls))
+        self._spent = collections.defaultdict(list)
+        for key, position in self.last_reads.items():
+            self._spent[position].append(key)
         self._runs: dict[int, collections.deque[_Run]] = {}
 
-    def run(self, model: keras.Model, args: Any, kwargs: Any) -> Any:
-        """Returns `model.call(*args, **kwargs)`."""
+    @functools.cached_property
+    def is_transformer(self) -> bool:
+        """Whether it has attention or a large head, which only a tracer finds."""
+        has_head = any(heads.is_large(x.shape) for x in self.graph.outputs)
+        held = (layer for layer, _ in kinds.nested_layers(self.graph))
+        return has_head or any(isinstance(layer, kinds.ATTENTION) for layer in held)
+
+    def run(self, model: keras.Model, args: Any, kwargs: Any, plans: bool = True) -> Any:
+        """Returns `model.call(*args, **kwargs)`. Unlike that, it holds no tensor past its use."""
         target = planning.target_for(kwargs, tensors_in((args, kwargs)))
         recomputes = planning.may_recompute(kwargs, target)
         given = [x for x in (*args[1:], kwargs.get("training")) if isinstance(x, bool | None)]
+        settings = target, recomputes, given
 
         def walk(inputs: list[Tensor], wrap: Any) -> list[Tensor]:
             tensors, position = dict(zip(map(id, self.graph.inputs), inputs, strict=False)), 0
             while position < len(self.calls):
-                key = target, recomputes, given, hooks.context()
-                fused = self._run_at(position, tensors, wrap, key)
+                fused = self._run_at(position, tensors, wrap, settings) if plans else None
                 end = max(fused.end if fused else 0, position + 1)
                 if not (fused and fused.run(tensors)):
-                    for call in self.calls[position:end]:
-                        args, kwargs = call.arguments.fill_in(tensors)
-                        outputs = tree.flatten(wrap(call.operation)(*args, **kwargs))
-                        tensors.update(zip(map(id, call.outputs), outputs, strict=False))
+                    for turn in range(position, end):
+                        self._call_stock(self.calls[turn], tensors, wrap)
+                        self._release(tensors, [turn])
+                self._release(tensors, range(position, end))
                 position = end
             return [tensors[id(x)] for x in self.graph.outputs]
 
         return type(model).call(hooks.with_walk(model, walk), *args, **kwargs)
 
-    def _run_at(self, start: int, tensors: Tensors, wrap: Any, key: Any) -> "_Run | None":
+    def _call_stock(self, call: Any, tensors: Tensors, wrap: Any) -> None:
+        args, kwargs = call.arguments.fill_in(tensors)
+        outputs = tree.flatten(wrap(call.operation)(*args, **kwargs))
+        tensors.update(zip(map(id, call.outputs), outputs, strict=False))
+
+    def _release(self, tensors: Tensors, turns: Iterable[int]) -> None:
+        for turn in turns:
+            for key in self._spent.get(turn, ()):
+                tensors.pop(key, None)
+
+    def _run_at(self, start: int, tensors: Tensors, wrap: Any, settings: Any) -> "_Run | None":
         if calls.name_of(self.calls[start].operation) not in CONVERTERS:
             return None
+        key = *settings, hooks.context()
         if planning.dry_run.get():
             return _Run(self, start, tensors, wrap, key)
         kept = self._runs.setdefault(start, collections.deque(maxlen=_KEPT_RUNS))
@@ -134,6 +156,8 @@ class _Run(runtime.Computation):
         if isinstance(op, keras.Layer):
             if op.activity_regularizer is not None:
                 refuse("it has an activity regularizer, and the call is eager")
+            if _is_hooked(op):
+                refuse("a hook watches it")
             if mask and not _hands_on_masks(op):
                 refuse("it reads a mask")
             specs = _filled(given, self.values, lambda x: KerasTensor(x.shape, x.dtype, name="x"))
@@ -142,6 +166,8 @@ class _Run(runtime.Computation):
             calls.operands(op, given[0], given[1] | keywords, lambda _: True)
         self.name, start = self.dry.path_of(op) if self.dry else op.name, len(self.nodes)
         outputs = tree.flatten(calls.convert(self, op, inputs, keywords.get("training"), constants))
+        if self.draws_globally(start):
+            refuse(UNSEEDED)
         # A region runs at its last node's turn, which must not pass another use of its state.
         state = [x for x in op.variables if not x.trainable] if _has_state(op) else []
         if not self._state.isdisjoint(map(id, state)):
@@ -177,7 +203,8 @@ class _Run(runtime.Computation):
         return [(tuple(x.shape), x.dtype, mask is None) for x, mask in pairs]
 
     def _current(self) -> list[Any]:
-        return [value for op in self._operations for value in vars(op).values()]
+        attributes = [value for op in self._operations for value in vars(op).values()]
+        return [*attributes, *map(_is_hooked, self._operations)]
 
     def fits(self, tensors: Tensors) -> bool:
         """Returns whether the inputs have the same forms, and no layer or class has changed."""
@@ -207,6 +234,11 @@ def _filled(given: Any, values: dict[int, Value], function: Callable[[Value], An
         return function(values[id(x)]) if isinstance(x, KerasTensor) else x
 
     return tree.map_structure(fill, given)
+
+
+def _is_hooked(op: Any) -> bool:
+    is_module = native.is_eager_backend() and isinstance(op, keras.Layer)
+    return is_module and native.backend().is_hooked(op)
 
 
 def _has_state(op: Any) -> bool:

@@ -15,6 +15,7 @@ from keras import KerasTensor, tree
 from keras_fused import native
 from keras_fused.frontend import hooks, kinds, planning
 from keras_fused.frontend.eager import EagerGraph
+from keras_fused.frontend.eager_tracer import EagerTracer
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.shapes import spec_of, tensors_in
 from keras_fused.frontend.tracer import Tracer
@@ -62,8 +63,8 @@ class FusedCall:
 
     def rematerialized_call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of the layer's method. Keras need not recompute what a plan does."""
-        is_planned = native.enabled() and (native.backend().tracing() or kinds.is_graph(self.layer))
-        if is_planned:
+        has_graph = native.is_eager_backend() or kinds.is_graph(self.layer)
+        if native.enabled() and (has_graph or native.backend().tracing()):
             return call
         return type(self.layer).rematerialized_call(self.layer, call, *args, **kwargs)
 
@@ -78,28 +79,49 @@ class FusedCall:
 
     def _call(self, args: Any, kwargs: Any, caller: str) -> Any:
         stock = self.own or type(self.layer).call.__get__(self.layer, type(self.layer))
+        if native.is_eager_backend() and native.backend().exporting():
+            return stock(*args, **kwargs)
         outer, dry = hooks.listener(), planning.dry_run.get()
         if self.once_built and self.layer.built:
             self.once_built()
-        if keras.backend.backend() in native.KERNEL_BACKENDS:
+        if keras.backend.backend() in native.BACKENDS:
             stock = native.backend().as_called(stock, caller)
         is_seen = isinstance(outer, Tracer) and (outer.is_skipping or outer.recorder.is_current())
         is_symbolic = any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs)))
-        if is_seen or is_symbolic or not self.layer.built:
+        if is_symbolic or not self.layer.built:
             return stock(*args, **kwargs)
+        if is_seen:
+            return self._followed(stock, args, kwargs)
         if not (dry or native.enabled(*tensors_in((args, kwargs)))):
             return stock(*args, **kwargs)
-        traces = not dry.is_eager if dry else native.backend().tracing()
-        tracer = Tracer(self.layer, self.options, args, kwargs) if traces else None
+        tracer = self._tracer(args, kwargs, dry)
         if (tracer and tracer.target.training) or not (self.sample or kinds.is_graph(self.layer)):
             self.sample = tree.map_structure(spec_of, (args, kwargs))
         if tracer:
-            return tracer.run(lambda: stock(*args, **kwargs))
+            return tracer.run(lambda: self._followed(stock, args, kwargs))
+        graph = self._graph()
+        return graph.run(self.layer, args, kwargs) if graph else stock(*args, **kwargs)
+
+    def _tracer(self, args: Any, kwargs: Any, dry: planning.DryRun | None) -> Tracer | None:
+        if native.is_eager_backend():
+            # A graph's own plans cost the host less than following its ops at each step.
+            follows = not (graph := self._graph()) or graph.is_transformer
+            return EagerTracer(self.layer, self.options, args, kwargs) if follows else None
+        traces = not dry.is_eager if dry else native.backend().tracing()
+        return Tracer(self.layer, self.options, args, kwargs) if traces else None
+
+    def _followed(self, stock: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Keras's walk through a graph holds each tensor, so an `EagerTracer` would compute all."""
+        if native.is_eager_backend() and (graph := self._graph()):
+            return graph.run(self.layer, args, kwargs, plans=False)
+        return stock(*args, **kwargs)
+
+    def _graph(self) -> EagerGraph | None:
         if self.own or not kinds.is_graph(self.layer) or not (graph := hooks.graph_of(self.layer)):
-            return stock(*args, **kwargs)
+            return None
         if not self._eager or self._eager.graph is not graph:
             self._eager = EagerGraph(graph, self.options)
-        return self._eager.run(self.layer, args, kwargs)
+        return self._eager
 
 
 def install(model: keras.Model, options: Options | None) -> None:

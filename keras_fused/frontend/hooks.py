@@ -12,7 +12,7 @@ import keras
 from keras.src import backend
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
-from keras_fused.native import Tensor
+from keras_fused.native import Tensor, is_eager_backend
 
 T = TypeVar("T")
 
@@ -105,6 +105,10 @@ class _Probe(keras.Layer):
         self.supports_masking = self.built = True
         self._remat_mode, self._convert_input_args = None, False
 
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """Keeps PyTorch's global hooks from seeing it."""
+        return self.forward(*args, **kwargs)
+
     def call(self, inputs: Any, function: Any, mask: Any = None) -> Any:
         return function(mask)
 
@@ -175,6 +179,11 @@ def copy_of(layer: T, **changes: Any) -> T:
     lists = {k: list(v) for k, v in vars(layer).items() if k[0] != "_" and isinstance(v, list)}
     vars(copy).update(vars(layer), **lists | changes)
     return copy
+
+
+def unhooked(layer: T) -> T:
+    """Returns a layer whose call skips PyTorch's hooks, which have seen that call already."""
+    return copy_of(layer, _compiled_call_impl=layer.forward) if is_eager_backend() else layer  # type: ignore[attr-defined]
 
 
 def state_of(layers: Iterable[keras.Layer]) -> list[Any]:

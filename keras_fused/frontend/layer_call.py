@@ -28,9 +28,11 @@ class DeferredCall(abc.ABC):
     Attributes:
         activation: One that is not deferred, and must be applied to the output.
         outputs: The values that it will give.
+        draws_globally: As in `Computation`.
     """
 
     activation: Any = None
+    draws_globally = False
 
     def __init__(self, inputs: list[Tensor], outputs: list[Value]) -> None:
         self.inputs, self.outputs = inputs, outputs
@@ -71,7 +73,7 @@ class LayerCall(DeferredCall):
         super().__init__(inputs, self._convert(trial, given))
         if all(isinstance(node, Cast) for node in trial.nodes):
             refuse("it does nothing")
-        self.sources = list(trial.sources.values())
+        self.sources, self.draws_globally = list(trial.sources.values()), trial.draws_globally()
 
     def read(self) -> list[Tensor]:
         self.variables = [x for x in self.sources if isinstance(x, keras.Variable)]
@@ -146,7 +148,7 @@ class LayerCall(DeferredCall):
         state += [(each, ops.zeros(each.shape, each.dtype)) for each in moving]
         scope = keras.StatelessScope(state, initialize_variables=False)
         with hooks.listening(None), hooks.within({}), scope:
-            y = layer(x, **self.kwargs)
+            y = hooks.unhooked(layer)(x, **self.kwargs)
         found = [*map(scope.get_current_value, moving), *[1.0] * bool(moving)]
         return [y, *(arguments.cast(each, self.outputs[-1].dtype) for each in found)]
 

@@ -75,7 +75,8 @@ def plan(
     c: runtime.Computation, graph: Graph, target: planner.Target, options: Options | None
 ) -> Plan:
     """Plans a graph, and recomputes as any options ask."""
-    found = planner.plan(graph, target, options and c.budget(graph, options.share))
+    budget = options and c.budget(graph, options.share)
+    found = (planner.plan if dry_run.get() else runtime.plan_cache.plan)(graph, target, budget)
     is_number = options and not isinstance(options.recompute, bool)
     if options and is_number and found.share > options.share and options.reached is not None:
         options.reached.append(found.share)

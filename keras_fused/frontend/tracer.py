@@ -21,20 +21,15 @@ from keras_fused.frontend.lowering import Emission, Lowering, name_of
 from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import tensors_in
 from keras_fused.ir.plan import Plan
-from keras_fused.native.recording import Recorder, Scope, Step
-
-# These are a few ops each, which the raw converters know.
-_TRANSPARENT = (
-    layers.Add,
-    layers.Multiply,
-    layers.Lambda,
-    layers.Softmax,
-    layers.ReversibleEmbedding,
-)
+from keras_fused.native.recording import Recorder, Scope, Step, Var
 
 
 class Tracer:
     """It is the listener for the layers and Keras ops that the call runs."""
+
+    # These are a few ops each, which the raw converters know.
+    transparent: tuple[type, ...] = (layers.Add, layers.Multiply, layers.Lambda, layers.Softmax)
+    transparent += (layers.ReversibleEmbedding,)
 
     def __init__(self, root: keras.Layer, options: Options, args: Any, kwargs: Any) -> None:
         self.options, self.dry, inputs = options, planning.dry_run.get(), tensors_in((args, kwargs))
@@ -43,6 +38,7 @@ class Tracer:
         self.called = {id(root): root}
         self.root, self.may_recompute = root, planning.may_recompute(kwargs, self.target)
         self.rematerialized: set[Step] = set()
+        self._remat_starts: list[int] = []  # the first step of each such layer that is running
         self.deferred: dict[Step, DeferredCall] = {}
         self.dropouts: dict[Step, Any] = {}
         locate = kinds.users_line if self.dry else str
@@ -75,8 +71,11 @@ class Tracer:
             yield
             return
         self.recorder.enter(self.scope)  # which brings its steps up to date
-        start = len(self.recorder.steps)
-        yield
+        self._remat_starts.append(len(self.recorder.steps))
+        try:
+            yield
+        finally:
+            start = self._remat_starts.pop()
         self.recorder.enter(self.scope)
         self.rematerialized.update(self.recorder.steps[start:])
 
@@ -97,7 +96,7 @@ class Tracer:
                 return proceed()
         if kinds.can_open(op) or isinstance(op, kinds.ATTENTION):
             scope = Scope(name)
-        elif not is_layer or isinstance(op, _TRANSPARENT):
+        elif not is_layer or isinstance(op, self.transparent):
             scope = Scope(name, is_leaf=True) if self.scope.is_open else self.scope
         else:
             try:
@@ -172,15 +171,7 @@ class Tracer:
         wanted = [*filter(None, map(recorder.tracked, held.values()))]
         found = self._heads(outputs)
         wanted += [head.x for _, head in found if head.x not in wanted]
-        lowering = Lowering(recorder, self.deferred, self.dropouts, wanted, self.rematerialized)
-        options = self.options if self.may_recompute else None
-        plan = planning.plan(lowering, lowering.graph, self.target, options)
-        if self.dry:
-            self.dry.plans.append(plan)
-            self.dry.called.update(self.called)
-            plan = Plan(plan.graph)  # since a function of the user's may cache this trace
-        with hooks.listening(None):
-            Emission(lowering, plan).run()
+        self._compute(wanted)
         recorder.finish()
         final = {key: new for key, x in held.items() if (new := recorder.final(x)) is not x}
         if final:
@@ -192,6 +183,18 @@ class Tracer:
         for y, head in [] if self.dry else found:
             operands = head.tensors(head.x.tensor, self.target.training)
             losses.mark(self.root, final.get(id(y), y), operands, head.has_softmax)
+
+    def _compute(self, wanted: list[Var]) -> None:
+        """Plans and runs the recorder's steps."""
+        lowering = Lowering(self.recorder, self.deferred, self.dropouts, wanted, self.rematerialized)
+        options = self.options if self.may_recompute else None
+        plan = planning.plan(lowering, lowering.graph, self.target, options)
+        if self.dry:
+            self.dry.plans.append(plan)
+            self.dry.called.update(self.called)
+            plan = Plan(plan.graph)  # since a function of the user's may cache this trace
+        with hooks.listening(None):
+            Emission(lowering, plan).run()
 
     def _heads(self, outputs: list[Any]) -> list[tuple[Any, heads.FoundHead]]:
         """Returns each output of a compiled model that a large head gives, and a loss may take."""

@@ -20,6 +20,7 @@ class Region:
         pieces: The runs of its nodes that a cut must not part.
         split: Whether it runs on each shard of the batch, with its statistics taken over all.
         hands_on: Whether its last output is a residual stream, with no weight of its own.
+        original: An equal region of an earlier graph, whose values its `calls` name.
     """
 
     pattern: str
@@ -30,6 +31,7 @@ class Region:
     pieces: Sequence[Sequence[Node]]
     split: bool = False
     hands_on: bool = False
+    original: "Region | None" = None
 
     @property
     def output(self) -> Value:

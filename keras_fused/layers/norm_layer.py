@@ -44,9 +44,8 @@ class NormLayer(FusedLayer):
             raise ValueError(f"The number of channels must be known. Received: shape {shape}")
         settings = (axis, self.momentum, self.epsilon, self.center, self.scale)
         options = self._for_sublayer(name, NORM_OPTIONS)
-        # Keras takes the flag on TensorFlow alone. On JAX, statistics span the shards without it.
-        synchronized = self.synchronized and keras.backend.backend() == "tensorflow"
-        norm = keras.layers.BatchNormalization(*settings, synchronized=synchronized, **options)
+        norm = keras.layers.BatchNormalization(*settings, **options)
+        norm.synchronized = self.synchronized  # which its constructor takes on TensorFlow alone
         norm.build(tuple(size if i == axis % len(shape) else None for i, size in enumerate(shape)))
         return norm
 

@@ -1,11 +1,13 @@
 """Finding, checking, loading and calling the compiled kernels."""
 
 from keras_fused.native.adapter import (
-    KERNEL_BACKENDS,
+    BACKENDS,
+    Backward,
     Tensor,
     backend,
     call,
     gradient_of,
+    is_eager_backend,
     real,
     replica,
     without_autograph,

@@ -3,13 +3,15 @@
 import functools
 import importlib
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, Protocol, TypeVar, cast
+from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 import keras
+
+from keras_fused.ir.settings import Window
 
 Tensor = Any
 F = TypeVar("F", bound=Callable[..., Any])
@@ -19,11 +21,35 @@ F = TypeVar("F", bound=Callable[..., Any])
 GradientRule = Callable[[SimpleNamespace, SimpleNamespace, set[str]], dict[str, Tensor]]
 GRADIENT_RULES: dict[str, GradientRule] = {}
 
+# Added to a seed once for each replica. No two seeds that a user picks lie this far apart.
+REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
+
+
+class Backward(NamedTuple):
+    """A backward pass, and all the tensors of the forward pass that it reads.
+
+    Attributes:
+        function: Takes those, the outputs' gradients, and whether each input's is wanted. It
+            returns `None` for a gradient that is not wanted, or is zero.
+    """
+
+    function: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[bool]], list[Tensor | None]]
+    kept: Sequence[Tensor]
+
+    def gradients(
+        self, grads: Sequence[Tensor], inputs: Sequence[Tensor], wanted: Sequence[bool] = ()
+    ) -> list[Tensor]:
+        """Returns a tensor for each input that is wanted, which by default they all are."""
+        wanted = wanted or [True] * len(inputs)
+        found = zip(self.function(self.kept, grads, wanted), inputs, wanted, strict=True)
+        return [keras.ops.zeros_like(x) if g is None and need else g for g, x, need in found]
+
+
 # Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
-Forward = Callable[..., tuple[list[Tensor], Callable[..., list[Tensor]], Any]]
+Forward = Callable[..., tuple[list[Tensor], Backward, Any]]
 Reference = Callable[..., Any]  # the same in `keras.ops`, without the backward pass
 
-KERNEL_BACKENDS = ("tensorflow", "jax")
+BACKENDS = ("tensorflow", "jax", "torch")
 
 
 class KernelsUnavailableError(RuntimeError):
@@ -38,7 +64,7 @@ class KernelsUnavailableError(RuntimeError):
 
 
 class Adapter(Protocol):
-    """The functions of the modules `native.tensorflow` and `native.jax`."""
+    """The functions of the modules `native.tensorflow`, `native.jax` and `native.torch`."""
 
     Recorder: Any  # a `recording.Recorder`
 
@@ -51,8 +77,8 @@ class Adapter(Protocol):
     def register(self, module: Any, op_library: Path | None) -> None:
         """Hands the kernels to the backend, or raises `KernelsUnavailableError`."""
 
-    def call(self, name: str, arguments: dict[str, Any]) -> Any:
-        """Runs a kernel."""
+    def call(self, name: str, arguments: dict[str, Any], donated: Collection[str] = ()) -> Any:
+        """Runs a kernel, which may overwrite the inputs whose names are `donated`."""
 
     def tracing(self) -> bool:
         """Returns whether a function is being traced, and not run eagerly."""
@@ -157,6 +183,14 @@ class Adapter(Protocol):
     ) -> Tensor:
         """Convolves with zeros on both sides of the height and the width, and no padded copy."""
 
+    def conv_grad(
+        self, grad: Tensor, x: Tensor, kernel: Tensor, window: Window, depthwise: bool, of_x: bool
+    ) -> Tensor:
+        """Returns a convolution's gradient. Only a backend that prunes no ops needs it."""
+
+    def is_hooked(self, layer: keras.Layer) -> bool:
+        """Returns whether any hook watches a layer's calls. Only PyTorch has those."""
+
     def never_empty(self, function: Callable[..., Any], x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time."""
 
@@ -172,8 +206,8 @@ class Adapter(Protocol):
 
 @functools.cache
 def backend() -> Adapter:
-    """Returns the adapter for the Keras backend in use. PyTorch's serves only the reference."""
-    if (name := keras.backend.backend()) not in (*KERNEL_BACKENDS, "torch"):
+    """Returns the adapter for the Keras backend in use."""
+    if (name := keras.backend.backend()) not in BACKENDS:
         raise NotImplementedError(f"This needs a backend with gradients. Received: {name}")
     return cast(Adapter, importlib.import_module(f"keras_fused.native.{name}"))
 
@@ -187,8 +221,14 @@ def call(kernel: str, **arguments: Any) -> Any:
 
 
 def replica() -> Tensor:
-    """Returns the number of the `tf.distribute` replica that is running, or `None` if alone."""
-    return backend().replica() if keras.backend.backend() == "tensorflow" else None
+    """Returns the number of the replica or the process that is running, or `None` if alone."""
+    has_replicas = keras.backend.backend() in ("tensorflow", "torch")
+    return backend().replica() if has_replicas else None
+
+
+def is_eager_backend() -> bool:
+    """Returns whether steps run op by op, so that no compiler prunes them or frees their memory."""
+    return bool(keras.backend.backend() == "torch")
 
 
 def gradient_of(kernel: str) -> Callable[[GradientRule], GradientRule]:

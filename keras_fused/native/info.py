@@ -17,6 +17,10 @@ _GRAPPLER_CURE = (
     "Without XLA, TensorFlow copies each float32 convolution to channels-first and back. To avoid "
     'that, call tf.config.optimizer.set_experimental_options({"layout_optimizer": False})'
 )
+_TF32_CURE = (
+    "In float32, PyTorch's defaults leave convolutions and matrix products to its own kernels. To "
+    'fuse those too, use mixed precision or set torch.backends.fp32_precision = "tf32"'
+)
 _MATRIX_KERNELS = {
     0: "the backend's, as KERAS_FUSED_MATRIX is off",
     75: "ours in float16, on the T4's mma.sync",
@@ -68,13 +72,17 @@ def _backend() -> str:
 
 def _build(loaded: library.Library) -> str:
     build, abi = loaded.build, backend().abi()
-    host = f"TensorFlow {abi}" if abi else "FFI {}.{}".format(*loaded.module.ffi_version)
+    hosts = [f"TensorFlow {abi}"] * bool(abi)
+    if keras.backend.backend() == "jax":
+        hosts.append("FFI {}.{}".format(*loaded.module.ffi_version))
     codes = [f"sm_{each}" for each in build.architectures] + ["PTX"] * bool(build.ptx)
     cuda = f"nvcc {build.cuda} for {' '.join(codes)}" if build.cuda else "no CUDA"
-    return f"{host}, {cuda}, in {build.folder}"
+    return ", ".join([*hosts, cuda, f"in {build.folder}"])
 
 
 def _notes(loaded: library.Library) -> list[str]:
+    if keras.backend.backend() == "torch":
+        return [] if backend().allows_tf32() else [_TF32_CURE]
     older = any(gpu.capability < 90 for gpu in loaded.gpus)
     copies = settings.xla_flag("xla_gpu_force_conv_nchw") or (
         older and not settings.xla_flag("xla_gpu_force_conv_nhwc")

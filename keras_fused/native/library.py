@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fused.native import binding, builds, settings
-from keras_fused.native.adapter import KERNEL_BACKENDS, KernelsUnavailableError, backend
+from keras_fused.native.adapter import BACKENDS, KernelsUnavailableError, backend
 from keras_fused.native.builds import REBUILD, REBUILD_FOR_GPU, Build
 
 OLDEST_CAPABILITY = 75
@@ -41,9 +41,9 @@ class Library:
 
 def require_kernel_backend() -> None:
     """Raises `KernelsUnavailableError` on a backend that has only the reference."""
-    if (name := keras.backend.backend()) not in KERNEL_BACKENDS:
+    if (name := keras.backend.backend()) not in BACKENDS:
         cause = f"the {name} backend gets no speed-up"
-        raise KernelsUnavailableError(cause, f"set KERAS_BACKEND to {' or '.join(KERNEL_BACKENDS)}")
+        raise KernelsUnavailableError(cause, f"set KERAS_BACKEND to one of {BACKENDS}")
 
 
 def _check_gpus(build: Build, capabilities: dict[int, int]) -> None:

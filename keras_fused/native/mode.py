@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import keras
 
 from keras_fused.native import library
-from keras_fused.native.adapter import KERNEL_BACKENDS, Tensor, backend
+from keras_fused.native.adapter import BACKENDS, Tensor, backend
 
 MODES = ("auto", "native", "reference")
 
@@ -65,7 +65,7 @@ def enabled(*operands: Tensor, mixes_rows: bool = False) -> bool:
     kernel that `mixes_rows` would even a batch.
     """
     mode = current_mode()
-    has_adapter = keras.backend.backend() in KERNEL_BACKENDS
+    has_adapter = keras.backend.backend() in BACKENDS
     if mode == "reference" or (has_adapter and backend().exporting()):
         return False
     try:

@@ -162,3 +162,18 @@ class Recorder(Protocol):
 
     def final(self, x: Tensor) -> Tensor:
         """Returns what must take the place of a tracked tensor that Python still holds."""
+
+
+class EagerRecorder(Recorder, Protocol):
+    """Records code that runs eagerly, and so must compute its steps whenever that needs a result.
+
+    Its tensors take their values in place. So it has no `strays`, `finish` or `final`.
+
+    Attributes:
+        compute: Runs the steps so far, and defines at least these vars, which Python holds.
+    """
+
+    compute: Callable[[list[Var]], None]
+
+    def flush(self) -> None:
+        """Calls `compute`, and starts a new list of steps."""

@@ -14,7 +14,8 @@ from keras_fused.ir.graph import Graph
 from keras_fused.ir.plan import Plan, Region
 from keras_fused.ir.sizes import nominal_shape
 from keras_fused.native import Tensor, search
-from keras_fused.runtime.calls import run_calls
+from keras_fused.runtime import plan_cache
+from keras_fused.runtime.calls import Schedule
 
 _REPEATS = 10
 
@@ -23,7 +24,7 @@ def fastest_plan(graph: Graph, target: planner.Target) -> Plan:
     """Returns the planner's own choice where timing is impossible or would mislead."""
     plans: dict[str, Plan] = {}
     for choice in ("if faster", "always", "never"):
-        plan = planner.plan(graph, dataclasses.replace(target, implicit_gemm=choice))
+        plan = plan_cache.plan(graph, dataclasses.replace(target, implicit_gemm=choice))
         plans.setdefault(_problem(plan), plan)
     candidates = list(plans.values())
     sizes = [size for node in graph.nodes for size in node.input.shape[1:]]
@@ -56,9 +57,9 @@ def seconds(regions: Sequence[Region], lean: bool) -> float:
         values, results = dict(zip(given, tensors, strict=True)), []
         for region in regions:
             graph = region.calls
-            found = run_calls([*graph.forward, *([] if lean else graph.backward)], values)
             wanted = [graph.results[region.output], *([] if lean else graph.gradients.values())]
-            results += [found[x] for x in wanted]
+            calls = [*graph.forward, *([] if lean else graph.backward)]
+            results += map(Schedule(calls, wanted).run(values).get, wanted)
         return results
 
     compiled: Any = native.backend().compiled(step)

@@ -2,32 +2,56 @@
 
 import functools
 import operator
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from keras import ops
 
 from keras_fused import native
 from keras_fused.ir.nodes import Value
-from keras_fused.ir.ops import Op
+from keras_fused.ir.ops import Op, readers_in
 from keras_fused.ir.settings import GATES, LINEAR, Window
 from keras_fused.native import Tensor, activations, search
 from keras_fused.runtime import coefficients, operations
 
+# The backend's ops whose result has memory of its own, and is no view of an operand.
+_FRESH = ("matmul", "conv", "conv_input_grad")
 
-def run_calls(calls: Sequence[Op], given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-    """Returns the given values and the results of all calls."""
-    values = dict(given)
-    for call in calls:
-        operands = {name: values[x] for name, x in call.operands.items()}
-        if call.is_kernel:
-            found = _launch(call, operands)
-        else:
-            module = operations if hasattr(operations, call.name) else coefficients
-            found = getattr(module, call.name)(**operands, **call.settings)
-        results = found if isinstance(found, tuple) else [found]
-        values.update(zip(call.results.values(), results, strict=True))
-    return values
+
+class Schedule:
+    """Calls in their order. A value that is not `wanted` is let go after its last reader."""
+
+    def __init__(self, calls: Sequence[Op], wanted: Collection[Value] | None = None) -> None:
+        self.calls, readers = calls, readers_in(calls)
+        makers = {x: call for call in calls for x in call.results.values()}
+        spent = set() if wanted is None else (makers.keys() | readers.keys()) - set(wanted)
+        self._spent: dict[Op, list[Value]] = {call: [] for call in calls}
+        for x in spent:
+            self._spent[readers[x][-1] if x in readers else makers[x]].append(x)
+        fresh = (x for x, call in makers.items() if call.is_kernel or call.name in _FRESH)
+        unshared = {x for x in fresh if x in spent and len(readers.get(x, ())) == 1}
+        self._functions = [_function_of(call, unshared) for call in calls]
+
+    def run(self, given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
+        values = dict(given)
+        for call, function in zip(self.calls, self._functions, strict=True):
+            found = function(**{name: values[x] for name, x in call.operands.items()})
+            results = found if isinstance(found, tuple) else [found]
+            values.update(zip(call.results.values(), results, strict=True))
+            del found, results
+            for x in self._spent[call]:
+                del values[x]
+        return values
+
+
+def _function_of(call: Op, unshared: Set[Value]) -> Callable[..., Any]:
+    """Returns what takes a call's operands by name. A kernel may overwrite those `unshared`."""
+    if not call.is_kernel:
+        module = operations if hasattr(operations, call.name) else coefficients
+        return functools.partial(getattr(module, call.name), **call.settings)
+    operands = list(call.operands.values())
+    donated = {k for k, x in call.operands.items() if x in unshared and operands.count(x) == 1}
+    return functools.partial(_launch, call, _attributes_of(call), donated)
 
 
 @functools.cache
@@ -36,12 +60,10 @@ def _declared(kernel: str) -> tuple[set[str], set[str]]:
     return {each.name for each in found.inputs}, set(found.attributes)
 
 
-def arguments_of(call: Op, operands: Mapping[str, Any]) -> dict[str, Any]:
-    """Returns a call's operands and attributes, each of which its kernel's C++ declares."""
+def _attributes_of(call: Op) -> dict[str, Any]:
+    """Returns a call's attributes, each of which its kernel's C++ declares."""
     inputs, declared = _declared(call.name)
-    given = {
-        "x" if name == "like" and name not in inputs else name: x for name, x in operands.items()
-    }
+    given: dict[str, Any] = {}
     settings = dict(call.settings)
     for prefix in (name.removesuffix("slope") for name in declared if name.endswith("slope")):
         found = activations.attributes(settings.pop(f"{prefix}function", LINEAR), prefix)
@@ -51,7 +73,7 @@ def arguments_of(call: Op, operands: Mapping[str, Any]) -> dict[str, Any]:
             given[name] = result in call.results or f"grad_{result}" in call.results
     for name, setting in settings.items():
         given.update(_attributes(name, setting, declared))
-    if unknown := given.keys() - inputs - declared - {"search"}:
+    if unknown := {*given, *call.operands} - inputs - declared - {"search", "like"}:
         raise TypeError(f"The kernel `{call.name}` has no arguments {sorted(unknown)}")
     return {name: native.real(x) if isinstance(x, float) else x for name, x in given.items()}
 
@@ -84,14 +106,18 @@ def _window_2d(window: Window) -> Iterator[tuple[str, int]]:
     )
 
 
-def _launch(call: Op, operands: dict[str, Tensor]) -> Any:
+def _launch(
+    call: Op, attributes: dict[str, Any], donated: Set[str], /, **operands: Tensor
+) -> Any:
     if "width" in call.settings and "into" not in operands and native.backend().checks_numerics():
         # The channels that later calls write would hold whatever the memory did.
         batch, *pixels = ops.shape(x := operands["x"])[:-1]
         pixels = list(map(operator.mul, pixels, call.settings.get("cells", [1] * len(pixels))))
         operands["into"] = ops.zeros((batch, *pixels, call.settings["width"]), x.dtype)
-    arguments = arguments_of(call, operands)
+    if "like" in operands and "like" not in _declared(call.name)[0]:
+        operands["x"] = operands.pop("like")
+    arguments = operands | attributes
     if arguments.pop("search", False):
         arguments |= search.fastest(call.name, arguments)
-    found = native.call(call.name, **arguments)
+    found = native.backend().call(call.name, arguments, donated)
     return operator.attrgetter(*call.results)(found) if isinstance(found, tuple) else found

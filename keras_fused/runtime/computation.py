@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
+from keras_fused import native
 from keras_fused.ir.builder import Builder
 from keras_fused.ir.graph import Graph
-from keras_fused.ir.nodes import Node, Opaque, Seed, Value
+from keras_fused.ir.nodes import Dropout, Node, Opaque, Seed, Value
 from keras_fused.native import Tensor
 from keras_fused.planner import Budget
 
@@ -70,6 +71,14 @@ class Computation(Builder):
         """Returns the seed that a node which reads `x` draws when it runs."""
         dtype = keras.backend.standardize_dtype(generator.state.dtype)
         return Seed(self.weight("seed", generator, x, (4, 2)), dtype)
+
+    def draws_globally(self, start: int = 0) -> bool:
+        """Returns whether stock draws for a node from number `start` on with PyTorch's generator.
+
+        Only in its own turn does such a dropout get stock's mask.
+        """
+        seeds = (x for node in self.nodes[start:] if isinstance(node, Dropout) for x in node.weights)
+        return native.is_eager_backend() and any(self.sources[x]._initial_seed is None for x in seeds)
 
     def stock(
         self, start: int, outputs: Sequence[Value], run: Callable[..., Any], **more: Any

@@ -5,14 +5,15 @@ of the input and the kernel. That happens in the forward pass, since the rows' w
 the upstream gradient is one number. So nothing is computed twice.
 """
 
-from collections.abc import Callable, Sequence, Set
+import itertools
+from collections.abc import Collection, Sequence, Set
 from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
 
 from keras_fused import arguments, native
-from keras_fused.native import Tensor
+from keras_fused.native import Backward, Tensor
 
 _CHUNK_BYTES = 1 << 29  # of logits
 # Fewer rows would not repay adding to the kernel's gradient, and more would gain nothing.
@@ -102,24 +103,33 @@ def _logits(x: Tensor, kernel: Tensor, bias: Tensor) -> Tensor:
 
 def _by_kernels(head: Head, *operands: Tensor) -> Any:
     names = ("x", "labels", "weights", "kernel", "bias")[: len(operands)]
-    varied = OPERANDS.intersection(names)
+    early = [name for name in names if name in head.trained]
+    head = head._replace(x=None, kernel=None, bias=None)  # so that only `kept` holds any tensor
 
-    def forward(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]], Any]:
+    def forward(*tensors: Tensor) -> tuple[list[Tensor], Backward, Any]:
         given = dict(zip(names, map(ops.stop_gradient, tensors), strict=True))
         largest = ops.max(ops.abs(given["weights"]), initial=0)
         unit = ops.where(largest > 0, largest, ops.ones_like(largest)) / _GAIN
         scaled = given | {"weights": given["weights"] / unit}
-        found = _scan(head, varied & head.trained, **scaled)
-
-        def backward(grads: Sequence[Tensor]) -> list[Tensor]:
-            # A compiler prunes this pass, unless a gradient is asked for against expectation.
-            late = _scan(head, varied - head.trained, **scaled) if varied - head.trained else {}
-            terms = {name: arguments.widen((found | late)[name]) * unit for name in varied}
-            terms |= {"labels": ops.zeros_like(found["losses"]), "weights": found["losses"]}
-            return [ops.cast(terms[name] * grads[0], x.dtype) for name, x in given.items()]
-
+        found = _scan(head, early, **scaled)
         loss = ops.sum(found["losses"] * given["weights"])
-        return [loss], backward, [found["losses"], found["predictions"]]
+        kept = [unit, found["losses"], *scaled.values(), *(found[name] for name in early)]
+        return [loss], Backward(backward, kept), [found["losses"], found["predictions"]]
+
+    def backward(kept: Sequence[Tensor], grads: Sequence[Tensor], wanted: Any) -> list[Tensor]:
+        unit, losses, *rest = kept
+        scaled = dict(zip(names, rest[: len(names)], strict=True))
+        found = dict(zip(early, rest[len(names) :], strict=True))
+        asked = set(itertools.compress(names, wanted))
+        # A compiler prunes this pass, unless a gradient is asked for against expectation.
+        if late := (asked & OPERANDS) - head.trained:
+            found |= _scan(head, late, **scaled)
+        terms = {name: arguments.widen(found[name]) * unit for name in asked & OPERANDS}
+        terms |= {"weights": losses} if "weights" in asked else {}
+        return [
+            ops.cast(terms[name] * grads[0], x.dtype) if name in terms else None
+            for name, x in scaled.items()
+        ]
 
     def reference(*tensors: Tensor) -> Any:
         return _by_reference(head, *tensors)
@@ -128,7 +138,7 @@ def _by_kernels(head: Head, *operands: Tensor) -> Any:
 
 
 def _scan(
-    head: Head, wanted: Set[str], x: Tensor, kernel: Tensor, bias: Tensor = None, **rows: Tensor
+    head: Head, wanted: Collection[str], x: Tensor, kernel: Tensor, bias: Tensor = None, **rows: Tensor
 ) -> dict[str, Tensor]:
     """Returns the `losses`, the `predictions` and the gradients of some operands, by name."""
     backend, classes, wide = native.backend(), kernel.shape[1], arguments.wide_dtype(x)
@@ -140,9 +150,8 @@ def _scan(
     def step(sums: dict[str, Tensor], chunk: dict[str, Tensor]) -> tuple[Any, Any]:
         operands = {"logits": _logits(chunk["x"], kernel, bias), "labels": chunk["labels"]}
         operands |= {"weights": chunk["weights"]} if wanted else {}
-        found = native.call(
-            "CrossEntropyGrad" if wanted else "CrossEntropy", **operands, **settings
-        )
+        name = "CrossEntropyGrad" if wanted else "CrossEntropy"
+        found = backend.call(name, operands | settings, donated={"logits"})
         own, sums = {"losses": found.losses, "predictions": found.predictions}, dict(sums)
         if "x" in wanted:
             own["x"] = ops.matmul(found.grad, ops.transpose(kernel))

@@ -14,8 +14,9 @@ from keras_fused.ir.plan import Plan, Region
 from keras_fused.ir.sizes import NOMINAL_BATCH
 from keras_fused.native import Tensor, matrix, settings
 from keras_fused.planner import Target
-from keras_fused.runtime import autotune, draws, reference, regions
+from keras_fused.runtime import autotune, draws, plan_cache, reference, regions
 from keras_fused.runtime.computation import Computation, StockCall
+from keras_fused.runtime.liveness import last_reads
 from keras_fused.runtime.statistics import moving_average
 
 
@@ -47,7 +48,7 @@ def compute(
     plan = Plan(computation.graph_of(outputs))
     if native.enabled(*(rows := list(computation.constants.values()))):
         target = current_target(training, rows, insist=True, search=search)
-        plan = (autotune.fastest_plan if search else planner.plan)(plan.graph, target)
+        plan = (autotune.fastest_plan if search else plan_cache.plan)(plan.graph, target)
     return Execution(computation, plan, {}).run()
 
 
@@ -64,6 +65,7 @@ class Execution:
         self.computation, self.plan, self.uncast = computation, plan, uncast
         self.owners, self.done = dict(plan.owners), set[Node]()
         self.values = reference.Values({**computation.constants, **inputs})
+        self._last_reads = last_reads(computation, plan) if native.is_eager_backend() else {}
 
     def run(self) -> list[Tensor]:
         """Returns the outputs of the graph."""
@@ -77,6 +79,13 @@ class Execution:
                     self._run_alone(node)
                 elif node is self.owners[node].anchor:
                     self._run_region(self.owners[node])
+            self.release(node)
+
+    def release(self, node: Node) -> None:
+        """Lets go of the values that nothing reads after a node's turn."""
+        for x in self._last_reads.get(node, ()):
+            self.values.pop(x, None)
+            self.values.unrounded.pop(x, None)
 
     def placed(self, node: Node) -> contextlib.AbstractContextManager[Any]:
         """Returns the scope in which a node runs."""

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from keras_fused import native, planner
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
-from keras_fused.runtime import calls, reference
+from keras_fused.runtime import reference
+from keras_fused.runtime.calls import Schedule
 from keras_fused.runtime.computation import Computation
 from keras_fused.runtime.execution import current_target
 
@@ -43,8 +44,8 @@ def compute_gradients(
         joint = planner.plan_gradients(graph, target, list(upstream), known)
         places = {**joint.results, **dict(zip(grads.values(), joint.cotangents, strict=True))}
         given = {places.get(x, x): tensor for x, tensor in zip(tensors, flat, strict=True)}
-        values = calls.run_calls(joint.backward, given)
-        return [values[joint.gradients[x]] for x in wanted]
+        gradients = [joint.gradients[x] for x in wanted]
+        return list(map(Schedule(joint.backward, gradients).run(given).get, gradients))
 
     # The batch norm's sums are not exchanged between shards here.
     if not native.enabled(*upstream.values(), mixes_rows=True):

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -80,25 +80,31 @@ def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
 
 
 def conv_input_grad(grad: Tensor, like: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    return _conv_grad(lambda x, k: conv(x, k, **settings), grad, like, kernel, settings["form"])
+    return _conv_grad(grad, like, kernel, True, **settings)
 
 
 def conv_kernel_grad(grad: Tensor, x: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
-    return _conv_grad(lambda k, x: conv(x, k, **settings), grad, kernel, x, settings["form"])
+    return _conv_grad(grad, x, kernel, False, **settings)
 
 
 def _conv_grad(
-    forward: Callable[..., Tensor], grad: Tensor, varied: Tensor, fixed: Tensor, form: str
+    grad: Tensor, x: Tensor, kernel: Tensor, of_x: bool, window: Window, depthwise: bool, form: str
 ) -> Tensor:
-    """Traces the forward convolution again, which the compiler then prunes."""
+    """Traces the forward convolution again, where a compiler then prunes it."""
     backend = native.backend()
+    is_direct = native.is_eager_backend() and form != "blocks" and not window.transposed
+    if is_direct and 0 not in (*grad.shape, *x.shape):
+        return backend.conv_grad(grad, x, kernel, window, depthwise, of_x)
 
     def find(grad: Tensor, varied: Tensor, fixed: Tensor) -> Tensor:
-        return backend.vjp(lambda x: forward(x, fixed), [varied], grad)[0]
+        def forward(varied: Tensor) -> Tensor:
+            return conv(*(varied, fixed)[:: 1 if of_x else -1], window, depthwise, form)
+
+        return backend.vjp(forward, [varied], grad)[0]
 
     # Keras compiles a grouped convolution by itself, which only XLA around it can then prune.
     compiles = form == "grouped" and not backend.compiling()
-    return (backend.compiled(find) if compiles else find)(grad, varied, fixed)
+    return (backend.compiled(find) if compiles else find)(grad, *(x, kernel)[:: 1 if of_x else -1])
 
 
 def floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,8 @@
 """Runs a region's calls as one differentiable function."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from keras import ops
@@ -9,59 +10,90 @@ from keras import ops
 from keras_fused import native
 from keras_fused.ir.graph import batched_inputs_of, broadcast_inputs_of
 from keras_fused.ir.nodes import Norm, Value
+from keras_fused.ir.ops import pruned
 from keras_fused.ir.plan import Region
-from keras_fused.native import Tensor
-from keras_fused.runtime import calls, reference, statistics
+from keras_fused.native import Backward, Tensor
+from keras_fused.runtime import reference, statistics
+from keras_fused.runtime.calls import Schedule
+
+_functions = weakref.WeakKeyDictionary[Region, "_Function"]()
 
 
 def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
     """Returns the region's outputs, and moments that are not to be differentiated."""
-    tensors = dict(zip([*region.inputs, *region.weights], [*inputs, *weights], strict=True))
-    batched, terms = batched_inputs_of(region.nodes), broadcast_inputs_of(region.nodes)
-    whole_batches = [x for x in batched if x not in terms]
-    tensors.update(
-        zip(whole_batches, _in_one_batch([tensors[x] for x in whole_batches]), strict=True)
-    )
-    given = [*batched, *(x for x in tensors if x not in batched)]
-    graph, norms = region.calls, [node for node in region.nodes if isinstance(node, Norm)]
-    side = [x for x in graph.results if x not in region.outputs]
+    source = region.original or region
+    if source not in _functions:
+        _functions[source] = _Function(source)
+    found = _functions[source]([*inputs, *weights])
+    pairs = zip(_results_of(source), _results_of(region), strict=True)
+    return {own: found[theirs] for theirs, own in pairs if theirs in found}
 
-    def forward(*tensors: Tensor) -> tuple[list[Tensor], Callable[..., list[Tensor]], Any]:
-        values = calls.run_calls(graph.forward, dict(zip(given, tensors, strict=True)))
-        kept = {x: values[x] for x in graph.kept}
 
-        def backward(grads: Sequence[Tensor]) -> list[Tensor]:
-            # A profile shows the backward pass of batch norms under the name of PaddlePaddle's op.
-            scope = native.backend().name_scope("fused_dconv_drelu_dbn")
-            with scope if norms else contextlib.nullcontext():
-                known = kept | dict(zip(graph.cotangents, grads, strict=True))
-                found = calls.run_calls(graph.backward, known)
-            return [
-                found[graph.gradients[x]] if x in graph.gradients else ops.zeros_like(tensor)
-                for x, tensor in zip(given, tensors, strict=True)
-            ]
+def _results_of(region: Region) -> list[Value]:
+    norms = (node for node in region.nodes if isinstance(node, Norm))
+    return [*region.outputs, *(x for node in norms for x in node.moments or ())]
 
-        found = {x: values[place] for x, place in graph.results.items()}
-        return [found[x] for x in region.outputs], backward, [found[x] for x in side]
 
-    def by_reference(*tensors: Tensor) -> tuple[list[Tensor], Any]:
-        values = reference.Values(zip(given, tensors, strict=True))
-        for node in region.nodes:
-            reference.compute(node, values, region.split)
-        return [values[x] for x in region.outputs], [values[x] for x in side]
+class _Function:
+    """All that follows from a region alone, which an eager step need work out only once.
 
-    def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
-        return native.backend().custom_gradient(
-            forward, by_reference, [*rows, *rest], region.hands_on
-        )
+    Attributes:
+        given: The inputs and weights, of which the first `batched` have a batch.
+    """
 
-    ordered = [tensors[x] for x in given]
-    outputs, moments = native.backend().per_shard(
-        whole, ordered[: len(batched)], ordered[len(batched) :]
-    )
-    counts = [node.moments.rows for node in norms if node.moments]
-    found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
-    return found | dict(zip([*region.outputs, *side], [*outputs, *moments], strict=True))
+    def __init__(self, region: Region) -> None:
+        self.nodes, self.outputs, self.graph = region.nodes, region.outputs, region.calls
+        self.split, self.hands_on = region.split, region.hands_on
+        self.operands = [*region.inputs, *region.weights]
+        batched, terms = batched_inputs_of(region.nodes), broadcast_inputs_of(region.nodes)
+        self.batched, self.whole_batches = len(batched), [x for x in batched if x not in terms]
+        self.given = list(dict.fromkeys([*batched, *self.operands]))
+        self.side = [x for x in self.graph.results if x not in region.outputs]
+        self.norms = [node for node in region.nodes if isinstance(node, Norm)]
+        self._forward = Schedule(self.graph.forward, [*self.graph.results.values(), *self.graph.kept])
+        self._backwards: dict[tuple[bool, ...], Schedule] = {}
+
+    def __call__(self, operands: Sequence[Tensor]) -> dict[Value, Tensor]:
+        tensors, backend = dict(zip(self.operands, operands, strict=True)), native.backend()
+        batches = _in_one_batch([tensors[x] for x in self.whole_batches])
+        tensors.update(zip(self.whole_batches, batches, strict=True))
+
+        def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+            given = [*rows, *rest]
+            return backend.custom_gradient(self.forward, self.reference, given, self.hands_on)
+
+        ordered = [tensors[x] for x in self.given]
+        outputs, moments = backend.per_shard(whole, ordered[: self.batched], ordered[self.batched :])
+        counts = [node.moments.rows for node in self.norms if node.moments]
+        found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
+        return found | dict(zip([*self.outputs, *self.side], [*outputs, *moments], strict=True))
+
+    def forward(self, *tensors: Tensor) -> tuple[list[Tensor], Backward, Any]:
+        values = self._forward.run(dict(zip(self.given, tensors, strict=True)))
+        backward = Backward(self.backward, [values[x] for x in self.graph.kept])
+        outputs, side = ([values[self.graph.results[x]] for x in xs] for xs in (self.outputs, self.side))
+        return outputs, backward, side
+
+    def backward(
+        self, kept: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        graph, pairs = self.graph, zip(self.given, wanted, strict=True)
+        places = [graph.gradients.get(x) if is_wanted else None for x, is_wanted in pairs]
+        if (key := tuple(wanted)) not in self._backwards:
+            needed = list(filter(None, places))
+            self._backwards[key] = Schedule(pruned(graph.backward, needed), needed)
+        known = dict(zip([*graph.kept, *graph.cotangents], [*kept, *grads], strict=True))
+        # A profile shows the backward pass of batch norms under the name of PaddlePaddle's op.
+        scope = native.backend().name_scope("fused_dconv_drelu_dbn")
+        with scope if self.norms else contextlib.nullcontext():
+            found = self._backwards[key].run(known)
+        return [place and found[place] for place in places]
+
+    def reference(self, *tensors: Tensor) -> tuple[list[Tensor], Any]:
+        values = reference.Values(zip(self.given, tensors, strict=True))
+        for node in self.nodes:
+            reference.compute(node, values, self.split)
+        return [values[x] for x in self.outputs], [values[x] for x in self.side]
 
 
 def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:

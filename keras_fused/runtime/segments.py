@@ -5,9 +5,9 @@ from typing import Any
 
 from keras_fused import arguments, native
 from keras_fused.ir.nodes import FLOATS, Norm, Value
-from keras_fused.ir.plan import Segment
+from keras_fused.ir.plan import Plan, Segment
 from keras_fused.native import Tensor
-from keras_fused.runtime.computation import StockCall
+from keras_fused.runtime.computation import Computation, StockCall
 from keras_fused.runtime.execution import Execution
 
 
@@ -21,6 +21,8 @@ class SegmentedExecution(Execution):
             self.run_nodes(self.plan.graph.nodes[position:start])
             with self.placed(segment.nodes[0]):
                 self._run_segment(segment)
+            for node in segment.nodes:
+                self.release(node)
             position = start + len(segment.nodes)
         self.run_nodes(self.plan.graph.nodes[position:])
         return [self.read(x) for x in self.plan.graph.outputs]
@@ -37,8 +39,11 @@ class SegmentedExecution(Execution):
         others = [x for x in segment.outputs if x not in outputs]
         others += [x for node in norms for x in node.moments or ()]
 
+        computation, plan = self.computation, self.plan  # since the backward pass outlives `self`
+
         def compute(*given: Tensor) -> tuple[list[Tensor], Any]:
-            inner = _Pure(self, values, dict(zip(floats, given, strict=True)))
+            swaps = dict(zip(floats, given, strict=True))
+            inner = _Pure(computation, plan, values, swaps)
             inner.run_nodes(segment.nodes)
             return [inner.read(x) for x in outputs], [inner.read(x) for x in others]
 
@@ -53,12 +58,14 @@ class _Pure(Execution):
     """Reads and changes no variable. `swaps` has what stands for some tensors, by their ids."""
 
     def __init__(
-        self, outer: Execution, values: Mapping[Value, Tensor], swaps: dict[int, Tensor]
+        self,
+        computation: Computation,
+        plan: Plan,
+        values: Mapping[Value, Tensor],
+        swaps: dict[int, Tensor],
     ) -> None:
         self.swaps = swaps
-        super().__init__(
-            outer.computation, outer.plan, {x: self._swap(y) for x, y in values.items()}
-        )
+        super().__init__(computation, plan, {x: self._swap(y) for x, y in values.items()})
 
     def _swap(self, tensor: Tensor) -> Tensor:
         return self.swaps.get(id(tensor), tensor)

@@ -15,7 +15,7 @@ from keras_fused import native
 from keras_fused.arguments import Pair, dtype_of
 from keras_fused.ir.settings import Shape, Window
 from keras_fused.native import Tensor
-from keras_fused.native.adapter import KERNEL_BACKENDS
+from keras_fused.native.adapter import BACKENDS
 
 
 def pad(x: Tensor, zeros: Sequence[tuple[int, int]]) -> Tensor:
@@ -29,7 +29,7 @@ def _slide(function: Callable[..., Tensor], x: Tensor, window: Window, shape: Sh
         return function(pad(x, window.zeros), **settings)
 
     # An exported file must hold nothing but the op itself.
-    is_guarded = keras.backend.backend() in KERNEL_BACKENDS and not native.backend().exporting()
+    is_guarded = keras.backend.backend() in BACKENDS and not native.backend().exporting()
     return native.backend().never_empty(run, x, shape) if is_guarded else run(x)
 
 

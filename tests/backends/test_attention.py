@@ -13,7 +13,6 @@ import keras_fused as kf
 from keras_fused import native
 
 pytestmark = pytest.mark.usefixtures("exact_products")
-traces = pytest.mark.skipif(keras.backend.backend() == "torch", reason="needs a traced step")
 
 LENGTH = 40
 AHEAD = np.arange(LENGTH) - np.arange(LENGTH)[:, None]
@@ -99,7 +98,6 @@ def test_dropout_follows_its_seed():
         assert 0.49 < np.mean(draw(seed=seed) != draw(seed=seed)) < 0.51
 
 
-@traces
 def test_second_derivatives_see_the_same_dropout():
     attend = functools.partial(kf.ops.attention, dropout=0.3, seed=1, mask=AHEAD < 3)
 
@@ -235,7 +233,6 @@ GROUPED = {
 }
 
 
-@traces
 @pytest.mark.parametrize("name", [*SPELLINGS, *GROUPED])
 def test_written_attention_is_fused_with_its_projections(name):
     build = functools.partial(Written, (SPELLINGS | GROUPED)[name], 2 if name in GROUPED else 4)
@@ -243,14 +240,12 @@ def test_written_attention_is_fused_with_its_projections(name):
     assert (counts["Attention"], counts["Conv"]) == (1, 3)
 
 
-@traces
 @pytest.mark.parametrize("name", ["repeated keys", "keys repeated for the op"])
 def test_repeated_keys_and_transposes_cost_no_call(name):
     report = kf.fusion_report(twin(functools.partial(Written, GROUPED[name], 2), TOKENS, kf.fuse))
     assert [entry.note for entry in report.fused] == ["layer norm, projections, attention"]
 
 
-@traces
 @pytest.mark.parametrize("name", ROTATIONS)
 def test_a_rotary_embedding_is_fused_with_the_gradient_of_its_angles(name):
     def attend(model, query, key, value, used):
@@ -280,7 +275,6 @@ LEFT = {
 }
 
 
-@traces
 @pytest.mark.parametrize("reason", LEFT)
 def test_other_attention_stays_stock_and_the_report_says_why(reason):
     _, model, counts = compare(functools.partial(Written, LEFT[reason]), TOKENS)
@@ -288,7 +282,6 @@ def test_other_attention_stays_stock_and_the_report_says_why(reason):
     assert any(reason in entry.note for entry in kf.fusion_report(model).left)
 
 
-@traces
 def test_a_projection_without_a_gradient_gets_none():
     def attend(model, query, key, value, used):
         return by_einsum(model, query, key, ops.stop_gradient(value), used)
@@ -297,7 +290,6 @@ def test_a_projection_without_a_gradient_gets_none():
     assert counts["Conv"] == 3
 
 
-@traces
 @pytest.mark.parametrize("shape", [(LENGTH, 4, 8), (16,)], ids=["for each head", "for each sample"])
 def test_projections_whose_rows_are_not_tokens(shape):
     def build():
@@ -341,7 +333,6 @@ LAYERS = {
 }
 
 
-@traces
 @pytest.mark.parametrize("masks", [False, True])
 @pytest.mark.parametrize("name", LAYERS)
 def test_attention_layers_are_fused(name, masks):
@@ -349,13 +340,11 @@ def test_attention_layers_are_fused(name, masks):
     assert counts["Attention"] == 1
 
 
-@traces
 def test_returned_scores_are_there():
     build = with_layer(MULTI_HEAD, lambda layer, y: layer(y, y, return_attention_scores=True))
     assert not compare(build, TOKENS)[2]["Attention"]
 
 
-@traces
 @pytest.mark.parametrize("name", ["multi-head", "Luong"])
 def test_dropout_has_the_mean_and_the_seeds_of_stock(name):
     make = functools.partial(MULTI_HEAD if name == "multi-head" else layers.Attention, dropout=0.3)
@@ -372,7 +361,6 @@ def test_dropout_has_the_mean_and_the_seeds_of_stock(name):
     assert "draws another mask" in str(kf.fusion_report(model))
 
 
-@traces
 def test_attention_that_is_too_short_stays_stock_with_its_dropout():
     build = with_layer(functools.partial(MULTI_HEAD, dropout=0.3), lambda f, y: f(y, y), length=8)
     _, model, counts = compare(build, TOKENS[:, :8])

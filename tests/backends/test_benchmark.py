@@ -12,8 +12,6 @@ from keras_fused import native
 from keras_fused.bench import measure
 from keras_fused.runtime import regions
 
-if keras.backend.backend() == "torch":
-    pytest.skip("PyTorch has only the reference", allow_module_level=True)
 
 X = np.random.default_rng(0).normal(size=(6, 6, 6, 3))
 Y = np.arange(6) % 3

@@ -16,7 +16,6 @@ from keras_fused.runtime import cross_entropy
 
 pytestmark = pytest.mark.usefixtures("exact_products")
 BACKEND = keras.backend.backend()
-traces = pytest.mark.skipif(BACKEND == "torch", reason="needs a traced step")
 
 CLASSES = 1030
 X, KERNEL, BIAS = normal((3, 7, 16)), normal((16, CLASSES), 1) * 0.5, normal((CLASSES,), 2)
@@ -55,7 +54,6 @@ def test_the_op_equals_keras(soft_cap, mode):
     )
 
 
-@traces
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("compiles", [False, True])
 def test_tiny_weights_and_a_large_loss_scale_keep_their_precision(dtype, compiles):
@@ -72,7 +70,6 @@ def test_tiny_weights_and_a_large_loss_scale_keep_their_precision(dtype, compile
     )
 
 
-@traces
 def test_a_frozen_kernel_still_gets_a_gradient_that_is_asked_for():
     head = cross_entropy.Head(None, None, trained=frozenset({"x"}))
 
@@ -85,7 +82,6 @@ def test_a_frozen_kernel_still_gets_a_gradient_that_is_asked_for():
     assert_near(with_gradients(loss, X, KERNEL), with_gradients(expected, X, KERNEL))
 
 
-@traces
 def test_no_rows_give_no_loss():
     found = with_gradients(
         lambda *x: kf.ops.linear_cross_entropy(*x, LABELS[:0]).loss, X[:0], KERNEL
@@ -94,7 +90,6 @@ def test_no_rows_give_no_loss():
     assert not any(to_numpy(x).any() for x in found)
 
 
-@traces
 @pytest.mark.parametrize("label", [-1, CLASSES, 2**30])
 def test_a_label_outside_the_classes_gives_what_stock_does(label):
     labels = ops.array(np.where(LABELS == 3, label, LABELS), "int32")
@@ -178,14 +173,12 @@ def check(head, loss, fuses=True, **settings):
 Sparse = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_logits=True)
 
 
-@traces
 @pytest.mark.parametrize("name", ["Dense", "frozen", "LoRA", "EinsumDense", "tied"])
 def test_heads_are_fused_with_their_loss(name):
     model = check(HEADS[name], Sparse(), jit_compile=BACKEND == "jax" or name == "tied")
     assert "head, cross-entropy" in [entry.note for entry in kf.fusion_report(model).fused]
 
 
-@traces
 @pytest.mark.parametrize(
     "loss", ["sparse_categorical_crossentropy", Sparse(from_logits=False, ignore_class=3)]
 )
@@ -193,14 +186,12 @@ def test_a_softmax_is_fused_too(loss):
     check(HEADS["softmax"], loss)
 
 
-@traces
 @pytest.mark.parametrize("reduction", ["sum", "mean_with_sample_weight"])
 def test_reductions_and_an_ignored_class(reduction):
     data = DATA[0], np.where(DATA[1] == 3, -100, DATA[1])[..., None], DATA[2] * 0.1
     check(HEADS["Dense"], Sparse(reduction=reduction, ignore_class=-100), data=data)
 
 
-@traces
 def test_other_outputs_and_metrics_still_get_the_logits():
     settings = {"outputs": lambda y: [y, ops.mean(y, -1)], "loss_weights": [0.5, 2.0]}
     settings["weighted_metrics"] = [["accuracy", "sparse_top_k_categorical_accuracy"], []]
@@ -208,7 +199,6 @@ def test_other_outputs_and_metrics_still_get_the_logits():
     check(HEADS["Dense"], [Sparse(), "mse"], data=data, **settings)
 
 
-@traces
 def test_another_loss_gets_the_logits_and_the_report_says_so():
     class Own(keras.losses.SparseCategoricalCrossentropy):
         def call(self, y_true, y_pred):
@@ -235,7 +225,6 @@ def test_a_tape_of_the_users_gets_the_gradient_of_the_logits():
     assert "your `train_step` may ask for its gradient" in str(kf.fusion_report(model))
 
 
-@traces
 def test_the_compiled_step_holds_no_whole_logits():
     model, _ = trained(HEADS["Dense"], kf.fuse, Sparse(), jit_compile=True)
     data = tuple(map(ops.array, DATA))
@@ -255,7 +244,6 @@ def test_the_compiled_step_holds_no_whole_logits():
     assert f"[40,{CLASSES}]" not in text
 
 
-@traces
 def test_a_trained_model_saves_and_goes_back_to_stock(tmp_path):
     model, _ = trained(HEADS["Dense"], kf.fuse, Sparse())
     expected = model.evaluate(*DATA[:2], verbose=0)

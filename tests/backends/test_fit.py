@@ -73,8 +73,6 @@ def test_the_check_of_a_newer_keras_passes_on_this_one(monkeypatch):
 
 
 def test_kernels_run_where_keras_turns_xla_off_by_itself():
-    if keras.backend.backend() == "torch":
-        pytest.skip("PyTorch has only the reference")
     stack = [layers.RandomZoom(0.1), layers.Conv2D(8, 1), layers.BatchNormalization(), Block()]
     model, x = keras.Sequential([keras.Input((6, 6, 8)), *stack]), np.ones((2, 6, 6, 8), "float32")
     before = kf.fusion_report(model)

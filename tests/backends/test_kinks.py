@@ -69,7 +69,7 @@ def check(place, name, tolerance):
     model = keras.Model(x, PLACES[place](x, ACTIVATIONS[name]()))
     batch = normal((8, 6, 6, 8))
     stock = results(model, batch)
-    assert kf.fusion_report(model).fused or keras.backend.backend() == "torch"
+    assert kf.fusion_report(model).fused
     assert_near(results(kf.fuse(model), batch), stock, tolerance)
 
 

@@ -123,7 +123,6 @@ def test_demo(capsys):
     assert [(side, float(each) > 90) for side, each in found] == [("stock", True), ("fused", True)]
 
 
-@pytest.mark.skipif(keras.backend.backend() == "torch", reason="PyTorch has only the reference")
 @pytest.mark.parametrize("options", [["swiglu", "rrelu", "tiny"], ["tiny", "--fuse", "--predict"]])
 @pytest.mark.release
 def test_bench(options, monkeypatch, tmp_path, capsys):

@@ -9,8 +9,6 @@ from keras import layers, ops
 from portable import seeds
 from steps import compare, raw, raw_nn, scope, step
 
-if keras.backend.backend() == "torch":
-    pytest.skip("PyTorch has only the reference", allow_module_level=True)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 

@@ -16,8 +16,6 @@ import keras_fused as kf
 from keras_fused.bench import zoo
 from keras_fused.ir.sizes import NOMINAL_BATCH
 
-if keras.backend.backend() == "torch":
-    pytest.skip("PyTorch has only the reference", allow_module_level=True)
 
 IMAGES = normal((4, 8, 8, 8))
 TOKENS = np.random.default_rng(0).integers(0, 50, size=(4, 40)).astype("int32")

@@ -31,8 +31,6 @@ from steps import (
 
 import keras_fused as kf
 
-if keras.backend.backend() == "torch":
-    pytest.skip("PyTorch has only the reference", allow_module_level=True)
 
 X = normal((4, 6, 8))
 only_jax = pytest.mark.skipif(not IS_JAX, reason="it is JAX's")

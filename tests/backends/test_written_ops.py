@@ -6,8 +6,6 @@ from keras import ops
 from portable import normal
 from steps import Block, compare, raw, raw_nn
 
-if keras.backend.backend() == "torch":
-    pytest.skip("PyTorch has only the reference", allow_module_level=True)
 
 X = normal((4, 6, 8))
 

@@ -5,4 +5,4 @@ to Keras's layers and ops, and `raw` to the backend's ops.
 """
 
 from keras_fused.frontend.converters import arithmetic, einsum, layers, norms
-from keras_fused.frontend.converters.table import CONVERTERS, NotUnderstood, Use, refuse
+from keras_fused.frontend.converters.table import CONVERTERS, UNSEEDED, NotUnderstood, Use, refuse

@@ -11,6 +11,9 @@ from keras_fused.ir.nodes import Value
 from keras_fused.runtime import Computation
 
 
+UNSEEDED = "it draws from PyTorch's global generator. Give it a `seed`"
+
+
 class NotUnderstood(Exception):
     """The message says why a call must run as it was written."""
 

@@ -59,8 +59,8 @@ def custom_gradient(
         return outputs, side
 
     def run_forward(*tensors: Tensor) -> tuple[list[Tensor], Any, Any]:
-        outputs, backward, side = forward(*jax.lax.stop_gradient(tensors))
-        kept = _with_residuals(backward, outputs)
+        outputs, backward, side = forward(*(primals := jax.lax.stop_gradient(tensors)))
+        kept = _with_residuals(lambda grads: backward.gradients(grads, primals), outputs)
         return _derived_as(output_of, outputs, tensors), side, (kept, tensors, outputs)
 
     def run_backward(residuals: Any, grads: list[Tensor], wanted: list[int]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+from collections.abc import Collection
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from keras_fused.native.builds import REBUILD
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.jax import sharding
 from keras_fused.native.jax.linear import with_backward
@@ -36,6 +38,8 @@ def ffi_version() -> tuple[int, ...]:
 
 def register(module: Any, op_library: None) -> None:
     """Hands the handlers to XLA, unless they are too new: one such would break all of JAX."""
+    if not hasattr(module, "ffi_version"):
+        raise KernelsUnavailableError("they were built where there was no JAX", REBUILD)
     ours, theirs = module.ffi_version, ffi_version()
     cause = "they were built for XLA's FFI {}.{}, and JAX has {}.{}".format(*ours, *theirs)
     cure = "upgrade JAX, or install the `build` extra and run `python -m keras_fused build`"
@@ -49,7 +53,7 @@ def register(module: Any, op_library: None) -> None:
     _loaded.plan, _loaded.kernels = module.plan, module.kernels()
 
 
-def call(name: str, arguments: dict[str, Any]) -> Any:
+def call(name: str, arguments: dict[str, Any], donated: Collection[str] = ()) -> Any:
     """Runs a kernel. An output that it does not produce is `None`."""
     kernel = _loaded.kernels[name]
     inputs = {o.name: arguments[o.name] for o in kernel.inputs if arguments.get(o.name) is not None}

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,7 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.adapter import REPLICA_STRIDE, GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.exporting import ADVICE, called_by_exporter
 from keras_fused.native.tensorflow.autodiff import (
     checkpoint,
@@ -34,9 +34,6 @@ compiled = functools.partial(tf.function, jit_compile=True, autograph=False)
 allows_tf32 = tf.config.experimental.tensor_float_32_execution_enabled
 uniform = tf.random.stateless_uniform
 name_scope = tf.name_scope
-
-# Added to a seed once for each replica. No two seeds that a user picks lie this far apart.
-_REPLICA_STRIDE = 0x4F1BBCDCBFA53E0B
 
 _ops: dict[str, tuple[Any, Callable[..., Any]]] = {}
 
@@ -82,7 +79,7 @@ def seed_operand(words: Any) -> Tensor:
     words = tf.constant(words, "int64") if isinstance(words, list) else tf.cast(words, "int64")
     if (number := replica()) is None:
         return words
-    return words + tf.cast(number, "int64") * tf.constant([_REPLICA_STRIDE, 0], "int64")
+    return words + tf.cast(number, "int64") * tf.constant([REPLICA_STRIDE, 0], "int64")
 
 
 def fresh_seed() -> Tensor:
@@ -159,7 +156,7 @@ def _refuse_export(graph: Any) -> None:
     _refuse_export(graph.outer_graph)
 
 
-def call(name: str, arguments: dict[str, Any]) -> Any:
+def call(name: str, arguments: dict[str, Any], donated: Collection[str] = ()) -> Any:
     kernel, op = _ops[name]
     _refuse_export(tf.compat.v1.get_default_graph())
     optional = {o.name: arguments.get(o.name) for o in kernel.inputs if o.optional}

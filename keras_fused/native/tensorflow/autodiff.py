@@ -130,7 +130,7 @@ def custom_gradient(
             return with_gradient_of(
                 lambda *given: vjp(lambda *x: reference(*x)[0], given[count:], list(given[:count])),
                 [*grads, *tensors],
-                lambda *given: backward(given[:count]),
+                lambda *given: backward.gradients(given[:count], tensors),
             )
 
         return outputs, differentiable_backward

@@ -1,0 +1,129 @@
+"""The `Adapter` for PyTorch, which runs each step eagerly."""
+
+import contextlib
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from keras_fused.native.adapter import Tensor
+from keras_fused.native.exporting import called_by_exporter
+from keras_fused.native.torch import modes
+from keras_fused.native.torch.autodiff import checkpoint, custom_gradient, vjp, with_gradient_of
+from keras_fused.native.torch.calls import call, gpus, register
+from keras_fused.native.torch.convolutions import conv_grad, padded_conv
+from keras_fused.native.torch.placeholders import Placeholder
+from keras_fused.native.torch.recorder import Recorder
+from keras_fused.native.torch.replicas import all_reduce, replica, seed_operand, uniform
+
+per_shard, differentiating = operator.call, torch.is_grad_enabled
+
+
+def abi() -> None:
+    """Returns nothing: the pybind11 module launches the kernels."""
+
+
+def tracing() -> bool:
+    """Returns `False`, since what `torch.compile` traces is the stock model."""
+    return False
+
+
+compiling = tracing
+
+
+def exporting() -> bool:
+    return modes.is_traced() or called_by_exporter()
+
+
+def deterministic() -> bool:
+    return bool(torch.are_deterministic_algorithms_enabled() or torch.backends.cudnn.deterministic)
+
+
+def allows_tf32() -> bool:
+    """The kernels stand in for matrix products and for convolutions, which have a switch each."""
+    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    return all(each.fp32_precision == "tf32" for each in switches)
+
+
+def checks_numerics() -> bool:
+    """Anomaly detection looks only at whole gradients."""
+    return False
+
+
+def is_hooked(layer: keras.Layer) -> bool:
+    forward = layer._forward_hooks or layer._forward_pre_hooks
+    backward = layer._backward_hooks or layer._backward_pre_hooks
+    return bool(forward or backward or torch.nn.modules.module._has_any_global_hook())
+
+
+def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    return function
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return function
+
+
+def has_float64() -> bool:
+    return True
+
+
+def out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError)
+
+
+def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
+    """Returns 1 for tensors in plain memory. Any others, such as a `DTensor`, get the reference."""
+    kinds = torch.Tensor, torch.nn.Parameter, Placeholder
+    are_plain = all(
+        type(x) in kinds and x.layout is torch.strided and not (x.is_meta or x.is_nested)
+        for x in (*rows, *whole)
+    )
+    return int(are_plain and not modes.rewrites_ops())
+
+
+def fresh_seed() -> Tensor:
+    return keras.ops.convert_to_tensor(torch.randint(2**31 - 1, (2,), dtype=torch.int32))
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:
+    results = []
+    for parts in zip(*chunks.values(), strict=True):
+        state, result = step(state, dict(zip(chunks, parts, strict=True)))
+        results.append(result)
+    return state, {name: torch.stack([each[name] for each in results]) for name in results[0]}
+
+
+def wide_matmul(x: Tensor, y: Tensor) -> Tensor:
+    """Only CUDA has a product whose result is wider than its operands."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    if x.is_cuda and x.dtype != wide:
+        return torch.mm(x, y, out_dtype=wide)
+    return x.to(wide) @ y.to(wide)
+
+
+def counted_labels(labels: Tensor, classes: int) -> Tensor:
+    return torch.ones_like(labels, dtype=torch.bool)
+
+
+def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns `function(x)`. Every shape is known."""
+    return function(x)
+
+
+def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
+    """Returns `x`, whose shape was compared already."""
+    return x
+
+
+def scratch(shape: Sequence[int], dtype: str) -> Any:
+    """It draws from a generator of its own, so that a search changes no later draw."""
+    x = torch.empty(shape, dtype=getattr(torch, dtype), device="cuda" if gpus() else "cpu")
+    generator = torch.Generator(x.device)
+    return torch.to_dlpack(x.fill_(0x5A) if dtype == "uint8" else x.normal_(generator=generator))
+
+
+def name_scope(name: str) -> contextlib.AbstractContextManager[Any]:
+    return torch.profiler.record_function(name)

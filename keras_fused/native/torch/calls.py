@@ -1,0 +1,140 @@
+"""Each kernel as a launch on PyTorch's memory and stream, differentiated by its gradient rule."""
+
+import collections
+import functools
+import os
+from collections.abc import Collection, Mapping
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import keras
+import torch
+
+from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.torch import recorder
+from keras_fused.native.torch.kinds import DTYPE_NAMES
+
+_KEPT_LAUNCHES = 1 << 14
+_ALIGNMENT = 16  # bytes
+_loaded = SimpleNamespace()
+
+
+def gpus() -> dict[int, int]:
+    """Looks at the current GPU alone, since each process of a job would take memory on all."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if not accelerator or os.environ.get("KERAS_TORCH_DEVICE") == "cpu":
+        return {}
+    if accelerator.type != "cuda" or torch.version.hip:
+        cause = f"PyTorch runs on {'ROCm' if torch.version.hip else accelerator.type.upper()}"
+        raise KernelsUnavailableError(cause, "use a CPU or an NVIDIA GPU")
+    major, minor = torch.cuda.get_device_capability()
+    return {torch.cuda.current_device(): 10 * major + minor}
+
+
+class _Kernel(NamedTuple):
+    """`updates` has the input of which each output is a changed copy, if any."""
+
+    inputs: list[str]
+    attributes: list[str]
+    updates: dict[str, str | None]
+    outputs: Any
+
+
+def register(module: Any, op_library: None) -> None:
+    _loaded.Launch, _loaded.kernels = module.Launch, {}
+    for name, kernel in module.kernels().items():
+        updates = {each.name: each.updates for each in kernel.outputs}
+        inputs, outputs = [each.name for each in kernel.inputs], collections.namedtuple(name, updates)
+        _loaded.kernels[name] = _Kernel(inputs, kernel.attributes, updates, outputs)
+
+
+def call(name: str, arguments: dict[str, Any], donated: Collection[str] = ()) -> Any:
+    """Runs a kernel. An output that it does not produce is `None`."""
+    kernel = _loaded.kernels[name]
+    inputs = {each: x for each in kernel.inputs if (x := arguments.get(each)) is not None}
+    attributes = tuple(int(arguments.get(each, 0)) for each in kernel.attributes)
+    with recorder.paused():
+        is_varied = torch.is_grad_enabled() and any(x.requires_grad for x in inputs.values())
+        if is_varied and name in GRADIENT_RULES:
+            found = _Differentiable.apply(name, attributes, list(inputs), *inputs.values())
+        else:  # as in a region, which `custom_gradient` differentiates as a whole
+            found = _launch(name, attributes, inputs, donated)
+    return found[0] if len(found) == 1 else kernel.outputs(*found)
+
+
+@functools.lru_cache(_KEPT_LAUNCHES)
+def _prepared(name: str, attributes: tuple[int, ...], forms: Any, is_cuda: bool) -> Any:
+    """Returns a launch, and the shape and dtype of each of its results."""
+    described = {operand: (shape, DTYPE_NAMES[dtype]) for operand, shape, dtype in forms}
+    named = dict(zip(_loaded.kernels[name].attributes, attributes, strict=True))
+    launch = _loaded.Launch(name, described, named, is_cuda)
+    needed = launch.outputs().items()
+    return launch, [(result, shape, getattr(torch, dtype)) for result, (shape, dtype) in needed]
+
+
+def _launch(
+    name: str, attributes: tuple[int, ...], inputs: Mapping[str, Tensor], donated: Collection[str]
+) -> tuple[Tensor, ...]:
+    updates, device = _loaded.kernels[name].updates, _device_of(name, inputs)
+    inputs = {operand: _dense(x) for operand, x in inputs.items()}
+    forms = tuple((operand, x.shape, x.dtype) for operand, x in inputs.items())
+
+    def run(stream: int, threads: int) -> tuple[Tensor, ...]:
+        launch, needed = _prepared(name, attributes, forms, device.type == "cuda")
+        results = {
+            result: inputs[updated]
+            if (updated := updates.get(result)) in donated
+            else torch.empty(shape, dtype=dtype, device=device)
+            for result, shape, dtype in needed
+        }
+        launch.run([x.data_ptr() for x in (*inputs.values(), *results.values())], stream, threads)
+        return tuple(map(results.get, updates))
+
+    if device.type == "cpu":
+        return run(0, torch.get_num_threads())
+    with torch.cuda.device(device):
+        return run(torch.cuda.current_stream(device).cuda_stream, 1)
+
+
+def _device_of(name: str, inputs: Mapping[str, Tensor]) -> torch.device:
+    (first, device), *others = ((operand, x.device) for operand, x in inputs.items())
+    for operand, other in others:
+        if other != device:
+            raise ValueError(
+                f"The tensors of `{name}` must be on one device. "
+                f"Received: `{first}` on {device}, and `{operand}` on {other}"
+            )
+    if device.type not in ("cpu", "cuda"):
+        raise ValueError(f"`{name}` runs on a CPU or an NVIDIA GPU. Received: {device}")
+    return device
+
+
+def _dense(x: Tensor) -> Tensor:
+    """Copies a view that is strided or misaligned, and a tensor whose sign or zeros are lazy."""
+    if x.is_contiguous() and not (x.is_neg() or x._is_zerotensor() or x.data_ptr() % _ALIGNMENT):
+        return x
+    return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
+
+
+class _Differentiable(torch.autograd.Function):
+    """The rules call kernels too, so it has derivatives of every order."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, attributes: Any, names: list[str], *tensors: Tensor) -> Any:
+        ctx.call = name, attributes, names
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return _launch(name, attributes, dict(zip(names, tensors, strict=True)), ())
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        name, attributes, names = ctx.call
+        kernel, tensors = _loaded.kernels[name], ctx.saved_tensors
+        values = dict.fromkeys(kernel.inputs) | dict(zip(names, tensors, strict=True))
+        op = SimpleNamespace(**values, **dict(zip(kernel.attributes, attributes, strict=True)))
+        upstream = SimpleNamespace(**dict(zip(kernel.updates, grads, strict=True)))
+        wanted = {each for each, need in zip(names, ctx.needs_input_grad[3:], strict=True) if need}
+        reached = any(grad is not None for grad in grads)
+        with keras.device(str(tensors[0].device)):
+            found = GRADIENT_RULES[name](op, upstream, wanted) if reached else {}
+        return None, None, None, *(found.get(each) if each in wanted else None for each in names)

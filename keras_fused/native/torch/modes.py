@@ -1,0 +1,76 @@
+"""PyTorch's thread-local modes, which change what an op does."""
+
+import concurrent.futures
+import contextlib
+import contextvars
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import keras
+import torch
+
+
+def is_traced() -> bool:
+    """Returns whether a compiler or an exporter is tracing."""
+    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+
+
+def rewrites_ops() -> bool:
+    """Returns whether autocast, forward mode, `torch.func` or a dispatch mode must see each op."""
+    return bool(
+        torch._C._is_any_autocast_enabled()
+        or torch.autograd.forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
+
+
+class Modes(NamedTuple):
+    """An op that is deferred must run under the same modes as when it was called.
+
+    Attributes:
+        forward_grad: It is off within the `forward` of a `torch.autograd.Function`.
+        saving: The hooks on saved tensors, such as those of a checkpoint.
+    """
+
+    grad: bool
+    inference: bool
+    forward_grad: bool
+    rewrites: bool
+    saving: Any
+    stream: Any
+
+    @classmethod
+    def current(cls, device: torch.device) -> "Modes":
+        return cls(
+            torch.is_grad_enabled(),
+            torch.is_inference_mode_enabled(),
+            torch._C._is_fwd_grad_enabled(),
+            rewrites_ops(),
+            torch._C._autograd._top_saved_tensors_default_hooks(True),
+            torch.cuda.current_stream(device) if device.type == "cuda" else None,
+        )
+
+    def run(self, function: Callable[[], None], device: torch.device) -> None:
+        """Calls a function under these modes. A new thread is outside any that came since."""
+
+        def outside() -> None:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(torch.inference_mode(self.inference))
+                stack.enter_context(torch.set_grad_enabled(self.grad))
+                if self.saving:
+                    stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.saving))
+                if self.stream:
+                    stack.enter_context(torch.cuda.stream(self.stream))
+                inside()
+
+        def inside() -> None:
+            with keras.device(str(device)):
+                function()
+
+        if self == (now := Modes.current(device)):
+            return inside()
+        with concurrent.futures.ThreadPoolExecutor(1) as thread:
+            thread.submit(contextvars.copy_context().run, outside).result()
+        if now.stream != self.stream:
+            now.stream.wait_stream(self.stream)

@@ -1,0 +1,337 @@
+"""The `Recorder` for PyTorch, which has no trace: a function mode that defers pure ops.
+
+Each gives a placeholder. When anything needs the elements of one, or may change what a deferred op
+reads, the recorder is flushed: its steps run, and its placeholders turn into plain tensors.
+"""
+
+import collections
+import contextlib
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import torch
+from torch import overrides
+from torch.nn import functional
+
+from keras_fused.ir.nodes import Value
+from keras_fused.native.adapter import Tensor
+from keras_fused.native.recording import OPEN, Scope, Step, Var
+from keras_fused.native.torch import kinds, placeholders
+from keras_fused.native.torch.forms import forms_of, mapped
+from keras_fused.native.torch.modes import Modes
+from keras_fused.native.torch.placeholders import Form, Placeholder
+from keras_fused.native.torch.variables import TorchVar, Variables, memory_of
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter, Placeholder)
+
+
+class _Thread(threading.local):
+    recorder: "Recorder | None" = None
+
+
+_thread = _Thread()
+
+
+def _flush() -> None:
+    if _thread.recorder:
+        _thread.recorder.flush()
+
+
+@contextlib.contextmanager
+def paused() -> Iterator[None]:
+    """Computes all that this thread has deferred, and then lets its ops run at once."""
+    _flush()
+    with _unheard():
+        yield
+
+
+@contextlib.contextmanager
+def _unheard() -> Iterator[None]:
+    recorder, _thread.recorder = _thread.recorder, None
+    is_on_top = recorder and overrides._get_current_function_mode() is recorder
+    try:
+        with overrides._pop_mode_temporarily() if is_on_top else contextlib.nullcontext():
+            yield
+    finally:
+        _thread.recorder = recorder
+
+
+class Recorder(overrides.TorchFunctionMode):
+    """An `EagerRecorder`."""
+
+    def __init__(self, inputs: Sequence[Tensor], scope: Scope, locate: Callable[[], str]) -> None:
+        super().__init__()
+        self.scope, self.locate, self.is_open = scope, locate, True
+        self.steps: list[Step] = []
+        self.compute: Callable[[list[Var]], None] = lambda held: None
+        self.device = (inputs[0] if inputs else keras.ops.zeros(())).device
+        self.modes, self._vars = Modes.current(self.device), Variables(inputs)
+        self._placeholders = weakref.WeakValueDictionary[Var, Placeholder]()
+        self._writes: dict[int, tuple[Tensor, Tensor]] = {}  # by the memory that each goes to
+        self._exits = contextlib.ExitStack()
+
+    def __enter__(self) -> "Recorder":
+        self._exits.enter_context(paused())  # any recorder around this one
+        self._exits.enter_context(placeholders.guarding(_flush))
+        _thread.recorder = super().__enter__()
+        self._exits.callback(super().__exit__, None, None, None)
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exits.close()
+
+    @staticmethod
+    def example(function: Callable[..., Tensor], inputs: Sequence[Value]) -> list[Var]:
+        with paused(), keras.device("meta"):
+            given = [keras.ops.zeros(x.shape, x.dtype) for x in inputs]
+            with Recorder(given[:1], OPEN, str) as recorder:
+                recorder.compute = recorder._run_plainly
+                output = function(*given)
+            return list(map(recorder._vars.of, (*given, output)))
+
+    def _run_plainly(self, held: list[Var]) -> None:
+        for step in self.steps:
+            for x, tensor in zip(step.outputs, step.run([x.tensor for x in step.inputs]), strict=True):
+                x.tensor = self.define(x, tensor)
+
+    def enter(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def is_current(self) -> bool:
+        return _thread.recorder is self
+
+    def obstacle(self, tensors: Sequence[Tensor]) -> str | None:
+        is_on_top = overrides._get_current_function_mode() is self
+        with _unheard():
+            if not is_on_top or Modes.current(self.device) != self.modes:
+                return "it is called under other PyTorch modes than the model, such as `no_grad`"
+            if not self._are_plain(tensors):
+                return "its tensors are of a special class, or on another device than the model's"
+        return None
+
+    def _are_plain(self, tensors: Sequence[Tensor]) -> bool:
+        return all(
+            type(x) in _PLAIN and x.device == self.device and memory_of(x) is not None
+            for x in tensors
+        )
+
+    def tracked(self, x: Any) -> Var | None:
+        with _unheard():
+            return self._vars.of(x) if self._vars.is_tracked(x) else None
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function in kinds.METADATA or _thread.recorder is not self:
+            if not (function in kinds.LIKE and type(args[0] if args else None) is Placeholder):
+                return function(*args, **kwargs)
+            return function(self._blank(args[0]), *args[1:], **kwargs)
+        tensors: list[Tensor] = []
+
+        def read(x: Any) -> Any:
+            if isinstance(x, keras.Variable):
+                x = x.value
+            if isinstance(x, torch.Tensor):
+                tensors.append(x)
+            return x
+
+        given, keywords = mapped(read, (args, kwargs))
+        if self._writes and any(memory_of(x) in self._writes for x in tensors):
+            self.flush()
+        if tensors and (found := self._deferred(function, given, keywords, tensors)) is not None:
+            return found
+        is_pure = function in kinds.PURE and not _changes_operand(function, args, kwargs)
+        is_pure = is_pure or function == torch.Tensor.data.__get__
+        if any(type(x) is Placeholder or (not is_pure and self._vars.is_read(x)) for x in tensors):
+            self.flush()
+        found = function(*args, **kwargs)
+        self._vars.follow(function, given, tensors, found, is_pure)
+        return found
+
+    def _blank(self, x: Tensor) -> Tensor:
+        """Returns a tensor like a placeholder, whose elements are not set."""
+        return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device)
+
+    def _deferred(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """Returns what stands for an op's result, or `None` if it must run now."""
+        first, tracks = tensors[0], self._vars.is_tracked
+        if not any(type(x) is Placeholder or (tracks(x) and x.is_floating_point()) for x in tensors):
+            return None
+        if not (args and self._are_plain(tensors)):
+            return None
+        if function in kinds.CASTS:
+            if not (dtype := _dtype_of_cast(function, args, kwargs)) or len(tensors) > 1:
+                return None
+            if dtype == first.dtype:
+                return first
+            function, args, kwargs = torch.Tensor.to, (first, dtype), {}
+        if function is torch.Tensor.copy_:
+            return self._write(*args) if len(args) == len(tensors) == 2 and not kwargs else None
+        if Modes.current(self.device) != self.modes:
+            return None
+        if function in kinds.IN_PLACE:
+            return self._rebound(kinds.IN_PLACE[function], args, kwargs, tensors)
+        if _changes_operand(function, args, kwargs):
+            return None
+        if function is functional.dropout:
+            return self._dropout(*args, **kwargs)
+        return self._record(function, args, kwargs, tensors) if function in kinds.PURE else None
+
+    def _record(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        is_indexed = function is torch.Tensor.__getitem__ and len(tensors) > 1
+        if is_indexed or not (forms := forms_of(function, args, kwargs)):
+            return None
+        symbols = mapped(lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+        inputs, is_one = list(map(self._vars.of, tensors)), isinstance(forms, Form)
+        # The layout of a deferred call's result is not known, so a view of it may need a copy.
+        is_shaping = function is torch.Tensor.view and forms.dtype == tensors[0].dtype  # type: ignore[union-attr]
+        real = torch.Tensor.reshape if is_shaping and not kwargs else function
+
+        def run(given: Sequence[Tensor]) -> Sequence[Tensor]:
+            fill = iter(given)
+            args, kwargs = mapped(lambda x: next(fill) if isinstance(x, Var) else x, symbols)
+            found = real(*args, **kwargs)
+            return [found] if is_one else found
+
+        is_varied = function is not torch.Tensor.detach and any(x.requires_grad for x in tensors)
+        step, found = self._add(inputs, [forms] if is_one else forms, run, is_varied)
+        step.repeat = run
+        kinds.describe(step, function, *symbols, TorchVar.number_of)
+        for x in step.outputs if function in kinds.VIEWS else ():
+            x.view(inputs[0])
+        return found[0] if is_one else tuple(found)
+
+    def _rebound(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+        """For `x += y`, where nothing shares the memory of `x`, that stands for the sum from now on."""
+        x = tensors[0]
+        if type(x) is not Placeholder or x.var.base or x.var.has_views:
+            return None
+        form = forms_of(function, args, kwargs)
+        is_varied = any(each.requires_grad for each in tensors) and self.modes.grad
+        if not form or (form[0], form[2], is_varied) != (x.shape, x.dtype, x.requires_grad):
+            return None
+        var = self._record(function, args, kwargs, tensors).var
+        del self._placeholders[x.var]
+        x.var, self._placeholders[var] = var, x
+        return x
+
+    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: Any = None) -> Any:
+        """The mask comes from PyTorch's own generator, and so is drawn in its turn."""
+        if not (training and isinstance(p, float) and 0 < p < 1):
+            return None
+        kept = functional.dropout(self._blank(x).fill_(1), p) != 0
+        function = torch.ops.aten.native_dropout_backward
+        return self._record(function, (x, kept, 1 / (1 - p)), {}, [x, kept])
+
+    def _write(self, target: Tensor, x: Tensor) -> Tensor | None:
+        """A new value for a variable, such as a moving average, waits until that is next used."""
+        is_variable = isinstance(target, torch.nn.Parameter) and not torch.is_grad_enabled()
+        if not (is_variable and type(x) is Placeholder and x.shape == target.shape):
+            return None
+        self._writes[memory_of(target)] = target, x
+        return target
+
+    def _add(
+        self, inputs: list[Any], forms: Any, run: Any, is_varied: bool
+    ) -> tuple[Step, list[Tensor]]:
+        outputs = [TorchVar(form.shape, form.dtype, self) for form in forms]
+        step = Step(inputs, [*outputs], run, scope=self.scope, source=self.locate())
+        self.steps.append(step)
+        is_varied = is_varied and self.modes.grad
+        found = [
+            Placeholder.of(x, form, self.device, is_varied and form.dtype.is_floating_point)
+            for x, form in zip(outputs, forms, strict=True)
+        ]
+        self._placeholders.update(zip(outputs, found, strict=True))
+        return step, found
+
+    def defer(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        outputs: Sequence[Value],
+        run: Any,
+    ) -> tuple[Step, list[Tensor]]:
+        given = [*inputs, *weights]
+        with _unheard():
+            if any(memory_of(x) in self._writes for x in given):
+                self.flush()
+            forms = [Form(x.shape, None, getattr(torch, x.dtype)) for x in outputs]  # type: ignore[arg-type]
+            read, is_varied = list(map(self._vars.read, given)), any(x.requires_grad for x in given)
+            step, found = self._add(read[: len(inputs)], forms, None, is_varied)
+            for moment in found[1:]:
+                moment.requires_grad = False
+        step.run = lambda tensors: run([*tensors, *weights])
+        step.repeat, step.weights = run, weights
+        return step, found
+
+    def flush(self) -> None:
+        if not self.steps:
+            return
+        with _unheard():
+            # The tensors are held meanwhile, so that each of these vars is sure to be defined.
+            held, writes = dict(self._placeholders), list(self._writes.values())
+            _keep_aliases(held)
+
+            def run() -> None:
+                self.compute(list(held))
+                with torch.no_grad():
+                    for target, x in writes:
+                        target.copy_(x)
+
+            try:
+                self.modes.run(run, self.device)
+            except BaseException:
+                self.is_open = False
+                raise
+            finally:
+                self.steps, self._writes = [], {}
+                self._placeholders.clear()
+                self._vars.restart(held.values())
+
+    def placed(self, place: Any) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+    def define(self, x: Var, tensor: Tensor) -> Tensor:
+        if (placeholder := self._placeholders.get(x)) is None:
+            return tensor
+        placeholder.become(tensor)
+        return placeholder
+
+
+def _changes_operand(function: Any, args: Any, kwargs: Any) -> bool:
+    """The functions of `torch.nn.functional` hand on their `inplace` by its name."""
+    return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+
+
+def _dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    """Returns none if the call does more than to change the dtype."""
+    x, *rest = args
+    if function is not torch.Tensor.to:
+        return None if rest or kwargs else getattr(torch, kinds.CASTS[function])
+    if not kwargs.keys() <= {"device", "dtype"} or len(rest) > 2:
+        return None
+    dtype = x.dtype
+    for each in filter(None, (*rest, *kwargs.values())):
+        if isinstance(each, torch.dtype):
+            dtype = each
+        elif not isinstance(each, str | torch.device) or _resolved(each) != x.device:
+            return None
+    return dtype
+
+
+def _resolved(device: str | torch.device) -> torch.device:
+    device = torch.device(device)
+    is_current = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+
+
+def _keep_aliases(held: Any) -> None:
+    """Tensors that share memory must go on doing so, since Python may change one of them."""
+    counts = collections.Counter(x.base or x for x in held)
+    for x in held:
+        if x.base and (counts[x.base] > 1 or not x.base.producer):
+            while x.base:
+                x.producer.operands, x = (), x.producer.inputs[0]
