@@ -11,6 +11,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("JAX_DEFAULT_MATMUL_PRECISION", "highest")
 
+import contextlib
 import dataclasses
 import importlib
 import re
@@ -30,7 +31,7 @@ if BACKEND == "tensorflow":
 else:
     collect_ignore = [x.name for x in Path(__file__).parent.iterdir() if x.name != "backends"]
 if BACKEND == "torch":
-    import torch
+    import torch.nn.attention
 
 
 def pytest_addoption(parser):
@@ -90,10 +91,11 @@ def fused_inference(pretend):
 def exact_products(monkeypatch):
     """Turns TF32 off on JAX too, and fuses attention although it then lacks tensor cores."""
     monkeypatch.setattr(transformers, "LONG", 0)
-    if BACKEND != "jax":
-        yield
-        return
-    with importlib.import_module("jax").default_matmul_precision("highest"):
+    with contextlib.ExitStack() as stack:
+        if BACKEND == "jax":
+            stack.enter_context(importlib.import_module("jax").default_matmul_precision("highest"))
+        if BACKEND == "torch":  # whose other kernels get a row without keys wrong
+            stack.enter_context(torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH))
         yield
 
 

@@ -32,9 +32,11 @@ def errors(ours, expected):
 
 
 def assert_near(ours, expected, tolerance=1e-4):
-    """A gradient that batch norm cancels is held to the size of the largest tensor."""
+    """A gradient that batch norm cancels is held to the size of the largest float tensor."""
     error, size = errors(ours, expected)
-    np.testing.assert_array_less(error, tolerance * (size + 0.01 * size.max()) + 1e-30)
+    is_float = ["int" not in str(getattr(x, "dtype", "")) for x in keras.tree.flatten(expected)]
+    bound = tolerance * (size + 0.01 * size.max(initial=0, where=is_float)) * is_float
+    np.testing.assert_array_less(error, bound + 1e-30)
 
 
 def with_gradients(function, *inputs):

@@ -59,6 +59,7 @@ def step(model, x, after=None):
         return tree.flatten([found, grads])
 
     if IS_TORCH:
+        torch.manual_seed(0)  # for a dropout without a seed
         total, y = forward(x)
         grads = torch.autograd.grad(total, [v.value for v in weights], materialize_grads=True)
         return tree.flatten([y, total, grads, [v.value.clone() for v in others]])
@@ -116,7 +117,7 @@ def compare(build, x, after=None, run=step, tolerance=2e-4, recompute=False):
     with fused_nodes() as counts:
         for prepare in (lambda model: model, functools.partial(kf.fuse, recompute=recompute)):
             models.append(twin(build, x, prepare))
-            keras.utils.set_random_seed(0) if IS_TORCH else random.seed(0)
+            random.seed(0)
             found.append(run(models[-1], x, after))
     assert_near(found[1], found[0], tolerance)
     assert [str(x.dtype) for x in found[1]] == [str(x.dtype) for x in found[0]]
@@ -139,7 +140,7 @@ class Block(keras.Model):
         self.norms = [layers.BatchNormalization(momentum=0.5) for _ in range(3)]
         self.gamma = self.add_weight((8,), "ones")
         self.total = self.add_weight((), "zeros", trainable=False)
-        self.seeds, self.dropout = keras.random.SeedGenerator(1), layers.Dropout(0.5)
+        self.seeds, self.dropout = keras.random.SeedGenerator(1), layers.Dropout(0.5, seed=2)
         self.draws, self.numbers = np.random.default_rng(0), itertools.count(1)
 
     def build(self, shape):

@@ -64,7 +64,7 @@ def checked(model: keras.Model, x: Any, y: Any, weights: Any, training: bool) ->
 
     def fails(data: str, error: Exception) -> ValueError:
         given = (x, y)[data == "y"]
-        shapes = tree.map_structure(lambda each: getattr(each, "shape", each), given)
+        shapes = tree.map_structure(lambda each: tuple(np.shape(each)), given)
         return ValueError(
             f"`{data}` does not fit `{model.name}`. Received: {data} of shape {shapes}"
         )

@@ -1,8 +1,9 @@
 """How the benchmark runs a step on PyTorch."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -18,16 +19,41 @@ def compiled(function: Callable[..., Any], jit: bool) -> Callable[..., Any]:
 
 
 def variables_in(objects: list[Any]) -> list[Any]:
-    """Returns none, since Keras wraps the parameters of a module in variables of its own."""
-    return []
+    """Returns the generators and the gradients that a step may change. Keras has all parameters."""
+    own = [x for x in objects if isinstance(x, torch.Generator)]
+    states = map(_State, [torch.default_generator, *torch.cuda.default_generators, *own])
+    return [*states, *(_Gradient(x.value) for x in objects if isinstance(x, keras.Variable))]
 
 
-@contextlib.contextmanager
-def seeded() -> Iterator[None]:
-    """Makes PyTorch's global generators repeat their draws, and then puts them back."""
-    with torch.random.fork_rng([torch.cuda.current_device()] if torch.cuda.is_available() else []):
-        torch.manual_seed(0)
-        yield
+@dataclasses.dataclass
+class _State:
+    """A generator's state, which is read and set as a variable is."""
+
+    generator: torch.Generator
+
+    def numpy(self) -> Any:
+        return self.generator.get_state().numpy()
+
+    def assign(self, state: Any) -> None:
+        self.generator.set_state(torch.from_numpy(state))
+
+
+@dataclasses.dataclass
+class _Gradient:
+    """The same for a parameter's gradient, which a step replaces and does not change."""
+
+    parameter: Tensor
+
+    def numpy(self) -> list[Tensor]:
+        return [self.parameter.grad]
+
+    def assign(self, held: list[Tensor]) -> None:
+        self.parameter.grad = held[0]
+
+
+def seeded() -> contextlib.AbstractContextManager[Any]:
+    """Does nothing, since the global generators are among `variables_in`."""
+    return contextlib.nullcontext()
 
 
 class Stepper:
@@ -54,7 +80,8 @@ class Stepper:
 
 def peak_bytes(step: Callable[[], Any], held: list[Tensor]) -> int | None:
     """Returns the most GPU memory that a step adds, plus that of the tensors which it holds."""
-    tensors = [x for x in map(keras.ops.convert_to_tensor, held) if x.is_cuda]
+    values = (x.value if isinstance(x, keras.Variable) else x for x in held)
+    tensors = [x for x in values if isinstance(x, torch.Tensor) and x.is_cuda]
     if not tensors:
         return None
     measure.seconds(step)

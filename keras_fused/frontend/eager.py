@@ -22,6 +22,7 @@ from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
 
 _KEPT_RUNS = 32  # that start at one call
+_PRODUCTS = ("ops.DotProductAttention", "ops.Einsum", "ops.Matmul")
 
 Tensors = dict[int, Tensor]  # by the id of the model's `KerasTensor`
 
@@ -41,11 +42,14 @@ class EagerGraph:
         self._runs: dict[int, collections.deque[_Run]] = {}
 
     @functools.cached_property
-    def is_transformer(self) -> bool:
-        """Whether it has attention or a large head, which only a tracer finds."""
+    def needs_tracer(self) -> bool:
+        """Only a tracer finds attention and a large head, and recomputes past any other call."""
+        held = [layer for layer, _ in kinds.nested_layers(self.graph)]
+        recomputes = self.options.share < 1 or any(map(hooks.is_rematerialized, held))
         has_head = any(heads.is_large(x.shape) for x in self.graph.outputs)
-        held = (layer for layer, _ in kinds.nested_layers(self.graph))
-        return has_head or any(isinstance(layer, kinds.ATTENTION) for layer in held)
+        has_product = any(calls.name_of(call.operation) in _PRODUCTS for call in self.calls)
+        has_attention = has_product or any(isinstance(x, kinds.ATTENTION) for x in held)
+        return recomputes or has_head or has_attention
 
     def run(self, model: keras.Model, args: Any, kwargs: Any, plans: bool = True) -> Any:
         """Returns `model.call(*args, **kwargs)`. Unlike that, it holds no tensor past its use."""
@@ -132,6 +136,7 @@ class _Run(runtime.Computation):
                 self.roll_back(count)
                 if self.dry and self.end == start and kinds.is_notable(call.operation):
                     self.dry.left.append((self.dry.path_of(call.operation), str(error)))
+                    self.dry.called.add(id(call.operation))
                 break
             self.end, self.context = self.end + 1, hooks.context()
         hooks.restore(before)

@@ -6,16 +6,22 @@ The ops are deferred as in a trace, but only until that Python needs the element
 from collections.abc import Callable
 from typing import Any
 
-from keras import layers
+from keras import layers, ops
 
-from keras_fused.frontend import hooks
-from keras_fused.frontend.converters import UNSEEDED, examples, refuse
+from keras_fused import native
+from keras_fused.frontend import heads, hooks, kinds, losses, planning
+from keras_fused.frontend.converters import UNSEEDED, attention, refuse
 from keras_fused.frontend.function_calls import AttentionCall
 from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.frontend.tracer import Tracer
+from keras_fused.ir.nodes import Value
+from keras_fused.ir.settings import Scoring
+from keras_fused.native import Tensor
+from keras_fused.runtime import Computation
 from keras_fused.native.recording import EagerRecorder, Var
+from keras_fused.runtime.attention import repeated
 
-_AFTER_SOFTMAX = 4  # ops, such as a cast and a mask, that may lie before attention's dropout
+_EMPTY_ROW = "its attention has a bias, which is left to PyTorch's fused kernels"
 
 
 class EagerTracer(Tracer):
@@ -28,20 +34,67 @@ class EagerTracer(Tracer):
         try:
             with self.recorder, hooks.listening(self), self._noting_remat(self.root):
                 try:
-                    return call()
+                    found = self._postponed_heads(outputs := call())
                 finally:
                     self.recorder.flush()
         finally:
             del self.recorder.compute
+        for y, x, head in found:
+            losses.mark(self.root, y, head.tensors(x, self.target.training), head.has_softmax)
+        return outputs
+
+    def _postponed_heads(self, outputs: Any) -> list[tuple[Tensor, Tensor, heads.FoundHead]]:
+        """No compiler drops a head whose logits nobody reads, so it runs only once they are."""
+        if not (self.dry or kinds.is_called_by("train_step", "test_step", owner=self.root)):
+            return []
+        found = []
+        for y, head in [] if native.backend().is_hooked(self.root) else self._heads([outputs]):
+            vars(y).pop("_keras_logits", None)  # which no loss reads on PyTorch
+            if not self.dry and (x := self.recorder.postpone(y, head.x)) is not None:
+                found.append((y, x, head))
+        return found
+
+    def _call_function(
+        self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]
+    ) -> Any:
+        if self.dry and function.__name__ == "repeat":
+            x, count, axis = (*args, *kwargs.values(), None)[:3]
+            if isinstance(count, int) and axis is not None:
+                return repeated(x, count, axis)
+        return super()._call_function(function, args, kwargs, proceed)
 
     def _checked(self, call: DeferredCall) -> DeferredCall:
-        if isinstance(call, AttentionCall) and "mask" in call.names:
-            refuse()  # since PyTorch's kernels differ in what they give a row without keys
-        if call.draws_globally:
-            x = self.recorder.tracked(call.inputs[0])
-            if not (x and examples.follows(x, "Softmax", _AFTER_SOFTMAX)):
-                refuse(UNSEEDED)
+        if isinstance(call, AttentionCall) and self._may_have_empty_row(call):
+            if self.dry:
+                self.dry.left.append((self.scope.name or self.root.name, _EMPTY_ROW))
+            refuse()
+        if call.draws_globally and not self._is_in_fused_attention(call.inputs[0]):
+            refuse(UNSEEDED)
         return super()._checked(call)
+
+    def _is_in_fused_attention(self, weights: Tensor) -> bool:
+        """Foresees it for a dropout's input, since any other dropout must draw in its turn."""
+        x = self.recorder.tracked(weights)
+        if not (x and (depth := attention.depth_before(x))):
+            return False
+        c, (batch, *_, queries, keys) = Computation(), x.shape
+        operands = [Value((batch, length, 1, depth), x.dtype) for length in (queries, keys, keys)]
+        y = c.attention(operands, scoring=Scoring(1.0), hides=())
+        plan = planning.plan(c, c.graph_of([y]), self.target, None)
+        if self.dry:
+            self.dry.draws_anew |= bool(plan.regions)
+            self.dry.left += [(self.scope.name, left.reason) for left in plan.left]
+        return bool(plan.regions)
+
+    def _may_have_empty_row(self, call: AttentionCall) -> bool:
+        """Each of PyTorch's kernels gives a query without keys a gradient of its own."""
+        given = dict(zip(call.names, call.inputs, strict=True))
+        if "bias" in given or "mask" not in given or self.dry:
+            return "bias" in given
+        mask = given["mask"]
+        if call.settings.get("is_causal"):
+            mask = mask & ops.tri(given["query"].shape[1], given["key"].shape[1], dtype="bool")
+        return not ops.all(ops.any(mask, -1))
 
     def _compute(self, wanted: list[Var]) -> None:
         if self._remat_starts:

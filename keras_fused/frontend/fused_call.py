@@ -105,7 +105,7 @@ class FusedCall:
     def _tracer(self, args: Any, kwargs: Any, dry: planning.DryRun | None) -> Tracer | None:
         if native.is_eager_backend():
             # A graph's own plans cost the host less than following its ops at each step.
-            follows = not (graph := self._graph()) or graph.is_transformer
+            follows = not (graph := self._graph()) or graph.needs_tracer
             return EagerTracer(self.layer, self.options, args, kwargs) if follows else None
         traces = not dry.is_eager if dry else native.backend().tracing()
         return Tracer(self.layer, self.options, args, kwargs) if traces else None

@@ -1,6 +1,6 @@
 """Finds the linear head that gives a model's output, so that its loss need not hold the logits.
 
-The head's own ops stay in the trace. If only the fused loss follows, the compiler drops them.
+The head's own ops stay in a trace. If only the fused loss follows, the compiler drops them.
 """
 
 from collections.abc import Mapping

@@ -28,6 +28,7 @@ _HEARD = [
     (keras.Operation, "__call__"),
     (_OPS.nn, "dot_product_attention"),
     (_OPS.numpy, "argmax"),
+    *[(_OPS.numpy, "repeat")] * is_eager_backend(),
     (backend.random, "dropout"),
     (importlib.import_module("keras.src.backend.common.remat"), "remat"),
 ]

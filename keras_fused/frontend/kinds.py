@@ -102,12 +102,12 @@ def users_line() -> str:
     return f"{os.path.basename(frame.f_code.co_filename)}:{frame.f_lineno}" if frame else ""
 
 
-def is_called_by(*names: str) -> bool:
-    """Returns whether a library's function of such a name led here, with no user's between."""
+def is_called_by(*names: str, owner: Any = None) -> bool:
+    """Returns whether a library's method of such a name led here, with no user's code between."""
     frame = inspect.currentframe()
     while frame and is_library(frame.f_globals.get("__name__")):
         if frame.f_code.co_name in names:
-            return True
+            return owner is None or frame.f_locals.get("self") is owner
         frame = frame.f_back
     return False
 

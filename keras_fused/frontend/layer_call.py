@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
-from keras_fused import arguments
+from keras_fused import arguments, native
 from keras_fused.frontend import hooks, stock
 from keras_fused.frontend.converters import calls, refuse
 from keras_fused.frontend.shapes import is_dense
@@ -84,7 +84,9 @@ class LayerCall(DeferredCall):
 
     def draw(self) -> tuple[float, Drawn] | None:
         if any(isinstance(x, keras.random.SeedGenerator) for x in self.sources):
-            vars(self.layer)["seed_generator"] = Drawn(self.layer.seed_generator.next())
+            own = self.layer.seed_generator.next
+            seed = native.backend().fresh_seed() if self.draws_globally else own()
+            vars(self.layer)["seed_generator"] = Drawn(seed)
         node = self._trial.nodes[-1]
         is_whole = isinstance(node, Dropout) and set(node.noise_shape) == {None}
         return (self.layer.rate, self.layer.seed_generator) if is_whole else None

@@ -20,7 +20,7 @@ from keras_fused.runtime.cross_entropy import Head, cross_entropy
 _MARK = "_keras_fused_head"
 # A tape can be asked for the gradient of any tensor, and the logits would have none. So there the
 # loss is fused only if Keras's own step calls it.
-_HAS_TAPES = keras.backend.backend() == "tensorflow"
+_HAS_TAPES = keras.backend.backend() != "jax"
 _SPARSE = keras.losses.sparse_categorical_crossentropy
 
 
@@ -41,7 +41,9 @@ def mark(model: keras.Layer, output: Tensor, head: Head, has_softmax: bool) -> N
 def why_unfused(model: keras.Model, has_softmax: bool) -> str | None:
     """Says why no loss of a compiled model can be fused with such a head."""
     given = (keras.losses.get(each) for each in tree.flatten(model.loss) if each is not None)
-    if not any(has_softmax if each is _SPARSE else _settings(each, has_softmax) for each in given):
+    fits = (has_softmax if each is _SPARSE else _settings(each, has_softmax) for each in given)
+    # On PyTorch, no other loss may get logits that are not computed yet.
+    if not (all if native.is_eager_backend() and model.loss else any)(fits):
         return "its output is kept whole, since the loss is no plain sparse cross-entropy"
     for name in ("train_step", "compute_loss") if _HAS_TAPES else ():
         if not kinds.is_stock(getattr(model, name)):

@@ -14,7 +14,7 @@ from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.ir.nodes import Node, Norm, Opaque, Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
-from keras_fused.native.recording import Recorder, Scope, Step, Var
+from keras_fused.native.recording import Recorder, Step, Var
 
 _HEAVY = {"matmul": "matrix product", "conv": "convolution"}
 
@@ -42,7 +42,6 @@ class Lowering(runtime.Computation):
         self.places: dict[Node, Any] = {}
         self._values: dict[Var, Value] = {}
         self._moved: dict[tuple[Var, Any], Value] = {}
-        self._explained: set[Scope] = set()
         self._measuring: list[Node] = []
         self._readers: dict[Var, list[Step | None]] = collections.defaultdict(list)
         for step in (*steps, None):
@@ -152,8 +151,7 @@ class Lowering(runtime.Computation):
             reason = self._reasons.get(heavy) or _why_heavy(heavy) if heavy else reason
             reason += f" ({steps[-1].source})" * bool(steps[-1].source)
         if kind in ("norm", "notable") and not scope.is_open:  # which has one row in the report
-            kind = "" if scope in self._explained else kind
-            self._explained.add(scope)
+            kind, scope.is_explained = "" if scope.is_explained else kind, True
         self.name = name_of(steps[-1]) * is_named
         self.node(Opaque, inputs, [self._values[x] for x in outputs], reason=reason, kind=kind)
         self._tie(start, steps, outputs)

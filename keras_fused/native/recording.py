@@ -24,6 +24,7 @@ class Scope:
         is_open: Whether its ops may join a region.
         is_leaf: Whether it names its ops. Those of a model or a subclass are named by their kind.
         reason: Why it runs as it is, and `kind` is then its `Opaque.kind`.
+        is_explained: Whether a node already stands for it in the report.
     """
 
     name: str
@@ -31,6 +32,7 @@ class Scope:
     is_leaf: bool = False
     reason: str = Opaque.reason
     kind: Any = ""
+    is_explained: bool = False
 
 
 OPEN = Scope("")
@@ -69,7 +71,8 @@ class Step:
             rsqrt, reciprocal, neg, tanh, erf, erfc, cast, reshape, conv, select (of a condition and
             what true and false give), sum and mean (with `axes`), broadcast (with the `axes` that
             the input's become), transpose (with `order`), concat, stack and split (with `axis`),
-            columns (a run of the last axis, from `start`), and
+            columns (a run of the last axis, from `start`), layer_norm and rms_norm (over the last
+            axis, with `epsilon` and the vars of their `weights`), and
             matmul (with `labels` for the axes of both operands and the output, as in an einsum).
         operands: The inputs that are data, in an op of a known kind. The others are in `settings`.
         is_replaceable: Whether its outputs can be defined as other tensors.
@@ -174,6 +177,12 @@ class EagerRecorder(Recorder, Protocol):
     """
 
     compute: Callable[[list[Var]], None]
+
+    def postpone(self, y: Tensor, start: Var) -> Tensor | None:
+        """Leaves the steps from a var to a tensor undone until something reads its elements.
+
+        Returns the var's tensor, or `None` if anything else needs those steps.
+        """
 
     def flush(self) -> None:
         """Calls `compute`, and starts a new list of steps."""

@@ -49,10 +49,18 @@ def angle_grads(grad: Tensor, x: Tensor, cos: Tensor, first_head: int, heads: in
     return sum_to(grad * x, cos), sum_to(grad * rotated(x), cos)
 
 
+def repeated(x: Tensor, count: int, axis: int) -> Tensor:
+    """Equals `ops.repeat`, which fails on PyTorch while Keras infers shapes."""
+    sizes = ops.shape(x)
+    before, size, after = sizes[:axis], sizes[axis], sizes[axis:][1:]
+    copies = ops.broadcast_to(ops.expand_dims(x, len(before) + 1), (*before, size, count, *after))
+    return ops.reshape(copies, (*before, size * count, *after))
+
+
 def attend(node: Attention, inputs: Sequence[Tensor], seed: Tensor, split: bool) -> Tensor:
     """Computes a node with all its scores in memory."""
     (query, key, value, *terms), scoring = inputs, node.scoring
-    key, value = (ops.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
+    key, value = (repeated(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
     query, key, value = (ops.transpose(widen(x), (0, 2, 1, 3)) for x in (query, key, value))
     scores = ops.matmul(query, ops.swapaxes(key, 2, 3)) * scoring.scale
     if scoring.soft_cap:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from portable import assert_near, normal, to_numpy, with_gradients
-from steps import compare, fused_nodes, step, twin
+from steps import IS_TORCH, compare, fused_nodes, step, twin
 
 import keras_fused as kf
 from keras_fused import native
@@ -24,6 +24,10 @@ TOKENS = normal((3, LENGTH, 32)) * USED[..., None]
 
 def by_keras(query, key, value, bias=None, **settings):
     key, value = (ops.repeat(x, query.shape[2] // x.shape[2], 2) for x in (key, value))
+    if IS_TORCH and bias is not None and "mask" in settings:  # of which it takes only one
+        mask = ops.array(settings.pop("mask"))
+        bias = ops.where(mask, bias, -1e30)
+        query = query * ops.reshape(ops.any(mask, (-2, -1)), (-1, 1, 1, 1))
     return ops.dot_product_attention(query, key, value, bias, flash_attention=False, **settings)
 
 
@@ -173,7 +177,7 @@ def by_einsum(model, query, key, value, used, repeat=ops.repeat):
 
 def in_groups(model, query, key, value, used):
     scores = ops.einsum("btkgh,bskh->bkgts", ops.reshape(query, (-1, LENGTH, 2, 2, 8)), key)
-    weights = model.softmax(ops.tanh(scores / 5.0) * 5.0, used[:, None, None, None] & (AHEAD <= 0))
+    weights = model.softmax(ops.tanh(scores / 5.0) * 5.0, used[:, None, None, None] & ops.array(AHEAD <= 0))
     return ops.einsum("bkgts,bskh->btkgh", weights, value)
 
 
@@ -192,13 +196,14 @@ ROTATIONS = {
     "stacked": stacked,
     "sliced": lambda x: ops.concatenate([-x[..., 4:], x[:, :, :, :4]], -1),
     "the other way": lambda x: ops.concatenate([-x[..., :4], x[..., 4:]], -1),
-    "reversed": lambda x: ops.concatenate([-x[:, ::-1, :, 4:], x[..., :4]], -1),
+    "reversed": lambda x: ops.concatenate([-ops.flip(x, 1)[..., 4:], x[..., :4]], -1),
 }
 
 
 def rotated(x, rotate=halves, gain=1.0):
     angles = np.outer(np.arange(LENGTH), 0.5 ** np.tile(np.arange(4), 2)).astype("float32")[:, None]
-    return x * ops.cos(ops.multiply(angles, gain)) + rotate(x) * np.sin(angles + np.float32(0.1))
+    sines = ops.array(np.sin(angles + np.float32(0.1)))
+    return x * ops.cos(ops.multiply(angles, gain)) + rotate(x) * sines
 
 
 def tiled(x, count, axis):
@@ -237,7 +242,8 @@ GROUPED = {
 def test_written_attention_is_fused_with_its_projections(name):
     build = functools.partial(Written, (SPELLINGS | GROUPED)[name], 2 if name in GROUPED else 4)
     *_, counts = compare(build, TOKENS)
-    assert (counts["Attention"], counts["Conv"]) == (1, 3)
+    is_left = IS_TORCH and name == "the op"  # which has a bias
+    assert (counts["Attention"], counts["Conv"]) == ((0, 0) if is_left else (1, 3))
 
 
 @pytest.mark.parametrize("name", ["repeated keys", "keys repeated for the op"])
@@ -337,7 +343,9 @@ LAYERS = {
 @pytest.mark.parametrize("name", LAYERS)
 def test_attention_layers_are_fused(name, masks):
     *_, counts = compare(with_layer(*LAYERS[name], masks=masks), TOKENS, tolerance=5e-4)
-    assert counts["Attention"] == 1
+    # On PyTorch these call its fused kernels, which are left a query without keys.
+    is_written_out = name in ("other values", "idle dropout", "Luong", "scaled")
+    assert counts["Attention"] == (is_written_out or not (IS_TORCH and masks))
 
 
 def test_returned_scores_are_there():

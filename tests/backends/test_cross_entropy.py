@@ -97,6 +97,10 @@ def test_a_label_outside_the_classes_gives_what_stock_does(label):
     stock = native.backend().compiled(
         lambda y: ops.sparse_categorical_crossentropy(y, ops.array(X @ KERNEL), True)
     )
+    if BACKEND == "torch":
+        with pytest.raises(IndexError, match=rf"\[0, 1030\). Received: {label}"):
+            found(labels.cpu())
+        labels = ops.where(labels == label, -100, labels)
     np.testing.assert_allclose(found(labels), stock(labels), 1e-4)
     if BACKEND == "tensorflow" and not native.load().gpus:
         with pytest.raises(Exception, match=r"Labels must be in \[0, 1030\)"):
@@ -142,7 +146,7 @@ DATA = TOKENS[:, :-1], TOKENS[:, 1:], np.abs(normal((5, 8)))
 
 @contextlib.contextmanager
 def kernels_called():
-    with mock.patch.object(native, "call", wraps=native.call) as call:
+    with mock.patch.object(native.backend(), "call", wraps=native.backend().call) as call:
         yield lambda: {each.args[0] for each in call.call_args_list if "Entropy" in each.args[0]}
 
 
@@ -175,7 +179,8 @@ Sparse = functools.partial(keras.losses.SparseCategoricalCrossentropy, from_logi
 
 @pytest.mark.parametrize("name", ["Dense", "frozen", "LoRA", "EinsumDense", "tied"])
 def test_heads_are_fused_with_their_loss(name):
-    model = check(HEADS[name], Sparse(), jit_compile=BACKEND == "jax" or name == "tied")
+    compiles = BACKEND == "jax" or (BACKEND, name) == ("tensorflow", "tied")
+    model = check(HEADS[name], Sparse(), jit_compile=compiles)
     assert "head, cross-entropy" in [entry.note for entry in kf.fusion_report(model).fused]
 
 
@@ -196,7 +201,12 @@ def test_other_outputs_and_metrics_still_get_the_logits():
     settings = {"outputs": lambda y: [y, ops.mean(y, -1)], "loss_weights": [0.5, 2.0]}
     settings["weighted_metrics"] = [["accuracy", "sparse_top_k_categorical_accuracy"], []]
     data = DATA[0], [DATA[1], DATA[2]], None
-    check(HEADS["Dense"], [Sparse(), "mse"], data=data, **settings)
+    check(HEADS["Dense"], [Sparse(), "mse"], BACKEND != "torch", data=data, **settings)
+
+
+@pytest.mark.parametrize("name", ["Dense", "tied"])
+def test_a_metric_gets_the_logits_from_before_the_update(name):
+    check(HEADS[name], Sparse(), weighted_metrics=[keras.metrics.SparseCategoricalCrossentropy(from_logits=True)])
 
 
 def test_another_loss_gets_the_logits_and_the_report_says_so():
@@ -225,6 +235,7 @@ def test_a_tape_of_the_users_gets_the_gradient_of_the_logits():
     assert "your `train_step` may ask for its gradient" in str(kf.fusion_report(model))
 
 
+@pytest.mark.skipif(BACKEND == "torch", reason="reads XLA's program")
 def test_the_compiled_step_holds_no_whole_logits():
     model, _ = trained(HEADS["Dense"], kf.fuse, Sparse(), jit_compile=True)
     data = tuple(map(ops.array, DATA))

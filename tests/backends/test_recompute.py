@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from portable import assert_near, normal, results
-from steps import IS_JAX, Block, recomputed_nodes, step, twin
+from steps import IS_JAX, IS_TORCH, Block, recomputed_nodes, step, twin
 
 import keras_fused as kf
 from keras_fused.bench import zoo
+from keras_fused.frontend.eager import EagerGraph
 from keras_fused.ir.sizes import NOMINAL_BATCH
 
 
@@ -84,8 +85,10 @@ def fused(build, x, recompute):
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_cpu(pretend):
+def _as_on_a_cpu(pretend, monkeypatch):
     pretend(xla=False, onednn=False)
+    # PyTorch would plan a graph that recomputes nothing in parts, and count only what those keep.
+    monkeypatch.setattr(EagerGraph, "needs_tracer", True)
 
 
 @pytest.mark.parametrize("build", MODELS)
@@ -132,9 +135,10 @@ def test_a_share_that_cannot_be_reached_gives_the_least_and_one_warning():
     model = kf.fuse(residual(), recompute=0.01)
     least = kf.fusion_report(residual(), recompute=True).kept_bytes
     share = least / kf.fusion_report(residual()).kept_bytes
-    with pytest.warns(UserWarning, match=rf"recompute=0.01 .* {share:.2f} of") as caught:
+    with pytest.warns(UserWarning, match="recompute=0.01 cannot") as caught:
         step(model, IMAGES), step(model, IMAGES[:2])
-    assert sum("recompute" in str(each.message) for each in caught) == 1
+    (message,) = (str(each.message) for each in caught if "recompute" in str(each.message))
+    assert float(re.search(r"is (\S+) of", message)[1]) == pytest.approx(share, abs=0.01)
 
 
 @pytest.mark.parametrize("value", ["yes", None, -0.1, 1.5, float("nan"), [0.5]])
@@ -199,13 +203,13 @@ def test_second_derivatives():
         def gradient(x):
             return results(model, x)[1]
 
-        return kf.native.backend().vjp(gradient, [ops.convert_to_tensor(IMAGES)], IMAGES)
+        return kf.native.backend().vjp(gradient, [ops.array(IMAGES)], ops.array(IMAGES))
 
     build = functools.partial(residual, 3)
     assert_near(*(penalty(fused(build, IMAGES, each)) for each in (True, False)), 1e-3)
 
 
-@pytest.mark.skipif(IS_JAX, reason="JAX has a gradient for every weight")
+@pytest.mark.skipif(IS_JAX or IS_TORCH, reason="needs a tape")
 def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient():
     import tensorflow as tf
 

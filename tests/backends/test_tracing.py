@@ -18,6 +18,7 @@ from portable import assert_near, normal
 from processes import python
 from steps import (
     IS_JAX,
+    IS_TORCH,
     Block,
     compare,
     fused_nodes,
@@ -120,6 +121,9 @@ ACTIONS = {
     "a stopped gradient": lambda self, y, x: y + ops.stop_gradient(ops.tanh(y)),
 }
 
+NEEDING_RESULTS = {"a dropped argument", "new statistics", "a norm that is called twice"}
+NEEDING_RESULTS |= {"a variable", "a loss that is a tensor of a region", "a branch"}
+
 
 @pytest.mark.parametrize("name", ACTIONS)
 def test_code_runs_as_written_and_as_often(name):
@@ -136,7 +140,8 @@ def test_code_runs_as_often_where_its_tensors_are_recomputed(name):
     with recomputed_nodes() as nodes:
         stock, fused, _ = compare(build, X, tolerance=2e-3, recompute=True)
     assert [block.runs for block in fused.layers] == [block.runs for block in stock.layers]
-    assert nodes
+    # On PyTorch no segment reaches across code that needs a result, and a block alone is too small.
+    assert nodes or (IS_TORCH and name in NEEDING_RESULTS)
 
 
 KEPT = []
@@ -165,6 +170,7 @@ def test_a_tensor_that_leaves_by_a_side_door(name):
     assert compare(lambda: Block(action), X, lambda model: read(model) ** 2)[2]["Norm"] == 2
 
 
+@pytest.mark.skipif(IS_TORCH, reason="there a tensor takes its value in place")
 def test_a_tensor_that_cannot_be_followed_is_an_error():
     def action(self, y, x):
         KEPT.append((lambda kept: (yield kept))(y))
@@ -266,7 +272,8 @@ def eagerly(model, x, after):
 @pytest.mark.parametrize("run", [step, eagerly])
 def test_masks_pass_through(run, explicit):
     *_, nodes = compare(lambda: padded_text(explicit), TOKENS, run=run)
-    assert (nodes["LayerNorm"], nodes["Conv"], nodes["Norm"]) == (2 + (run is step), 2, 0)
+    is_traced = run is step or IS_TORCH
+    assert (nodes["LayerNorm"], nodes["Conv"], nodes["Norm"]) == (2 + is_traced, 2, 0)
 
 
 def test_an_outputs_mask_reaches_the_loss():
@@ -316,7 +323,7 @@ def test_an_eager_call_fuses_around_a_subclass():
         return [*(model(x * sign, training=True) for sign in (1, -1)), *model.weights]
 
     stock, fused, nodes = compare(build, X, run=run)
-    assert nodes["Norm"] == 4
+    assert nodes["Norm"] == (8 if IS_TORCH else 4)  # where the subclass is fused too
     assert fused.layers[3].runs == stock.layers[3].runs
 
 

@@ -4,7 +4,7 @@ import keras
 import pytest
 from keras import ops
 from portable import normal
-from steps import Block, compare, raw, raw_nn
+from steps import IS_TORCH, Block, compare, raw, raw_nn
 
 
 X = normal((4, 6, 8))
@@ -21,8 +21,8 @@ ACTIVATIONS = {
     **{"raw sigmoid": raw_nn.sigmoid, "raw tanh": raw_nn.tanh},
     "leaky": lambda x: raw_nn.leaky_relu(x, 0.125),
     "written-out silu": lambda x: ops.sigmoid(x) * x,
-    "tanh gelu": lambda x: raw_nn.gelu(x, approximate=True),
-    "exact gelu": lambda x: raw_nn.gelu(x, approximate=False),
+    "tanh gelu": lambda x: raw_nn.gelu(x, approximate="tanh" if IS_TORCH else True),
+    "exact gelu": lambda x: raw_nn.gelu(x, approximate="none" if IS_TORCH else False),
     "elu with alpha": lambda x: ops.elu(x, 0.5),
     "clipped relu": lambda x: keras.activations.relu(x, max_value=1.5),
     **{name: keras.activations.get(name) for name in ("hard_silu", "hard_sigmoid", "mish")},

@@ -21,6 +21,7 @@ from keras_fused.runtime import Computation
 
 _UNUSUAL = "the axes of its attention are not a batch, heads, two lengths and a depth"
 _LOWEST_FILL = -1e30  # no bias reaches below it
+_NEAR_WEIGHTS = 8  # vars, such as those of a cast and a mask, between a softmax and its dropout
 
 # The rate and the generator of each deferred dropout that draws for every element.
 Dropouts = Mapping[Step, tuple[float, Any]]
@@ -59,6 +60,22 @@ def find(
             products = [scores.steps[-1], *(weights.steps[-1:] if weights else ())]
             reasons |= dict.fromkeys(products, str(error))
     return matches, reasons
+
+
+def depth_before(weights: Var) -> int | None:
+    """Returns the depth of the queries, if a var looks like attention's weights so far."""
+    near = [weights]
+    for x in near:
+        if not (x.producer and is_open(x.producer)) or len(near) > _NEAR_WEIGHTS:
+            continue
+        for _, given in examples.softmaxes(x.producer) if len(x.shape) > 2 else ():
+            axes = Axes()
+            scores = read_scores(axes, given, Scores(tuple(map(axes.new, given.shape))))
+            if scores and (labels := (product := scores.steps[-1]).settings.get("labels")):
+                sizes = zip(labels[0], product.operands[0].shape, strict=True)
+                return math.prod(size or 0 for label, size in sizes if label not in labels[2])
+        near += x.producer.operands
+    return None
 
 
 def without_repeats(call: Step, convert: Convert, readers: Readers) -> Match | None:

@@ -69,7 +69,7 @@ def softmaxes(last: Step) -> Iterator[tuple[list[Step], Var]]:
         return
     # JAX has it written out, or as a function with a derivative of its own.
     is_possible = (
-        last.kind == "Softmax" or last.settings.get("axes") or follows(last.operands[0], "exp", 1)
+        last.kind == "Softmax" or last.settings.get("axes") or _follows(last.operands[0], "exp", 1)
     )
     if (y := last.outputs[0]).shape and is_possible:
         x, output = _traced_softmax(y.shape, y.dtype)
@@ -87,7 +87,7 @@ def layer_norms(last: Step) -> Iterator[tuple[list[Step], Var, float, list[Var |
     """Yields the ops, input, epsilon, gamma and beta of each layer norm that ends with an op."""
     y = last.outputs[0]
     is_possible = last.kind in ("add", "mul") and y.dtype in ("float32", "float64") and y.shape
-    if not (is_possible and y.shape[-1] and follows(y, "rsqrt", 5)):
+    if not (is_possible and y.shape[-1] and _follows(y, "rsqrt", 5)):
         return
     for x, output in _traced_layer_norms(y.shape, y.dtype):
         for bound in _matches(output, y, x):
@@ -97,12 +97,12 @@ def layer_norms(last: Step) -> Iterator[tuple[list[Step], Var, float, list[Var |
             yield steps, bound[x], _setting(bound), [found.get("mul"), found.get("add")]
 
 
-def follows(x: Var, kind: str, distance: int) -> bool:
+def _follows(x: Var, kind: str, distance: int) -> bool:
     """Returns whether an op of some kind is near enough before a var."""
     if not (distance and x.producer and x.producer.scope.is_open):
         return False
     operands = x.producer.operands[:2]
-    return x.producer.kind == kind or any(follows(y, kind, distance - 1) for y in operands)
+    return x.producer.kind == kind or any(_follows(y, kind, distance - 1) for y in operands)
 
 
 @functools.lru_cache(64)

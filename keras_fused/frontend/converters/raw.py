@@ -117,6 +117,11 @@ def _single(step: Step) -> Iterator[Match]:
 
 def _reductions(last: Step) -> Iterator[Match]:
     yield from _rms_norms(last)
+    if last.kind in ("layer_norm", "rms_norm"):
+        (x,), weights = last.operands, last.settings["weights"][: 1 + (last.kind == "layer_norm")]
+        name = "ops.LayerNorm" if last.kind == "layer_norm" else "ops.RMSNorm"
+        if x.is_tracked and not any(each and each.is_tracked for each in weights):
+            yield Match([last], [x], _norm(name, x, last.settings["epsilon"], weights))
     for steps, x, epsilon, weights in examples.layer_norms(last):
         yield Match(steps, [x], _norm("ops.LayerNorm", x, epsilon, weights), "layer_norm")
     if found := _mean(last.outputs[0]):

@@ -18,6 +18,8 @@ from keras_fused.native.torch.placeholders import Placeholder
 from keras_fused.native.torch.recorder import Recorder
 from keras_fused.native.torch.replicas import all_reduce, replica, seed_operand, uniform
 
+_IGNORED_LABEL = -100
+
 per_shard, differentiating = operator.call, torch.is_grad_enabled
 
 
@@ -43,8 +45,7 @@ def deterministic() -> bool:
 
 def allows_tf32() -> bool:
     """The kernels stand in for matrix products and for convolutions, which have a switch each."""
-    switches = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-    return all(each.fp32_precision == "tf32" for each in switches)
+    return all(each.fp32_precision == "tf32" for each in modes.PRECISION_SWITCHES)
 
 
 def checks_numerics() -> bool:
@@ -105,7 +106,18 @@ def wide_matmul(x: Tensor, y: Tensor) -> Tensor:
 
 
 def counted_labels(labels: Tensor, classes: int) -> Tensor:
-    return torch.ones_like(labels, dtype=torch.bool)
+    """PyTorch ignores one label, and fails on any other that is no class."""
+    counted = labels != _IGNORED_LABEL
+    is_bad = counted & ((labels <= -1) | (labels >= classes))
+    problem = f"Labels must be in [0, {classes})"
+    if labels.is_cpu and is_bad.any():
+        raise IndexError(f"{problem}. Received: {labels[is_bad][0]:.0f}")
+    torch._assert_async(~is_bad.any(), problem)
+    return counted
+
+
+def primals(x: Tensor) -> list[Tensor]:
+    return [x]
 
 
 def never_empty(function: Callable[[Tensor], Tensor], x: Tensor, shape: Sequence[Any]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Infers the forms of an op's results on the meta device, once for each form of its arguments."""
+"""Tries an op on the meta device, once for each form of its arguments, to see what it gives."""
 
 import functools
 import numbers
@@ -6,11 +6,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from keras_fused.native.torch import kinds
 from keras_fused.native.torch.placeholders import Form
 
 _KEPT_CALLS = 1 << 13
 _CONSTANTS = (numbers.Number, str, torch.dtype, type(None), type(Ellipsis))
+# The functions of any other module may do more than to call ATen's ops. `None` is a tensor's.
+_MODULES = {None, "torch", "torch._tensor", "torch.functional", "torch.nn.functional"}
+_MODULES |= {"torch._C._nn", "torch._C._special"}
 
 
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
@@ -25,7 +30,7 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
 def _key(x: Any) -> Any:
     """Raises `TypeError` for an argument that could change before the op runs."""
     if isinstance(x, torch.Tensor):
-        return Form(x.shape, x.stride(), x.dtype)
+        return Form(x.shape, x.stride(), x.dtype, x.requires_grad)
     if isinstance(x, tuple | list):
         return list if isinstance(x, list) else tuple, *map(_key, x)
     if isinstance(x, slice):
@@ -35,29 +40,61 @@ def _key(x: Any) -> Any:
     return type(x), x
 
 
-def _argument(key: Any) -> Any:
-    if isinstance(key, Form):
-        return torch.empty_strided(*key[:2], dtype=key.dtype, device="meta")
-    kind, *parts = key
-    if kind is slice:
-        return slice(*map(_argument, parts))
-    return kind(map(_argument, parts)) if kind in (tuple, list) else parts[0]
+def forms_of(function: Any, args: Any, kwargs: Any) -> Any:
+    """Returns the form of each result, in a tuple if there are several, or else `None`.
 
-
-def forms_of(function: Any, args: Any, kwargs: Any) -> Form | list[Form] | None:
-    """Returns the form of a result or of each of several, or `None` if the op must run at once."""
+    An op has none unless it is pure, and may therefore be deferred.
+    """
+    if function not in kinds.PURE and getattr(function, "__module__", None) not in _MODULES:
+        return None
     try:
-        return _inferred(function, _key(args), tuple(kwargs), _key([*kwargs.values()]))
+        keys = _key(args), tuple(kwargs), _key([*kwargs.values()])
     except TypeError:
         return None
+    return _inferred(function, *keys, torch.is_grad_enabled())
 
 
 @functools.lru_cache(_KEPT_CALLS)
-def _inferred(function: Any, args: Any, names: Any, values: Any) -> Form | list[Form] | None:
+def _inferred(function: Any, args: Any, names: Any, values: Any, has_grad: bool) -> Any:
+    operands: list[torch.Tensor] = []
+
+    def argument(key: Any) -> Any:
+        if isinstance(key, Form):
+            operands.append(x := torch.empty_strided(*key[:2], dtype=key.dtype, device="meta"))
+            return x.requires_grad_(key.requires_grad)
+        kind, *parts = key
+        if kind is slice:
+            return slice(*map(argument, parts))
+        return kind(map(argument, parts)) if kind in (tuple, list) else parts[0]
+
+    given, keywords = argument(args), dict(zip(names, argument(values), strict=True))
     try:
-        found = function(*_argument(args), **dict(zip(names, _argument(values), strict=True)))
+        with _Effects() as effects:
+            found = function(*given, **keywords)
     except Exception:  # which the real op then raises, unless it is for want of the elements
         return None
-    if type(found) is tuple and found:
-        return list(map(_key, found))
-    return _key(found) if isinstance(found, torch.Tensor) else None
+    results = found if isinstance(found, tuple) else [found]
+    if not (results and all(isinstance(y, torch.Tensor) and y.is_meta for y in results)):
+        return None
+    if function not in kinds.PURE:
+        is_view = any(torch._C._is_alias_of(x, y) for x in operands for y in results)
+        # An index that is out of range must raise its error where the code expects it.
+        has_index = any(not (x.is_floating_point() or x.dtype is torch.bool) for x in operands)
+        if effects.found or is_view or has_index or any(y.is_sparse for y in results):
+            return None
+    if any(x._version for x in operands if not x.is_inference()):
+        return None
+    return type(found)(list(map(_key, found))) if isinstance(found, tuple) else _key(found)
+
+
+class _Effects(TorchDispatchMode):
+    """Notes whether any op draws, checks its operands' elements, or may change an operand."""
+
+    found = False
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        draws = torch.Tag.nondeterministic_seeded in op.tags
+        # A batch norm moves its statistics, although its schema does not say so.
+        writes = op._schema.is_mutable or "batch_norm" in op.name()
+        self.found |= draws or writes or not op._schema.returns
+        return op(*args, **kwargs or {})

@@ -30,16 +30,13 @@ VIEWS = _functions(
     "unbind narrow detach __getitem__"
 )
 CASTS = _functions("to float half bfloat16 double")
-# They change nothing, draw nothing, and the form of a result follows from that of the operands.
+# They change nothing and draw nothing. Any other op is tried out before it is deferred.
 PURE = (VIEWS | CASTS) | _functions(
     "add sub subtract __rsub__ mul multiply div divide true_divide __rdiv__ pow __pow__ __rpow__ "
-    "square sqrt rsqrt reciprocal neg negative abs sign exp log log1p sin cos tanh erf erfc floor "
-    "maximum minimum clip clamp where masked_fill tril triu eq ne lt le gt ge __eq__ greater less "
-    "not_equal greater_equal less_equal logical_and logical_or logical_not __invert__ __and__ "
-    "__or__ sum mean var amax amin cumsum cat concat concatenate stack tile roll flip pad "
-    "matmul bmm einsum linear conv1d conv2d conv3d max_pool2d avg_pool2d softmax log_softmax "
-    "layer_norm rms_norm relu relu6 leaky_relu elu selu gelu silu sigmoid hardsigmoid hardswish "
-    "softplus softsign mish"
+    "square sqrt rsqrt reciprocal neg negative exp tanh erf erfc clip clamp where masked_fill "
+    "eq ne lt le gt ge __eq__ sum mean cat concat concatenate stack tile matmul bmm einsum linear "
+    "conv1d conv2d conv3d softmax layer_norm rms_norm scaled_dot_product_attention relu relu6 "
+    "leaky_relu elu selu gelu silu sigmoid hardsigmoid hardswish softplus softsign mish"
 )
 PURE[torch.ops.aten.native_dropout_backward] = "dropout"
 LIKE = _functions("zeros_like ones_like full_like empty_like")
@@ -50,13 +47,16 @@ METADATA = LIKE | _functions(
 )
 FILLS = _functions("full as_tensor tensor")
 # Each gives what the pure function does, in the memory of its first operand.
-IN_PLACE = {getattr(torch.Tensor, f"{x}_"): getattr(torch, x) for x in ("add", "sub", "mul", "div")}
+IN_PLACE = {
+    getattr(torch.Tensor, f"{name}_"): getattr(torch, name)
+    for name in ("add", "sub", "mul", "div", "rsqrt", "relu", "clamp", "masked_fill")
+}
 
 _SYNONYMS = {"subtract": "sub", "multiply": "mul", "divide": "div", "true_divide": "div"}
 _SYNONYMS |= {"__pow__": "pow", "negative": "neg", "swapaxes": "transpose", "clamp": "clip"}
 _SYNONYMS |= {"cat": "concat", "concatenate": "concat", "bmm": "matmul", "chunk": "split"}
 _SYNONYMS |= {"expand": "broadcast", "broadcast_to": "broadcast", "__rsub__": "sub"}
-_SYNONYMS |= {"__rdiv__": "div", "where": "select", "softmax": "Softmax"}
+_SYNONYMS |= {"linear": "matmul", "__rdiv__": "div", "where": "select", "softmax": "Softmax"}
 _SYNONYMS |= dict.fromkeys(_RESHAPES.split(), "reshape") | dict.fromkeys(CASTS.values(), "cast")
 _SYNONYMS |= dict.fromkeys(("conv1d", "conv2d", "conv3d"), "conv")
 _ELEMENTWISE = {"add", "sub", "mul", "div", "pow", "square", "sqrt", "rsqrt", "reciprocal", "neg"}
@@ -65,12 +65,37 @@ _ELEMENTWISE |= {"hardswish", "softplus", "softsign", "mish", "leaky_relu", "elu
 _ORDERED_KEYWORDS = {(), ("negative_slope",), ("alpha",), ("min", "max")}
 
 
+def dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
+    """Returns none if the call does more than to change the dtype."""
+    x, *rest = args
+    if function is not torch.Tensor.to:
+        return None if rest or kwargs else getattr(torch, CASTS[function])
+    if not kwargs.keys() <= {"device", "dtype"} or len(rest) > 2:
+        return None
+    dtype = x.dtype
+    for each in filter(None, (*rest, *kwargs.values())):
+        if isinstance(each, torch.dtype):
+            dtype = each
+        elif not isinstance(each, str | torch.device) or _resolved(each) != x.device:
+            return None
+    return dtype
+
+
+def _resolved(device: str | torch.device) -> torch.device:
+    device = torch.device(device)
+    is_current = device.type == "cuda" and device.index is None
+    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+
+
 def describe(step: Step, function: Any, args: Any, kwargs: Any, number: Callable[..., Var]) -> None:
     """Fills in a step's kind, operands and settings. The arguments hold vars for tensors.
 
     A call with any argument that this does not account for gets no operands, and so joins nothing.
     """
-    name = PURE[function]
+    name = PURE.get(function, "")
+    if not name:
+        step.kind = getattr(function, "__name__", "op")
+        return
     step.kind = _SYNONYMS.get(name, name)
     given = {key: x for key, x in kwargs.items() if key not in ("inplace", "_stacklevel")}
     try:
@@ -97,12 +122,17 @@ def _operands(step: Step, name: str, function: Any, args: list[Any], kwargs: Any
             pass
         case "broadcast":
             settings["axes"] = tuple(range(len(y.shape) - len(x.shape), len(y.shape)))
+        case "tile" if len(x.shape) == len(y.shape):
+            step.kind, settings["axes"] = "broadcast", tuple(range(len(y.shape)))
+            return [x] * all(a in (1, b) for a, b in zip(x.shape, y.shape, strict=True))
+        case "layer_norm" | "rms_norm":
+            return _norm_operands(step, *args, **kwargs)
         case "select" if not kwargs:
             return [args[1], args[0], *args[2:]] if function is torch.Tensor.where else args
         case "masked_fill" if not kwargs:
             step.kind = "select"
             return [args[1], args[2], args[0]]
-        case "matmul" | "einsum" if len(step.inputs) == 2:
+        case "matmul" | "einsum" if len(step.inputs) == 2 and name != "linear":
             step.kind, settings["labels"] = "matmul", _labels(step, args[0])
             return [*step.inputs]
         case "concat" | "stack":
@@ -117,12 +147,23 @@ def _operands(step: Step, name: str, function: Any, args: list[Any], kwargs: Any
             axes = _reduced_axes(*args, **kwargs) or range(len(x.shape))
             settings["axes"] = tuple(sorted(axis % len(x.shape) for axis in axes))
         case "permute" | "transpose" if x.shape:
-            step.kind, settings["order"] = "transpose", _order(name, *args, **kwargs)
+            order = _order(name, *args, **kwargs)
+            step.kind = "reshape" if sorted(order) == [*order] else "transpose"
+            settings.update({"order": order} if step.kind == "transpose" else {})
         case "__getitem__":
             return [x] * _describe_index(step, args[1] if isinstance(args[1], tuple) else args[1:])
         case _:
             return []
     return [x]
+
+
+def _norm_operands(
+    step: Step, x: Var, shape: Any, weight: Any = None, bias: Any = None, eps: Any = None
+) -> list[Var]:
+    """`rms_norm` has no bias, and so takes its epsilon in that place."""
+    bias, eps = (None, bias or eps) if step.kind == "rms_norm" else (bias, eps)
+    step.settings.update(epsilon=eps, weights=[weight, bias])
+    return [x] * (len(shape) == 1 and eps is not None and step.outputs[0].dtype == x.dtype)
 
 
 def _axis(tensors: Any, dim: int = 0, *, axis: int = 0) -> int:

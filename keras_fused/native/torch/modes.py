@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import keras
 import torch
 
+PRECISION_SWITCHES = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+
 
 def is_traced() -> bool:
     """Returns whether a compiler or an exporter is tracing."""
@@ -31,6 +33,7 @@ class Modes(NamedTuple):
     Attributes:
         forward_grad: It is off within the `forward` of a `torch.autograd.Function`.
         saving: The hooks on saved tensors, such as those of a checkpoint.
+        precisions: Those of each of `PRECISION_SWITCHES`.
     """
 
     grad: bool
@@ -39,6 +42,7 @@ class Modes(NamedTuple):
     rewrites: bool
     saving: Any
     stream: Any
+    precisions: list[str]
 
     @classmethod
     def current(cls, device: torch.device) -> "Modes":
@@ -49,12 +53,13 @@ class Modes(NamedTuple):
             rewrites_ops(),
             torch._C._autograd._top_saved_tensors_default_hooks(True),
             torch.cuda.current_stream(device) if device.type == "cuda" else None,
+            [each.fp32_precision for each in PRECISION_SWITCHES],
         )
 
-    def run(self, function: Callable[[], None], device: torch.device) -> None:
+    def run(self, function: Callable[[], Any], device: torch.device) -> Any:
         """Calls a function under these modes. A new thread is outside any that came since."""
 
-        def outside() -> None:
+        def outside() -> Any:
             with contextlib.ExitStack() as stack:
                 stack.enter_context(torch.inference_mode(self.inference))
                 stack.enter_context(torch.set_grad_enabled(self.grad))
@@ -62,15 +67,20 @@ class Modes(NamedTuple):
                     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(*self.saving))
                 if self.stream:
                     stack.enter_context(torch.cuda.stream(self.stream))
-                inside()
+                for switch, ours, theirs in zip(PRECISION_SWITCHES, self[-1], now[-1], strict=True):
+                    if ours != theirs:
+                        stack.callback(setattr, switch, "fp32_precision", theirs)
+                        switch.fp32_precision = ours
+                return inside()
 
-        def inside() -> None:
+        def inside() -> Any:
             with keras.device(str(device)):
-                function()
+                return function()
 
         if self == (now := Modes.current(device)):
             return inside()
         with concurrent.futures.ThreadPoolExecutor(1) as thread:
-            thread.submit(contextvars.copy_context().run, outside).result()
+            found = thread.submit(contextvars.copy_context().run, outside).result()
         if now.stream != self.stream:
             now.stream.wait_stream(self.stream)
+        return found

@@ -18,9 +18,10 @@ _VAR = "_keras_fused_var"
 class Form(NamedTuple):
     """All that an op's result takes its own form from."""
 
-    shape: tuple[int, ...]
+    shape: Any
     strides: tuple[int, ...] | None
     dtype: torch.dtype
+    requires_grad: bool
 
 
 class Placeholder(torch.Tensor):
@@ -29,9 +30,9 @@ class Placeholder(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
-    def of(cls, var: Any, form: Form, device: torch.device, requires_grad: bool) -> "Placeholder":
+    def of(cls, var: Any, form: Form, device: torch.device) -> "Placeholder":
         x = torch.Tensor._make_wrapper_subclass(
-            cls, *form[:2], dtype=form.dtype, device=device, requires_grad=requires_grad
+            cls, *form[:2], dtype=form.dtype, device=device, requires_grad=form.requires_grad
         )
         x.var = var
         return x

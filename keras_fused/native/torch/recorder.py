@@ -14,12 +14,12 @@ from typing import Any
 import keras
 import torch
 from torch import overrides
-from torch.nn import functional
+from torch.nn import attention, functional
 
 from keras_fused.ir.nodes import Value
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.recording import OPEN, Scope, Step, Var
-from keras_fused.native.torch import kinds, placeholders
+from keras_fused.native.torch import kinds, lazy, placeholders
 from keras_fused.native.torch.forms import forms_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
@@ -85,17 +85,11 @@ class Recorder(overrides.TorchFunctionMode):
 
     @staticmethod
     def example(function: Callable[..., Tensor], inputs: Sequence[Value]) -> list[Var]:
-        with paused(), keras.device("meta"):
+        with _unheard(), keras.device("meta"):
             given = [keras.ops.zeros(x.shape, x.dtype) for x in inputs]
             with Recorder(given[:1], OPEN, str) as recorder:
-                recorder.compute = recorder._run_plainly
                 output = function(*given)
             return list(map(recorder._vars.of, (*given, output)))
-
-    def _run_plainly(self, held: list[Var]) -> None:
-        for step in self.steps:
-            for x, tensor in zip(step.outputs, step.run([x.tensor for x in step.inputs]), strict=True):
-                x.tensor = self.define(x, tensor)
 
     def enter(self, scope: Scope) -> None:
         self.scope = scope
@@ -124,6 +118,9 @@ class Recorder(overrides.TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if function is torch.empty_like and args[0].is_meta and "device" in kwargs:
+            # This is how Keras converts a tensor while it infers shapes.
+            function, kwargs = torch.Tensor.to, {"dtype": kwargs.get("dtype") or args[0].dtype}
         if function in kinds.METADATA or _thread.recorder is not self:
             if not (function in kinds.LIKE and type(args[0] if args else None) is Placeholder):
                 return function(*args, **kwargs)
@@ -144,7 +141,8 @@ class Recorder(overrides.TorchFunctionMode):
             return found
         is_pure = function in kinds.PURE and not _changes_operand(function, args, kwargs)
         is_pure = is_pure or function == torch.Tensor.data.__get__
-        if any(type(x) is Placeholder or (not is_pure and self._vars.is_read(x)) for x in tensors):
+        may_write = not is_pure and any(map(self._vars.is_read, tensors))
+        if Placeholder in map(type, tensors) or (may_write and not forms_of(function, given, keywords)):
             self.flush()
         found = function(*args, **kwargs)
         self._vars.follow(function, given, tensors, found, is_pure)
@@ -162,7 +160,7 @@ class Recorder(overrides.TorchFunctionMode):
         if not (args and self._are_plain(tensors)):
             return None
         if function in kinds.CASTS:
-            if not (dtype := _dtype_of_cast(function, args, kwargs)) or len(tensors) > 1:
+            if not (dtype := kinds.dtype_of_cast(function, args, kwargs)) or len(tensors) > 1:
                 return None
             if dtype == first.dtype:
                 return first
@@ -177,7 +175,10 @@ class Recorder(overrides.TorchFunctionMode):
             return None
         if function is functional.dropout:
             return self._dropout(*args, **kwargs)
-        return self._record(function, args, kwargs, tensors) if function in kinds.PURE else None
+        is_attention = function is functional.scaled_dot_product_attention
+        if is_attention and (len(args) > 4 or kwargs.get("dropout_p")):
+            return None
+        return self._record(function, args, kwargs, tensors)
 
     def _record(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         is_indexed = function is torch.Tensor.__getitem__ and len(tensors) > 1
@@ -186,8 +187,10 @@ class Recorder(overrides.TorchFunctionMode):
         symbols = mapped(lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
         inputs, is_one = list(map(self._vars.of, tensors)), isinstance(forms, Form)
         # The layout of a deferred call's result is not known, so a view of it may need a copy.
-        is_shaping = function is torch.Tensor.view and forms.dtype == tensors[0].dtype  # type: ignore[union-attr]
+        is_shaping = function is torch.Tensor.view and forms.dtype == tensors[0].dtype
         real = torch.Tensor.reshape if is_shaping and not kwargs else function
+        if function is functional.scaled_dot_product_attention:
+            real = attention.sdpa_kernel(attention._cur_sdpa_kernel_backends())(function)
 
         def run(given: Sequence[Tensor]) -> Sequence[Tensor]:
             fill = iter(given)
@@ -195,13 +198,12 @@ class Recorder(overrides.TorchFunctionMode):
             found = real(*args, **kwargs)
             return [found] if is_one else found
 
-        is_varied = function is not torch.Tensor.detach and any(x.requires_grad for x in tensors)
-        step, found = self._add(inputs, [forms] if is_one else forms, run, is_varied)
+        step, found = self._add(inputs, [forms] if is_one else forms, run)
         step.repeat = run
         kinds.describe(step, function, *symbols, TorchVar.number_of)
         for x in step.outputs if function in kinds.VIEWS else ():
             x.view(inputs[0])
-        return found[0] if is_one else tuple(found)
+        return found[0] if is_one else type(forms)(found)
 
     def _rebound(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """For `x += y`, where nothing shares the memory of `x`, that stands for the sum from now on."""
@@ -209,8 +211,7 @@ class Recorder(overrides.TorchFunctionMode):
         if type(x) is not Placeholder or x.var.base or x.var.has_views:
             return None
         form = forms_of(function, args, kwargs)
-        is_varied = any(each.requires_grad for each in tensors) and self.modes.grad
-        if not form or (form[0], form[2], is_varied) != (x.shape, x.dtype, x.requires_grad):
+        if not form or (form[0], *form[2:]) != (x.shape, x.dtype, x.requires_grad):
             return None
         var = self._record(function, args, kwargs, tensors).var
         del self._placeholders[x.var]
@@ -233,17 +234,11 @@ class Recorder(overrides.TorchFunctionMode):
         self._writes[memory_of(target)] = target, x
         return target
 
-    def _add(
-        self, inputs: list[Any], forms: Any, run: Any, is_varied: bool
-    ) -> tuple[Step, list[Tensor]]:
+    def _add(self, inputs: list[Any], forms: Any, run: Any) -> tuple[Step, list[Tensor]]:
         outputs = [TorchVar(form.shape, form.dtype, self) for form in forms]
         step = Step(inputs, [*outputs], run, scope=self.scope, source=self.locate())
         self.steps.append(step)
-        is_varied = is_varied and self.modes.grad
-        found = [
-            Placeholder.of(x, form, self.device, is_varied and form.dtype.is_floating_point)
-            for x, form in zip(outputs, forms, strict=True)
-        ]
+        found = [Placeholder.of(*each, self.device) for each in zip(outputs, forms, strict=True)]
         self._placeholders.update(zip(outputs, found, strict=True))
         return step, found
 
@@ -258,14 +253,43 @@ class Recorder(overrides.TorchFunctionMode):
         with _unheard():
             if any(memory_of(x) in self._writes for x in given):
                 self.flush()
-            forms = [Form(x.shape, None, getattr(torch, x.dtype)) for x in outputs]  # type: ignore[arg-type]
-            read, is_varied = list(map(self._vars.read, given)), any(x.requires_grad for x in given)
-            step, found = self._add(read[: len(inputs)], forms, None, is_varied)
-            for moment in found[1:]:
-                moment.requires_grad = False
+            is_varied = self.modes.grad and any(x.requires_grad for x in given)
+            forms = [
+                Form(x.shape, None, getattr(torch, x.dtype), is_varied and x is outputs[0])
+                for x in outputs
+            ]
+            read = list(map(self._vars.read, given))
+            step, found = self._add(read[: len(inputs)], forms, None)
         step.run = lambda tensors: run([*tensors, *weights])
         step.repeat, step.weights = run, weights
         return step, found
+
+    def postpone(self, y: Tensor, start: Var) -> Tensor | None:
+        with _unheard():
+            steps = self._steps_between(start, y) if type(y) is Placeholder else None
+            if not steps:
+                return None
+            x = self._placeholders.get(start, start.tensor)
+            if x is None:
+                form = Form(start.shape, None, getattr(torch, start.dtype), False)
+                x = self._placeholders[start] = Placeholder.of(start, form, self.device)
+            self.steps = [step for step in self.steps if step not in steps]
+            del self._placeholders[y.var]
+            modes, device, compute = self.modes, self.device, lazy.replay(steps, start)
+            y.var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
+            return x
+
+    def _steps_between(self, start: Var, y: Tensor) -> list[Step] | None:
+        """Returns those that lead from a var to a tensor, if nothing else needs what they give."""
+        steps, x = list[Step](), y.var
+        while x is not start:
+            inputs = [each for each in x.producer.inputs if each.is_tracked] if x.producer else []
+            if len(inputs) != 1 or (steps and x in self._placeholders):
+                return None
+            steps, x = [x.producer, *steps], inputs[0]
+        made = {x for step in steps for x in step.outputs}
+        is_read = any(x in made for step in self.steps if step not in steps for x in step.inputs)
+        return None if is_read else steps
 
     def flush(self) -> None:
         if not self.steps:
@@ -304,28 +328,6 @@ class Recorder(overrides.TorchFunctionMode):
 def _changes_operand(function: Any, args: Any, kwargs: Any) -> bool:
     """The functions of `torch.nn.functional` hand on their `inplace` by its name."""
     return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
-
-
-def _dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
-    """Returns none if the call does more than to change the dtype."""
-    x, *rest = args
-    if function is not torch.Tensor.to:
-        return None if rest or kwargs else getattr(torch, kinds.CASTS[function])
-    if not kwargs.keys() <= {"device", "dtype"} or len(rest) > 2:
-        return None
-    dtype = x.dtype
-    for each in filter(None, (*rest, *kwargs.values())):
-        if isinstance(each, torch.dtype):
-            dtype = each
-        elif not isinstance(each, str | torch.device) or _resolved(each) != x.device:
-            return None
-    return dtype
-
-
-def _resolved(device: str | torch.device) -> torch.device:
-    device = torch.device(device)
-    is_current = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
 
 
 def _keep_aliases(held: Any) -> None:
