@@ -63,8 +63,8 @@ def _clean_state(monkeypatch, tmp_path):
 
 
 def allow_tf32(allowed):
-    for switch in (torch.backends.cuda.matmul, torch.backends.cudnn.conv):
-        switch.fp32_precision = "tf32" if allowed else "ieee"
+    torch.set_float32_matmul_precision("high" if allowed else "highest")
+    torch.backends.cudnn.allow_tf32 = allowed
 
 
 @pytest.fixture

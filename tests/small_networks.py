@@ -97,7 +97,7 @@ def scaled(x):
     x = conv_block(x, 16)
     x = ops.relu(x + 0.17 * conv(conv_block(x), 16, 1))
     x = x + LayerScale()(conv_block(x, 16, 3)) / 0.9
-    return norm(x + layers.Dropout(0.5, (None, 1, 1, 1))(LayerScale()(conv(x, 16))))
+    return norm(x + layers.Dropout(0.5, (None, 1, 1, 1), seed=1)(LayerScale()(conv(x, 16))))
 
 
 def pyramid(x):
@@ -125,15 +125,15 @@ def activation_first(x):
         x = norm(
             conv(norm(conv(x, filters, activation="leaky_relu")), filters, activation=activation)
         )
-        x = layers.Dropout(0.25)(layers.MaxPooling2D()(x))
+        x = layers.Dropout(0.25, seed=1)(layers.MaxPooling2D()(x))
     return norm(conv(x, activation="relu6", use_bias=False))
 
 
 def dropped(x):
     x = conv_block(x, 16)
     for noise in (None, (None, 1, 1, 1)):
-        y = layers.Dropout(0.25)(ops.silu(norm(conv(ops.silu(norm(x)), 16))))
-        x = x + layers.Dropout(0.5, noise)(conv(y, 16))
+        y = layers.Dropout(0.25, seed=1)(ops.silu(norm(conv(ops.silu(norm(x)), 16))))
+        x = x + layers.Dropout(0.5, noise, seed=1)(conv(y, 16))
     return ops.silu(norm(x))
 
 

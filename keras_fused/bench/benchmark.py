@@ -177,9 +177,10 @@ def _compare(
         switch(side)
         peaks[side] = driver.peak_bytes(step, [x for x in tree.flatten(held) if x is not None])
     ms = measure.milliseconds(steps, switch, lambda done: progress.update(3 + done))
+    compiler = "torch.compile" if native.is_eager_backend() else "XLA"
     setting = (
         f"{model.name}: {'training' if training else 'inference'} on a batch of "
-        f"{len(tree.flatten(batch[0])[0])}, XLA {'on' if model.jit_compile else 'off'}"
+        f"{len(tree.flatten(batch[0])[0])}, {compiler} {'on' if model.jit_compile else 'off'}"
     )
     difference = _distance(found["fused"][0], found["stock"][0]) if "stock" in sides else None
     return BenchmarkResult(

@@ -92,7 +92,8 @@ def fusion_report(
 ) -> FusionReport:
     """Says what is or would be fused in training, and why the rest is not.
 
-    It traces the model once, as it is compiled. One that is not compiled is taken to have XLA on.
+    It traces the model once, as it is compiled. One that is not compiled is taken to have XLA on,
+    but on PyTorch to run eagerly.
 
     Args:
         model: A model, fused or not. Its weights and attributes are not changed.
@@ -123,10 +124,11 @@ def fusion_report(
 
 
 def _steps_eagerly(model: keras.Model) -> bool:
-    """Only TensorFlow traces a step without XLA. Keras turns XLA off if any layer asks it to."""
+    """Only TensorFlow traces a step that it does not compile."""
     backend = keras.backend.backend()
-    if model.compiled and (model.run_eagerly or backend == "jax"):
+    if model.compiled and (model.run_eagerly or backend != "tensorflow"):
         return bool(model.run_eagerly or not model.jit_compile)
+    # Keras turns XLA off if any layer asks it to.
     has_xla = all(layer.supports_jit for layer, _ in kinds.nested_layers(model))
     return backend != "tensorflow" and not (backend == "jax" and has_xla)
 

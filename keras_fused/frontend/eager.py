@@ -21,7 +21,7 @@ from keras_fused.frontend.shapes import is_dense, tensors_in
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
 
-_KEPT_RUNS = 32  # that start at one call
+MOST_RUNS = 32  # that start at one call
 _PRODUCTS = ("ops.DotProductAttention", "ops.Einsum", "ops.Matmul")
 
 Tensors = dict[int, Tensor]  # by the id of the model's `KerasTensor`
@@ -87,9 +87,9 @@ class EagerGraph:
         if calls.name_of(self.calls[start].operation) not in CONVERTERS:
             return None
         key = *settings, hooks.context()
-        if planning.dry_run.get():
+        if planning.dry_run.get() or native.backend().compiling():  # whose tensors are not real
             return _Run(self, start, tensors, wrap, key)
-        kept = self._runs.setdefault(start, collections.deque(maxlen=_KEPT_RUNS))
+        kept = self._runs.setdefault(start, collections.deque(maxlen=MOST_RUNS))
         if not (found := next((x for x in kept if x.key == key and x.fits(tensors)), None)):
             kept.appendleft(found := _Run(self, start, tensors, wrap, key))
         return found

@@ -13,7 +13,7 @@ import keras
 from keras import KerasTensor, tree
 
 from keras_fused import native
-from keras_fused.frontend import hooks, kinds, planning
+from keras_fused.frontend import dynamo, hooks, kinds, planning
 from keras_fused.frontend.eager import EagerGraph
 from keras_fused.frontend.eager_tracer import EagerTracer
 from keras_fused.frontend.options import Options
@@ -41,6 +41,7 @@ class FusedCall:
         self.layer, self.own = layer, vars(layer).get("call")
         self.sample: tuple[Any, Any] | None = None
         self.configure(options)
+        dynamo.register(layer)
         functools.update_wrapper(self, layer.call, updated=())
 
     def configure(self, options: Options) -> None:
@@ -63,12 +64,18 @@ class FusedCall:
 
     def rematerialized_call(self, call: Any, *args: Any, **kwargs: Any) -> Any:
         """Takes the place of the layer's method. Keras need not recompute what a plan does."""
+        if dynamo.is_dynamo():
+            return type(self.layer).rematerialized_call(self.layer, call, *args, **kwargs)
         has_graph = native.is_eager_backend() or kinds.is_graph(self.layer)
         if native.enabled() and (has_graph or native.backend().tracing()):
             return call
         return type(self.layer).rematerialized_call(self.layer, call, *args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if dynamo.is_dynamo():
+            if not self.own and dynamo.can_call(self.layer):
+                return dynamo.call_layer(self.layer, args, kwargs)
+            return self._stock()(*args, **kwargs)
         try:
             return self._call(args, kwargs, caller=sys._getframe(1).f_globals.get("__name__", ""))
         finally:
@@ -77,11 +84,12 @@ class FusedCall:
             if keras.backend.backend() == "jax" and installed(self.layer) is self:
                 vars(self.layer)["call"] = copy.copy(self)
 
+    def _stock(self) -> Callable[..., Any]:
+        return self.own or type(self.layer).call.__get__(self.layer, type(self.layer))
+
+    @dynamo.untraced
     def _call(self, args: Any, kwargs: Any, caller: str) -> Any:
-        stock = self.own or type(self.layer).call.__get__(self.layer, type(self.layer))
-        if native.is_eager_backend() and native.backend().exporting():
-            return stock(*args, **kwargs)
-        outer, dry = hooks.listener(), planning.dry_run.get()
+        stock, outer, dry = self._stock(), hooks.listener(), planning.dry_run.get()
         if self.once_built and self.layer.built:
             self.once_built()
         if keras.backend.backend() in native.BACKENDS:
@@ -100,12 +108,16 @@ class FusedCall:
         if tracer:
             return tracer.run(lambda: self._followed(stock, args, kwargs))
         graph = self._graph()
+        if graph and dry and not dry.is_eager and (reason := dynamo.why_stock(self.layer)):
+            dry.left.append((dry.path_of(self.layer) or self.layer.name, reason))
+            graph = None
         return graph.run(self.layer, args, kwargs) if graph else stock(*args, **kwargs)
 
     def _tracer(self, args: Any, kwargs: Any, dry: planning.DryRun | None) -> Tracer | None:
         if native.is_eager_backend():
+            compiles = not dry.is_eager if dry else native.backend().compiling()
             # A graph's own plans cost the host less than following its ops at each step.
-            follows = not (graph := self._graph()) or graph.needs_tracer
+            follows = not compiles and (not (graph := self._graph()) or graph.needs_tracer)
             return EagerTracer(self.layer, self.options, args, kwargs) if follows else None
         traces = not dry.is_eager if dry else native.backend().tracing()
         return Tracer(self.layer, self.options, args, kwargs) if traces else None

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import keras
 from keras.src import backend
+from keras.src.backend.common import global_state
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
 from keras_fused.native import Tensor, is_eager_backend
@@ -24,6 +25,7 @@ Listener = Callable[[Any, Any, Any, Callable[[], Any]], Any]
 
 
 _OPS = getattr(backend, "ops", backend)  # where they lie from Keras 3.16 on
+AutocastScope = getattr(inspect.getmodule(keras.Layer), "AutocastScope", None) or backend.AutocastScope
 _HEARD = [
     (keras.Operation, "__call__"),
     (_OPS.nn, "dot_product_attention"),
@@ -71,7 +73,7 @@ def _wrapped(stock: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
         op, own = (args[0], args[1:]) if is_method else (stock, args)
-        if not _thread.listener or isinstance(op, _Probe):
+        if not _thread.listener:
             return stock(*args, **kwargs)
         return _thread.listener(op, own, kwargs, functools.partial(stock, *args, **kwargs))
 
@@ -98,48 +100,37 @@ def prepared(call: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]
     raise RuntimeError("Keras did not hand the call to `Operation.__call__`")
 
 
-class _Probe(keras.Layer):
-    """Calls a function with its inputs' masks, and gives its outputs the masks that it is told."""
-
-    def __init__(self) -> None:
-        super().__init__(name="fused", dtype="float32", autocast=False)
-        self.supports_masking = self.built = True
-        self._remat_mode, self._convert_input_args = None, False
-
-    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
-        """Keeps PyTorch's global hooks from seeing it."""
-        return self.forward(*args, **kwargs)
-
-    def call(self, inputs: Any, function: Any, mask: Any = None) -> Any:
-        return function(mask)
-
-    def compute_mask(self, inputs: Any, previous_mask: Any) -> Any:
-        return previous_mask
-
-
 @functools.cache
-def _probe(purpose: str = "asking") -> _Probe:
-    return _Probe()
+def _probe(purpose: str = "asking") -> keras.Layer:
+    """Only a layer can reach the context of calls."""
+    return keras.Layer(name="fused", dtype="float32")
 
 
 def uncast(function: Callable[[], T]) -> T:
     """Calls a function where variables have their own dtype."""
-    found = []
-    _probe()(None, function=lambda _: found.append(function()))
-    return found[0]
+    with AutocastScope(None):
+        return function()
+
+
+def casting_as(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
+    """Casts variables as Keras does around a layer's `call`."""
+    return AutocastScope(layer.compute_dtype if layer.autocast else None)
+
+
+def training() -> Any:
+    """Returns that of the current context, in a way that Dynamo can trace."""
+    return getattr(global_state.get_global_attribute("current_call_ctx"), "training", None)
 
 
 def masks_of(tensors: Sequence[Tensor]) -> list[Tensor | None]:
-    found: list[Any] = []
-    if tensors:
-        _probe()(list(tensors), function=lambda masks: found.extend(masks) or ())  # type: ignore[func-returns-value]
-    return found
+    return [attribute(x, "_keras_mask") for x in tensors]
 
 
 def set_masks(tensors: Sequence[Tensor], masks: Sequence[Tensor | None]) -> None:
     """Gives each tensor a mask, unless it has one."""
-    if any(mask is not None for mask in masks):
-        _probe()(None, function=lambda _: list(tensors), mask=list(masks))
+    for x, mask, own in zip(tensors, masks, masks_of(tensors), strict=True):
+        if mask is not None and own is None:
+            set_attribute(x, "_keras_mask", mask)
 
 
 def context() -> Context:

@@ -8,7 +8,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, tree
 
-from keras_fused import planner
+from keras_fused import native, planner
 from keras_fused.frontend import hooks, kinds, planning
 from keras_fused.frontend.fused_call import install, installed
 from keras_fused.frontend.options import SKIPPED, Options
@@ -24,6 +24,7 @@ _EAGER = (
     "a subclass calls it, and the step is eager. Compile with `jit_compile=True` and without "
     "`run_eagerly`, or move it into a Functional or Sequential model"
 )
+_COMPILED = "Dynamo traces the code that calls it. Compile without `jit_compile` to fuse it"
 
 
 def survey(
@@ -57,7 +58,8 @@ def _trace(layer: keras.Layer, sample: Any, dry: DryRun, options: Options) -> st
         if not kinds.is_notable(op):
             return proceed()
         if is_new:
-            dry.left.append((dry.path_of(op), SKIPPED if options.skips(op) else _EAGER))
+            reason = _COMPILED if native.is_eager_backend() else _EAGER
+            dry.left.append((dry.path_of(op), SKIPPED if options.skips(op) else reason))
         with hooks.listening(None):
             return proceed()
 
@@ -68,7 +70,7 @@ def _trace(layer: keras.Layer, sample: Any, dry: DryRun, options: Options) -> st
     if sample is None:
         return _UNSEEN
     plans, left, called = list(dry.plans), list(dry.left), set(dry.called)
-    runs = (abstractly, _on_ones) if dry.is_eager else (abstractly,)
+    runs = (abstractly, _on_ones) if dry.is_eager or native.is_eager_backend() else (abstractly,)
     for run, side in itertools.product(runs, _SIDES):
         try:
             run(call, *tree.map_structure(functools.partial(_as_traced, side=side), sample))

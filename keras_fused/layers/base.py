@@ -7,7 +7,7 @@ import keras
 from keras import ops
 
 from keras_fused.arguments import merged_shape
-from keras_fused.frontend import stock
+from keras_fused.frontend import dynamo, stock
 from keras_fused.ir.settings import Shape
 from keras_fused.native import Tensor
 
@@ -35,13 +35,20 @@ class FusedLayer(keras.layers.Layer):
         given = [(name, kwargs.pop(name, None)) for name in self.option_names]
         super().__init__(**kwargs)
         self._options = tuple((name, _config_of(name, v)) for name, v in given if v is not None)
+        dynamo.register(self)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """PyTorch calls this in the place of `call`."""
+        if dynamo.is_dynamo() and dynamo.can_call(self):
+            return dynamo.call_layer(self, args, kwargs)
+        return super().forward(*args, **kwargs)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs: Any = args[0] if args else kwargs.get("inputs")
         entries = inputs if isinstance(inputs, list | tuple) else ()
         is_list = any(x is None or hasattr(x, "shape") for x in entries)
         is_fine = not is_list or (self.takes_pair and len(entries) == 2)
-        if not is_fine or any(isinstance(x, dict | None) for x in [inputs, *entries]):
+        if not is_fine or any(x is None or isinstance(x, dict) for x in [inputs, *entries]):
             shapes = keras.tree.map_structure(lambda x: getattr(x, "shape", x), inputs)
             raise ValueError(
                 f"`{self.name}`, a `{type(self).__name__}`, takes one tensor"

@@ -6,10 +6,10 @@ from typing import Any, ParamSpec
 
 import keras
 
+from keras_fused.frontend import dynamo
 from keras_fused.frontend.shapes import abstractly
 
 P = ParamSpec("P")
-_FUNCTIONS: dict[str, Callable[..., Any]] = {}
 
 
 @keras.saving.register_keras_serializable("keras_fused")
@@ -21,7 +21,7 @@ class SymbolicOp(keras.Operation):
         self.function = function
 
     def call(self, *args: Any, **kwargs: Any) -> Any:
-        return _FUNCTIONS[self.function](*args, **kwargs)
+        return dynamo.FUNCTIONS[self.function](*args, **kwargs)
 
     def compute_output_spec(self, *args: Any, **kwargs: Any) -> Any:
         """Keras would trace the numbers in a tuple too."""
@@ -30,12 +30,14 @@ class SymbolicOp(keras.Operation):
 
 def symbolic(function: Callable[P, Any]) -> Callable[P, Any]:
     """Decorates an op, so that a call on a `KerasTensor` adds a node to the graph."""
-    _FUNCTIONS[function.__name__] = function
+    dynamo.FUNCTIONS[function.__name__] = function
 
     @functools.wraps(function)
     def dispatch(*args: P.args, **kwargs: P.kwargs) -> Any:
         if any(isinstance(value, keras.KerasTensor) for value in (*args, *kwargs.values())):
             return SymbolicOp(function.__name__)(*args, **kwargs)
+        if dynamo.is_dynamo():
+            return dynamo.call_function(function, args, kwargs)
         return function(*args, **kwargs)
 
     return dispatch

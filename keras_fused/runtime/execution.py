@@ -29,7 +29,7 @@ def current_target(
     return Target(
         gpu=gpu,
         generations=matrix.generations(),
-        xla=gpu and bool(backend.compiling() if compiling is None else compiling),
+        xla=gpu and not native.is_eager_backend() and bool(backend.compiling() if compiling is None else compiling),
         onednn=not gpu and keras.backend.backend() == "tensorflow",
         tf32=backend.allows_tf32() and not settings.tf32_is_overridden(),
         training=training,

@@ -15,6 +15,10 @@ import keras_fused as kf
 from keras_fused.__main__ import main
 from keras_fused.bench import kits
 
+not_on_tensorflow = pytest.mark.skipif(
+    keras.backend.backend() == "tensorflow", reason="tests/frontend has them for TensorFlow"
+)
+
 
 def residual(kit, x):
     x = kit.shuffle(kit.block(x, [16], [3], [2], max_pool=(3, 2)), 4)
@@ -47,29 +51,27 @@ def test_fuse_and_unfuse(training, mode):
     assert_near(results(kf.unfuse(model), x, training), stock)
 
 
-@pytest.mark.skipif(
-    keras.backend.backend() != "jax", reason="tests/frontend has them for TensorFlow"
-)
+@not_on_tensorflow
 @pytest.mark.parametrize("name", NETWORKS)
 def test_memory_bound_ops(name):
     model = keras.Model(x := keras.Input((6, 8, 8)), NETWORKS[name][0](x))
     randomize(model)
     stock = results(model, x := normal((8, 6, 8, 8)))
     assert_near(results(kf.fuse(model), x), stock)
-    model.compile(jit_compile=True)
-    assert all(f"{kernel}(" in kf.fusion_report(model).plan for kernel in NETWORKS[name][1])
+    model.compile(jit_compile=keras.backend.backend() == "jax")
+    is_parted = (keras.backend.backend(), name) == ("torch", "scaled")  # by a subclass
+    plan = kf.fusion_report(model).plan
+    assert is_parted or all(f"{kernel}(" in plan for kernel in NETWORKS[name][1])
 
 
-@pytest.mark.skipif(
-    keras.backend.backend() != "jax", reason="tests/frontend has them for TensorFlow"
-)
+@not_on_tensorflow
 @pytest.mark.parametrize("network", normed_networks.NETWORKS)
 def test_normed_blocks(network):
     model = keras.Model(x := keras.Input((6, 8, 8)), network(x))
     randomize(model)
     stock = results(model, x := normal((8, 6, 8, 8)))
     assert_near(results(kf.fuse(model), x), stock)
-    model.compile(jit_compile=True)
+    model.compile(jit_compile=keras.backend.backend() == "jax")
     assert "NormGrad(" in kf.fusion_report(model).plan
 
 

@@ -74,8 +74,7 @@ def test_a_model_loads_on_another_backend(other, tmp_path):
     randomize(model)
     model.save(tmp_path / "model.keras")
     np.save(tmp_path / "x.npy", x := normal((4, 8, 8, 3)))
-    mode = "auto" if other == "torch" else "native"
-    environment = {"KERAS_BACKEND": other, "KERAS_FUSED_KERNELS": mode, "NVIDIA_TF32_OVERRIDE": "0"}
+    environment = {"KERAS_BACKEND": other, "NVIDIA_TF32_OVERRIDE": "0"}
     output = python("-c", LOAD, tmp_path, **environment, KERAS_FUSED_MATRIX="off").stdout
     assert_near(np.load(tmp_path / "y.npy"), model(x))
-    assert ("gets no speed-up" if other == "torch" else "compiled, on") in output
+    assert "compiled, on" in output

@@ -14,7 +14,7 @@ from keras_fused.runtime import operations, windows
 @pytest.mark.parametrize(
     ("form", "size", "channels"),
     [
-        ("product", 1, 5),
+        ("gemm", 1, 5),
         *(("even", size, 5) for size in (1, 2, 3, 6)),
         *(("blocks", *each) for each in [(3, 3), (4, 2), (6, 1), (7, 3)]),
     ],
@@ -24,7 +24,7 @@ def test_equals_the_plain_convolution(form, size, channels):
     for case in range(8):
         padding = "same" if case % 2 else tuple(map(tuple, rng.integers(0, 4, (2, 2)).tolist()))
         strides = (2, 2) if case < 4 or form == "blocks" else rng.integers(1, 4, 2).tolist()
-        settings = ((1, 1), "valid") if form == "product" else (strides, padding)
+        settings = ((1, 1), "valid") if form == "gemm" else (strides, padding)
         window = Window.of((size, size), *settings)
         x = normal((2, *rng.integers(7, 18, 2), channels), "float64")
         kernel = normal((size, size, channels, 3), "float64")

@@ -12,6 +12,7 @@ from typing import Any
 import keras
 from keras import KerasTensor, layers, tree
 
+from keras_fused import native
 from keras_fused.frontend import hooks, kinds
 from keras_fused.frontend.converters import CONVERTERS, Use, refuse
 from keras_fused.ir import nodes
@@ -47,7 +48,8 @@ def operands(
     if place := kinds.foreign_code(op):
         refuse(f"its code is not Keras's own ({place})")
     if (name := name_of(op)) not in CONVERTERS:
-        refuse(*["attention is fused only in a traced step"] * isinstance(op, kinds.ATTENTION))
+        step = "without `jit_compile`" if native.is_eager_backend() else "in a traced step"
+        refuse(*[f"attention is fused only {step}"] * isinstance(op, kinds.ATTENTION))
     _, settings, count = CONVERTERS[name]
     _check_settings(op, settings)
     rest = dict(kwargs)

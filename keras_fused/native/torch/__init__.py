@@ -7,6 +7,9 @@ from typing import Any
 
 import keras
 import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.exporting import called_by_exporter
@@ -28,15 +31,16 @@ def abi() -> None:
 
 
 def tracing() -> bool:
-    """Returns `False`, since what `torch.compile` traces is the stock model."""
+    """Returns `False`, since even `torch.compile` is given what an eager call does."""
     return False
 
 
-compiling = tracing
+def compiling() -> bool:
+    return modes.is_in_graph.get()
 
 
 def exporting() -> bool:
-    return modes.is_traced() or called_by_exporter()
+    return modes.needs_standard_ops() or called_by_exporter()
 
 
 def deterministic() -> bool:
@@ -77,12 +81,13 @@ def out_of_memory(error: Exception) -> bool:
 
 def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
     """Returns 1 for tensors in plain memory. Any others, such as a `DTensor`, get the reference."""
-    kinds = torch.Tensor, torch.nn.Parameter, Placeholder
+    kinds: tuple[type, ...] = torch.Tensor, torch.nn.Parameter, Placeholder
+    kinds += (FakeTensor, FunctionalTensor) * compiling()
     are_plain = all(
         type(x) in kinds and x.layout is torch.strided and not (x.is_meta or x.is_nested)
         for x in (*rows, *whole)
     )
-    return int(are_plain and not modes.rewrites_ops())
+    return int(are_plain and not modes.rewrites_ops(besides_dispatch=compiling()))
 
 
 def fresh_seed() -> Tensor:
@@ -110,7 +115,7 @@ def counted_labels(labels: Tensor, classes: int) -> Tensor:
     counted = labels != _IGNORED_LABEL
     is_bad = counted & ((labels <= -1) | (labels >= classes))
     problem = f"Labels must be in [0, {classes})"
-    if labels.is_cpu and is_bad.any():
+    if labels.is_cpu and not compiling() and is_bad.any():
         raise IndexError(f"{problem}. Received: {labels[is_bad][0]:.0f}")
     torch._assert_async(~is_bad.any(), problem)
     return counted
@@ -132,10 +137,12 @@ def with_shape(name: str, x: Tensor, shape: Sequence[Any]) -> Tensor:
 
 def scratch(shape: Sequence[int], dtype: str) -> Any:
     """It draws from a generator of its own, so that a search changes no later draw."""
-    x = torch.empty(shape, dtype=getattr(torch, dtype), device="cuda" if gpus() else "cpu")
-    generator = torch.Generator(x.device)
-    return torch.to_dlpack(x.fill_(0x5A) if dtype == "uint8" else x.normal_(generator=generator))
+    with _disable_current_modes():
+        x = torch.empty(shape, dtype=getattr(torch, dtype), device="cuda" if gpus() else "cpu")
+        x.fill_(0x5A) if dtype == "uint8" else x.normal_(generator=torch.Generator(x.device))
+        return torch.to_dlpack(x)
 
 
 def name_scope(name: str) -> contextlib.AbstractContextManager[Any]:
-    return torch.profiler.record_function(name)
+    is_profiling = torch.autograd._profiler_enabled()
+    return torch.profiler.record_function(name) if is_profiling else contextlib.nullcontext()

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import keras
 import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
 from keras_fused.native.torch import recorder
@@ -76,11 +78,14 @@ def _launch(
     name: str, attributes: tuple[int, ...], inputs: Mapping[str, Tensor], donated: Collection[str]
 ) -> tuple[Tensor, ...]:
     updates, device = _loaded.kernels[name].updates, _device_of(name, inputs)
+    if any(isinstance(x, FakeTensor | FunctionalTensor) for x in inputs.values()):
+        made = (result for result, *_ in _needs(name, attributes, inputs, device)[1])
+        found = _custom_op(name, attributes, " ".join(inputs), [x.detach() for x in inputs.values()])
+        return tuple(map(dict(zip(made, found, strict=False)).get, updates))
     inputs = {operand: _dense(x) for operand, x in inputs.items()}
-    forms = tuple((operand, x.shape, x.dtype) for operand, x in inputs.items())
 
     def run(stream: int, threads: int) -> tuple[Tensor, ...]:
-        launch, needed = _prepared(name, attributes, forms, device.type == "cuda")
+        launch, needed = _needs(name, attributes, inputs, device)
         results = {
             result: inputs[updated]
             if (updated := updates.get(result)) in donated
@@ -94,6 +99,27 @@ def _launch(
         return run(0, torch.get_num_threads())
     with torch.cuda.device(device):
         return run(torch.cuda.current_stream(device).cuda_stream, 1)
+
+
+def _needs(name: str, attributes: Any, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
+    forms = tuple((operand, x.shape, x.dtype) for operand, x in inputs.items())
+    return _prepared(name, tuple(attributes), forms, device.type == "cuda")
+
+
+@torch.library.custom_op("keras_fused::launch", mutates_args=())
+def _custom_op(
+    name: str, attributes: list[int], operands: str, tensors: list[torch.Tensor]
+) -> list[torch.Tensor]:
+    """What `torch.compile` has in its graph for any kernel."""
+    found = _launch(name, tuple(attributes), dict(zip(operands.split(), tensors, strict=True)), ())
+    return [x for x in found if x is not None]
+
+
+@_custom_op.register_fake
+def _forms(name: str, attributes: list[int], operands: str, tensors: list[Tensor]) -> list[Tensor]:
+    inputs, outputs = dict(zip(operands.split(), tensors, strict=True)), _loaded.kernels[name].updates
+    needed = _needs(name, attributes, inputs, tensors[0].device)[1]
+    return [tensors[0].new_empty(shape, dtype=dtype) for x, shape, dtype in needed if x in outputs]
 
 
 def _device_of(name: str, inputs: Mapping[str, Tensor]) -> torch.device:

@@ -12,18 +12,23 @@ import torch
 PRECISION_SWITCHES = torch.backends.cuda.matmul, torch.backends.cudnn.conv
 
 
-def is_traced() -> bool:
-    """Returns whether a compiler or an exporter is tracing."""
-    return bool(torch.compiler.is_compiling() or torch.jit.is_tracing())
+# Whether this is within a call that `torch.compile` takes into its graph.
+is_in_graph = contextvars.ContextVar("is_in_graph", default=False)
 
 
-def rewrites_ops() -> bool:
+def needs_standard_ops() -> bool:
+    """Returns whether an exporter is tracing, or Dynamo traces the very code that asks."""
+    compiler = torch.compiler
+    return bool(compiler.is_dynamo_compiling() or compiler.is_exporting() or torch.jit.is_tracing())
+
+
+def rewrites_ops(besides_dispatch: bool = False) -> bool:
     """Returns whether autocast, forward mode, `torch.func` or a dispatch mode must see each op."""
     return bool(
         torch._C._is_any_autocast_enabled()
         or torch.autograd.forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        or (torch._C._len_torch_dispatch_stack() and not besides_dispatch)
     )
 
 

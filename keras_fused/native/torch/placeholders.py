@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._functorch import eager_transforms, utils, vmap
+from torch.utils import checkpoint
 from torch.utils._pytree import tree_map_only
 
 from keras_fused.native.adapter import Tensor
@@ -74,6 +75,7 @@ class Placeholder(torch.Tensor):
 # The first is called by `torch.autograd.Function.apply`.
 _ENTRIES = [
     (utils, "unwrap_dead_wrappers"),
+    (checkpoint, "_checkpoint_without_reentrant_generator"),
     (vmap, "vmap_increment_nesting"),
     (eager_transforms, "grad_increment_nesting"),
     (eager_transforms, "jvp_increment_nesting"),
@@ -84,7 +86,7 @@ _stock_entries: list[Any] = []  # one item for each block that guards, in any th
 
 @contextlib.contextmanager
 def guarding(flush: Callable[[], None]) -> Iterator[None]:
-    """Has `flush` called before a custom function or a transform of `torch.func` begins."""
+    """Has `flush` called before a custom function, a checkpoint or a transform begins."""
 
     def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
         return functools.wraps(stock)(lambda *args, **kwargs: flush() or stock(*args, **kwargs))

@@ -26,6 +26,8 @@ from keras_fused.planner.kernels.forward import (
 )
 
 _SUMS = named("grad_gamma grad_beta")
+# A kernel adds each of these operands once, so no two of its stages can share one.
+TERMS = ("grad2", "addend", "shift")
 
 GEMM_DGRAD = Stage("gemm_dgrad", named("weight center second weight2 center2 mixes"))
 CONV_DGRAD = Stage("conv_dgrad", named("weight like window"))

@@ -8,7 +8,7 @@ from typing import Any
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.ops import Op
 from keras_fused.planner.kernels import KERNELS, REDUCTIONS, SUMS
-from keras_fused.planner.kernels.backward import unused
+from keras_fused.planner.kernels.backward import TERMS, unused
 from keras_fused.planner.kernels.declaration import Kernel, Stage, Store
 
 
@@ -119,4 +119,5 @@ class _Binding:
         if isinstance(value, Value):
             value = self._follow(self.kernel.prologues.get(name, ()), value)
         if name and value is not None:
+            self.fits &= not (name in TERMS and name in self.arguments)
             self.fits &= self.arguments.setdefault(name, value) == value

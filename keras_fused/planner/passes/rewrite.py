@@ -84,7 +84,7 @@ class _Rewriter(Emitter):
 
         total, *terms = sorted(op.operands.values(), key=rank)
         for term in terms:
-            if mean := self.made_by(term, "add_mean"):
+            if (mean := self.made_by(term, "add_mean")) and "grad" not in mean.operands:
                 total = self.op("add_mean", total.like(), grad=total, shift=mean.operands["shift"])
             else:
                 total = self.op("add_grads", total.like(), x=term, y=total)

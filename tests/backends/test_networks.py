@@ -1,0 +1,57 @@
+"""Whole networks under the plans that a GPU gets. The other folders have them for TensorFlow."""
+
+import functools
+
+import keras
+import numpy as np
+import pytest
+from keras import ops
+from portable import assert_near, normal, seeds, with_gradients
+from random_networks import SHAPE, Drawing
+from steps import compare
+
+from keras_fused.bench import zoo
+from keras_fused.ir.settings import Window
+from keras_fused.runtime import operations, windows
+
+pytestmark = pytest.mark.skipif(keras.backend.backend() == "tensorflow", reason="see above")
+
+
+def drawn(seed):
+    return keras.Model(x := keras.Input(SHAPE), Drawing(seed)(x))
+
+
+@pytest.mark.parametrize("seed", seeds(12, 200))
+def test_each_form_of_a_convolution_and_its_gradients(seed):
+    rng, form = np.random.default_rng(seed), ("plain", "even", "blocks", "plain")[seed % 4]
+    rank, depthwise = 2 if form != "plain" else rng.integers(1, 4), seed % 8 == 0 and form == "plain"
+    rank = min(rank, 2) if depthwise else rank
+    size, strides, dilation = (rng.integers(1, top, rank).tolist() for top in (5, 4, 3))
+    strides = [2, 2] if form == "blocks" else strides[:1] * rank if depthwise else strides
+    dilation = dilation if form == "plain" and max(strides) == 1 else [1] * rank
+    padding = "same" if seed % 3 else tuple(map(tuple, rng.integers(0, 4, (rank, 2)).tolist()))
+    settings = {"window": Window.of(size, strides, padding, dilation), "depthwise": depthwise}
+    x, kernel = ops.array(normal((2, *rng.integers(8, 13, rank), 3))), ops.array(normal((*size, 3, 2)))
+    expected = with_gradients(functools.partial(windows.convolve, **settings), x, kernel)
+    settings["form"] = form
+    y = operations.conv(x, kernel, **settings)
+    grad = ops.cast(ops.cast(normal(tuple(y.shape), 99), "bfloat16"), "float32")
+    passes = operations.conv_input_grad, operations.conv_kernel_grad
+    assert_near([y, *(each(grad, x, kernel, **settings) for each in passes)], expected)
+
+
+@pytest.mark.parametrize("seed", seeds(8, 150))
+def test_a_random_network_equals_stock(seed, pretend):
+    pretend(gpu=seed % 2 == 0, xla=False)
+    x = normal((4, *SHAPE))
+    assert compare(lambda: drawn(seed), x, tolerance=2e-3, recompute=seed % 3 == 0)[2]
+
+
+@pytest.mark.release
+@pytest.mark.parametrize("name", zoo.MODELS)
+def test_the_benchmarks_networks_equal_stock(name, pretend):
+    pretend(gpu=True, xla=False)
+    keras.utils.set_random_seed(0)
+    spec = zoo.MODELS[name](32).inputs[0]
+    x = np.abs(3 * normal((4, *spec.shape[1:]))).astype(spec.dtype)
+    assert compare(lambda: zoo.MODELS[name](32), x, tolerance=5e-2)[2]

@@ -1,0 +1,108 @@
+"""Random graphs of convolutions and memory-bound ops."""
+
+import itertools
+import random
+
+from keras import layers, ops
+from small_networks import LayerScale, conv, excited, norm
+
+import keras_fused as kf
+
+SHAPE = (4, 8, 8)
+ACTIVATIONS = ["relu", "relu", "relu6", "leaky_relu", "silu", "hard_silu", "elu", "tanh", "linear"]
+
+
+class Drawing:
+    """Each step reads the newest tensors most often, and returns new ones."""
+
+    def __init__(self, seed):
+        self.rng, self.tensors = random.Random(seed), []
+
+    def pick(self, fits=lambda _: True):
+        fitting = [x for x in self.tensors if fits(x)]
+        return fitting[-1 - min(int(self.rng.expovariate(1.2)), len(fitting) - 1)]
+
+    def others(self, x, axes):
+        count = self.rng.choice([1, 1, 2, 3])
+        fitting = [y for y in self.tensors if y.shape[axes] == x.shape[axes]]
+        return self.rng.choices(fitting[-5:], k=count)
+
+    def convolved(self, x, **options):
+        size, bias = self.rng.choice([1, 1, 3]), self.rng.random() < 0.4
+        if self.rng.random() < 0.15:
+            return layers.DepthwiseConv2D(3, padding="same", use_bias=bias, **options)(x)
+        return conv(x, self.rng.choice([8, 16, x.shape[-1]]), size, use_bias=bias, **options)
+
+    def activated(self, x):
+        x = norm(x, trainable=self.rng.random() < 0.85)
+        others = [layers.PReLU("random_normal", shared_axes=[1, 2]), kf.Clip(-0.5, 1.25)]
+        others.append(kf.RReLU())
+        return self.rng.choice([*map(layers.Activation, ACTIVATIONS), *others])(x)
+
+    def conv_block(self, x):
+        return [self.activated(self.convolved(x))]
+
+    def pre_activation(self, x):
+        return [self.convolved(self.activated(x))]
+
+    def own_activation(self, x):
+        return [self.convolved(x, activation=self.rng.choice(ACTIVATIONS))]
+
+    def concatenation(self, x):
+        parts = [x, *self.others(x, slice(1, 3))]
+        self.rng.shuffle(parts)
+        return [layers.Concatenate()(parts)] if sum(y.shape[-1] for y in parts) <= 64 else []
+
+    def dense_layers(self, x):
+        found = [x]
+        for _ in range(self.rng.randint(1, 3) * (x.shape[-1] <= 32)):
+            new = conv(self.activated(found[-1]), 8, self.rng.choice([1, 1, 3]), use_bias=False)
+            found.append(layers.Concatenate()([found[-1], new][:: self.rng.choice([1, 1, -1])]))
+        return found[1:]
+
+    def split(self, x):
+        return list(ops.split(x, 2, -1)) if x.shape[-1] % 16 == 0 else []
+
+    def sum(self, x):
+        total = layers.Add()([x, *self.others(x, slice(1, 4))])
+        return [self.rng.choice([total, ops.relu(total), ops.leaky_relu(total, 0.25)])]
+
+    def pool(self, x):
+        kind = self.rng.choice([layers.MaxPooling2D, layers.AveragePooling2D])
+        return [kind(self.rng.choice([1, 2, 2]), 2)(x)] if x.shape[1] > 2 else []
+
+    def overlapping_pool(self, x):
+        return [layers.MaxPooling2D(self.rng.choice([2, 3, 5]), 1, "same")(x)]
+
+    def scale(self, x):
+        return [self.rng.choice([LayerScale(), lambda x: x * 0.3, lambda x: x / 3 * 2])(x)]
+
+    def upsampling(self, x):
+        return [layers.UpSampling2D()(x)] if x.shape[1] < 4 else []
+
+    def dropout(self, x):
+        noise = self.rng.choice([None, (None, 1, 1, 1), (None, 1, 1, None)])
+        return [layers.Dropout(0.25, noise, seed=len(self.tensors))(x)]
+
+    def excitation(self, x):
+        return [excited(x, self.rng.random() < 0.5)]
+
+    def __call__(self, x):
+        steps = [
+            self.conv_block,
+            self.conv_block,
+            self.pre_activation,
+            self.own_activation,
+            self.concatenation,
+        ]
+        steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]
+        steps += [self.dropout, self.excitation, self.overlapping_pool, self.scale]
+        self.tensors, read = [ops.silu(norm(conv(x, 16, use_bias=False)))], set()
+        for step in self.rng.choices(steps, k=self.rng.randint(4, 12)):
+            made = step(x := self.pick())
+            self.tensors += made
+            read |= {id(x)} if made else set()
+        ends = [y for y in self.tensors if id(y) not in read]
+        sized = itertools.chain.from_iterable(self.upsampling(y) or [y] for y in ends)
+        y = self.activated(layers.Concatenate()(list(sized)))
+        return layers.GlobalAveragePooling2D()(y) if self.rng.random() < 0.2 else y
