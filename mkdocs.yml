@@ -17,6 +17,7 @@ nav:
       - transformers.md
       - layers.md
       - backends.md
+      - pytorch.md
       - distributed.md
       - performance.md
       - troubleshooting.md

@@ -64,6 +64,13 @@ def _missing_tensorflow() -> list[str]:
     return ["tensorflow>=2.20"]
 
 
+def _ffi_headers() -> list[str]:
+    """Those of the oldest supported jaxlib serve every later one. PyTorch alone needs none."""
+    has_torch = os.environ.get("KERAS_BACKEND") == "torch" or _users_package("torch")
+    is_alone = has_torch and not (_tensorflows() or _users_package("jax"))
+    return [] if is_alone else ["jaxlib==0.7.2"]
+
+
 def _with_tensorflows(settings: Settings) -> Settings:
     abi_of = runpy.run_path("keras_fused/native/tensorflow_abi.py")["abi_of"]
     entries = ";".join(f"{abi_of(package)}={package}" for package in _tensorflows())
@@ -71,11 +78,13 @@ def _with_tensorflows(settings: Settings) -> Settings:
 
 
 def get_requires_for_build_wheel(config_settings: Settings = None) -> list[str]:
-    return build.get_requires_for_build_wheel(config_settings) + _missing_tensorflow()
+    own = _missing_tensorflow() + _ffi_headers()
+    return build.get_requires_for_build_wheel(config_settings) + own
 
 
 def get_requires_for_build_editable(config_settings: Settings = None) -> list[str]:
-    return build.get_requires_for_build_editable(config_settings) + _missing_tensorflow()
+    own = _missing_tensorflow() + _ffi_headers()
+    return build.get_requires_for_build_editable(config_settings) + own
 
 
 def build_wheel(

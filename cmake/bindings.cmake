@@ -13,7 +13,7 @@ function(add_binding target file packages)
 endfunction()
 
 # A handler runs under the FFI versions of the twelve months after its own, and under none before.
-# So pyproject.toml asks for the headers of the oldest supported jaxlib.
+# So backend.py asks for the headers of the oldest supported jaxlib.
 installed_path(ffi_headers jaxlib jaxlib/include)
 
 # gold reads TensorFlow's libraries in a tenth of the time. It is no longer developed, so it links

@@ -18,20 +18,17 @@ from keras_fused.runtime import SegmentedExecution, regions
 IS_JAX, IS_TORCH = (keras.backend.backend() == name for name in ("jax", "torch"))
 if IS_JAX:
     import jax
-    from jax import nn as raw_nn
     from jax import numpy as jnp
 
     raw = {"add": jnp.add, "mul": jnp.multiply, "reshape": jnp.reshape, "cumsum": jnp.cumsum}
     scope = jax.named_scope
 elif keras.backend.backend() == "tensorflow":
     import tensorflow as tf
-    from tensorflow import nn as raw_nn
 
     raw = {"add": tf.add, "mul": tf.multiply, "reshape": tf.reshape, "cumsum": tf.cumsum}
     scope = tf.name_scope
 else:
     import torch
-    from torch.nn import functional as raw_nn
 
     raw = {"add": torch.add, "mul": torch.mul, "reshape": torch.reshape, "cumsum": torch.cumsum}
     scope = torch.profiler.record_function

@@ -77,7 +77,10 @@ def can_call(layer: keras.Layer) -> bool:
 def call_layer(layer: keras.Layer, args: Any, kwargs: Any) -> Any:
     """Returns what `layer.call` does."""
     variables = layer.variables
-    given = hooks.uncast(lambda: [x.value for x in variables]), hooks.masks_of(_tensors((args, kwargs)))
+    given = (
+        hooks.uncast(lambda: [x.value for x in variables]),
+        hooks.masks_of(_tensors((args, kwargs))),
+    )
     outputs, masks, state = _call_layer(id(layer), hooks.training(), *given, args, kwargs)
     hooks.set_masks(_tensors(outputs), masks)
     for index, value in state.items():
@@ -110,7 +113,9 @@ def call_function(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
     given = tree.map_structure(read, (args, kwargs))
     inputs = _tensors(given)
-    if not (inputs and all(isinstance(x, _SETTINGS) or ops.is_tensor(x) for x in tree.flatten(given))):
+    if not (
+        inputs and all(isinstance(x, _SETTINGS) or ops.is_tensor(x) for x in tree.flatten(given))
+    ):
         return function(*args, **kwargs)
     return _call_function(function.__name__, hooks.training(), *given)
 

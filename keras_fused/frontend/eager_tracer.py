@@ -17,8 +17,8 @@ from keras_fused.frontend.tracer import Tracer
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import Scoring
 from keras_fused.native import Tensor
-from keras_fused.runtime import Computation
 from keras_fused.native.recording import EagerRecorder, Var
+from keras_fused.runtime import Computation
 from keras_fused.runtime.attention import repeated
 
 _EMPTY_ROW = "its attention has a bias, which is left to PyTorch's fused kernels"

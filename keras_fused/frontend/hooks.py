@@ -25,7 +25,9 @@ Listener = Callable[[Any, Any, Any, Callable[[], Any]], Any]
 
 
 _OPS = getattr(backend, "ops", backend)  # where they lie from Keras 3.16 on
-AutocastScope = getattr(inspect.getmodule(keras.Layer), "AutocastScope", None) or backend.AutocastScope
+AutocastScope = (
+    getattr(inspect.getmodule(keras.Layer), "AutocastScope", None) or backend.AutocastScope
+)
 _HEARD = [
     (keras.Operation, "__call__"),
     (_OPS.nn, "dot_product_attention"),

@@ -15,7 +15,9 @@ _KERAS_STATE = ("keras.src.utils.tracking", "keras.src.optimizers.", "keras.src.
 
 
 def _is_state(x: Any) -> bool:
-    is_keras = isinstance(x, keras.Layer | keras.Metric | keras.Optimizer | keras.random.SeedGenerator)
+    is_keras = isinstance(
+        x, keras.Layer | keras.Metric | keras.Optimizer | keras.random.SeedGenerator
+    )
     return is_keras or type(x).__module__.startswith(_KERAS_STATE) or references.is_users(x)
 
 

@@ -186,7 +186,9 @@ class Tracer:
 
     def _compute(self, wanted: list[Var]) -> None:
         """Plans and runs the recorder's steps."""
-        lowering = Lowering(self.recorder, self.deferred, self.dropouts, wanted, self.rematerialized)
+        lowering = Lowering(
+            self.recorder, self.deferred, self.dropouts, wanted, self.rematerialized
+        )
         options = self.options if self.may_recompute else None
         plan = planning.plan(lowering, lowering.graph, self.target, options)
         if self.dry:

@@ -54,7 +54,7 @@ def seconds(regions: Sequence[Region], lean: bool) -> float:
     given += [x for region in regions for x in region.calls.cotangents]
 
     def step(*tensors: Tensor) -> list[Tensor]:
-        values, results = dict(zip(given, tensors, strict=True)), []
+        values, results = dict(zip(given, tensors, strict=True)), list[Tensor]()
         for region in regions:
             graph = region.calls
             wanted = [graph.results[region.output], *([] if lean else graph.gradients.values())]

@@ -106,9 +106,7 @@ def _window_2d(window: Window) -> Iterator[tuple[str, int]]:
     )
 
 
-def _launch(
-    call: Op, attributes: dict[str, Any], donated: Set[str], /, **operands: Tensor
-) -> Any:
+def _launch(call: Op, attributes: dict[str, Any], donated: Set[str], /, **operands: Tensor) -> Any:
     if "width" in call.settings and "into" not in operands and native.backend().checks_numerics():
         # The channels that later calls write would hold whatever the memory did.
         batch, *pixels = ops.shape(x := operands["x"])[:-1]

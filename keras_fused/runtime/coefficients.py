@@ -78,6 +78,8 @@ def scaled(norm: Tensor, grad: Tensor) -> Tensor:
 
 def poison(x: Tensor) -> Tensor:
     """Zero where `x` is finite, and NaN elsewhere."""
+    if native.is_eager_backend():
+        return x - x  # which a compiler would take for zero
     return ops.where(ops.isfinite(x), ops.zeros_like(x), ops.full_like(x, math.nan))
 
 

@@ -77,8 +77,12 @@ class Computation(Builder):
 
         Only in its own turn does such a dropout get stock's mask.
         """
-        seeds = (x for node in self.nodes[start:] if isinstance(node, Dropout) for x in node.weights)
-        return native.is_eager_backend() and any(self.sources[x]._initial_seed is None for x in seeds)
+        seeds = (
+            x for node in self.nodes[start:] if isinstance(node, Dropout) for x in node.weights
+        )
+        return native.is_eager_backend() and any(
+            self.sources[x]._initial_seed is None for x in seeds
+        )
 
     def stock(
         self, start: int, outputs: Sequence[Value], run: Callable[..., Any], **more: Any

@@ -138,7 +138,12 @@ def _by_kernels(head: Head, *operands: Tensor) -> Any:
 
 
 def _scan(
-    head: Head, wanted: Collection[str], x: Tensor, kernel: Tensor, bias: Tensor = None, **rows: Tensor
+    head: Head,
+    wanted: Collection[str],
+    x: Tensor,
+    kernel: Tensor,
+    bias: Tensor = None,
+    **rows: Tensor,
 ) -> dict[str, Tensor]:
     """Returns the `losses`, the `predictions` and the gradients of some operands, by name."""
     backend, classes, wide = native.backend(), kernel.shape[1], arguments.wide_dtype(x)

@@ -7,7 +7,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from keras_fused import arguments, native, planner
+from keras_fused import arguments, native
 from keras_fused.ir.graph import batched_inputs_of
 from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
@@ -29,7 +29,9 @@ def current_target(
     return Target(
         gpu=gpu,
         generations=matrix.generations(),
-        xla=gpu and not native.is_eager_backend() and bool(backend.compiling() if compiling is None else compiling),
+        xla=gpu
+        and not native.is_eager_backend()
+        and bool(backend.compiling() if compiling is None else compiling),
         onednn=not gpu and keras.backend.backend() == "tensorflow",
         tf32=backend.allows_tf32() and not settings.tf32_is_overridden(),
         training=training,

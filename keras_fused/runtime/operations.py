@@ -98,13 +98,15 @@ def _conv_grad(
 
     def find(grad: Tensor, varied: Tensor, fixed: Tensor) -> Tensor:
         def forward(varied: Tensor) -> Tensor:
-            return conv(*(varied, fixed)[:: 1 if of_x else -1], window, depthwise, form)
+            x, kernel = (varied, fixed) if of_x else (fixed, varied)
+            return conv(x, kernel, window, depthwise, form)
 
         return backend.vjp(forward, [varied], grad)[0]
 
     # Keras compiles a grouped convolution by itself, which only XLA around it can then prune.
     compiles = form == "grouped" and not backend.compiling()
-    return (backend.compiled(find) if compiles else find)(grad, *(x, kernel)[:: 1 if of_x else -1])
+    operands = (x, kernel) if of_x else (kernel, x)
+    return (backend.compiled(find) if compiles else find)(grad, *operands)
 
 
 def floor(x: Tensor, like: Tensor, window: Window) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Keeps the latest plans by the structure of their graphs, for code that runs again at each step."""
+"""Keeps the latest plans by the structure of their graphs, for code that runs at each step."""
 
 import collections
 import dataclasses
@@ -66,7 +66,11 @@ def _renamed(plan: Plan, graph: Graph, names: Mapping[Any, Any]) -> Plan:
         return tuple(names[each] for each in old)
 
     def region(old: Region) -> Region:
-        changes = {"nodes": new(old.nodes), "anchor": names[old.anchor], "outputs": new(old.outputs)}
+        changes = {
+            "nodes": new(old.nodes),
+            "anchor": names[old.anchor],
+            "outputs": new(old.outputs),
+        }
         return dataclasses.replace(old, **changes, pieces=list(map(new, old.pieces)), original=old)
 
     segments = [Segment(*map(new, segment)) for segment in plan.segments]

@@ -50,7 +50,9 @@ class _Function:
         self.given = list(dict.fromkeys([*batched, *self.operands]))
         self.side = [x for x in self.graph.results if x not in region.outputs]
         self.norms = [node for node in region.nodes if isinstance(node, Norm)]
-        self._forward = Schedule(self.graph.forward, [*self.graph.results.values(), *self.graph.kept])
+        self._forward = Schedule(
+            self.graph.forward, [*self.graph.results.values(), *self.graph.kept]
+        )
         self._backwards: dict[tuple[bool, ...], Schedule] = {}
 
     def __call__(self, operands: Sequence[Tensor]) -> dict[Value, Tensor]:
@@ -63,7 +65,9 @@ class _Function:
             return backend.custom_gradient(self.forward, self.reference, given, self.hands_on)
 
         ordered = [tensors[x] for x in self.given]
-        outputs, moments = backend.per_shard(whole, ordered[: self.batched], ordered[self.batched :])
+        outputs, moments = backend.per_shard(
+            whole, ordered[: self.batched], ordered[self.batched :]
+        )
         counts = [node.moments.rows for node in self.norms if node.moments]
         found = dict.fromkeys(counts, statistics.smallest_size(outputs[0])) if counts else {}
         return found | dict(zip([*self.outputs, *self.side], [*outputs, *moments], strict=True))
@@ -71,7 +75,9 @@ class _Function:
     def forward(self, *tensors: Tensor) -> tuple[list[Tensor], Backward, Any]:
         values = self._forward.run(dict(zip(self.given, tensors, strict=True)))
         backward = Backward(self.backward, [values[x] for x in self.graph.kept])
-        outputs, side = ([values[self.graph.results[x]] for x in xs] for xs in (self.outputs, self.side))
+        outputs, side = (
+            [values[self.graph.results[x]] for x in xs] for xs in (self.outputs, self.side)
+        )
         return outputs, backward, side
 
     def backward(

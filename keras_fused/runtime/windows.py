@@ -96,7 +96,9 @@ def _evenly_padded(
 def _window(x: Tensor, corner: Sequence[int], size: Sequence[Any]) -> Tensor:
     if tuple(x.shape[1:3]) == tuple(size):
         return x
-    return ops.slice(x, (0, *corner, 0), (-1 if x.shape[0] is None else x.shape[0], *size, x.shape[3]))
+    return ops.slice(
+        x, (0, *corner, 0), (-1 if x.shape[0] is None else x.shape[0], *size, x.shape[3])
+    )
 
 
 def _over_blocks(x: Tensor, kernel: Tensor, pads: tuple[Pair, Pair], shape: Shape) -> Tensor:

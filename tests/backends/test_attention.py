@@ -177,7 +177,9 @@ def by_einsum(model, query, key, value, used, repeat=ops.repeat):
 
 def in_groups(model, query, key, value, used):
     scores = ops.einsum("btkgh,bskh->bkgts", ops.reshape(query, (-1, LENGTH, 2, 2, 8)), key)
-    weights = model.softmax(ops.tanh(scores / 5.0) * 5.0, used[:, None, None, None] & ops.array(AHEAD <= 0))
+    weights = model.softmax(
+        ops.tanh(scores / 5.0) * 5.0, used[:, None, None, None] & ops.array(AHEAD <= 0)
+    )
     return ops.einsum("bkgts,bskh->btkgh", weights, value)
 
 

@@ -12,7 +12,6 @@ from keras_fused import native
 from keras_fused.bench import measure
 from keras_fused.runtime import regions
 
-
 X = np.random.default_rng(0).normal(size=(6, 6, 6, 3))
 Y = np.arange(6) % 3
 

@@ -24,14 +24,20 @@ def drawn(seed):
 @pytest.mark.parametrize("seed", seeds(12, 200))
 def test_each_form_of_a_convolution_and_its_gradients(seed):
     rng, form = np.random.default_rng(seed), ("plain", "even", "blocks", "plain")[seed % 4]
-    rank, depthwise = 2 if form != "plain" else rng.integers(1, 4), seed % 8 == 0 and form == "plain"
+    rank, depthwise = (
+        2 if form != "plain" else rng.integers(1, 4),
+        seed % 8 == 0 and form == "plain",
+    )
     rank = min(rank, 2) if depthwise else rank
     size, strides, dilation = (rng.integers(1, top, rank).tolist() for top in (5, 4, 3))
     strides = [2, 2] if form == "blocks" else strides[:1] * rank if depthwise else strides
     dilation = dilation if form == "plain" and max(strides) == 1 else [1] * rank
     padding = "same" if seed % 3 else tuple(map(tuple, rng.integers(0, 4, (rank, 2)).tolist()))
     settings = {"window": Window.of(size, strides, padding, dilation), "depthwise": depthwise}
-    x, kernel = ops.array(normal((2, *rng.integers(8, 13, rank), 3))), ops.array(normal((*size, 3, 2)))
+    x, kernel = (
+        ops.array(normal((2, *rng.integers(8, 13, rank), 3))),
+        ops.array(normal((*size, 3, 2))),
+    )
     expected = with_gradients(functools.partial(windows.convolve, **settings), x, kernel)
     settings["form"] = form
     y = operations.conv(x, kernel, **settings)

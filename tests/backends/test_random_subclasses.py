@@ -9,7 +9,6 @@ from keras import layers, ops
 from portable import seeds
 from steps import compare, raw, raw_nn, scope, step
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
 WIDTH = 8

@@ -17,7 +17,6 @@ from keras_fused.bench import zoo
 from keras_fused.frontend.eager import EagerGraph
 from keras_fused.ir.sizes import NOMINAL_BATCH
 
-
 IMAGES = normal((4, 8, 8, 8))
 TOKENS = np.random.default_rng(0).integers(0, 50, size=(4, 40)).astype("int32")
 

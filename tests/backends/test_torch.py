@@ -1,5 +1,6 @@
 """A fused model under PyTorch's own habits, and the bad input that only PyTorch allows."""
 
+import collections
 import concurrent.futures
 import contextlib
 import gc
@@ -201,6 +202,7 @@ ACTIONS = {
     "autocast": autocast,
     "retain_grad": retained,
     "an error that is caught": caught,
+    "a named tuple": lambda self, y, x: torch.stack(collections.namedtuple("P", "a b")(y, x))[0],
     "a number": lambda self, y, x: y * y.abs().max().item(),
     "a printed tensor": lambda self, y, x: y * len(str(y.shape) + repr(y)[:6]),
     "several results": lambda self, y, x: y * y.max(1, keepdim=True).values + y.sort(1)[0],
@@ -232,7 +234,7 @@ def test_a_tensor_in_another_thread_is_an_error_with_the_cure():
             return thread.submit(torch.sin, y).result()
 
     model = twin(lambda: Block(action), X, kf.fuse)
-    with pytest.raises(ValueError, match="in another thread.*`skip`"):
+    with pytest.raises(ValueError, match=r"in another thread.*`skip`"):
         model(X, training=True)
 
 
@@ -254,7 +256,9 @@ def test_a_dropout_without_a_seed_has_stocks_mask():
     def build():
         stack = [layers.Dense(8), layers.Dropout(0.5), layers.LayerNormalization()]
         inner = keras.Sequential([*stack, layers.Dropout(0.2), layers.LayerNormalization()])
-        return keras.Sequential([inner, Block(lambda self, y, x: layers.Dropout(0.3)(x, training=True) + y)])
+        return keras.Sequential(
+            [inner, Block(lambda self, y, x: layers.Dropout(0.3)(x, training=True) + y)]
+        )
 
     *_, nodes = compare(build, X)
     assert (nodes["LayerNorm"], nodes["Dropout"]) == (2, 0)
@@ -305,9 +309,9 @@ def test_another_accelerator_gets_one_warning_and_the_reference(kind, hip, name,
 @both
 def test_a_step_works_after_memory_ran_out(build):
     def run(model, x, _):
-        with mock.patch.object(torch, "empty", side_effect=torch.OutOfMemoryError):
-            with contextlib.suppress(torch.OutOfMemoryError), keras.StatelessScope():
-                model(x, training=True)
+        if kf.fusion_report(model).active:
+            full = mock.patch.object(torch, "empty", side_effect=torch.OutOfMemoryError)
+            with full, pytest.raises(torch.OutOfMemoryError):
                 model(x, training=True)
         return step(model, x)
 

@@ -83,7 +83,11 @@ def test_a_mask_leaves_the_graph():
 
     x = ops.array(normal((2, 4, 8)))
     x[0, 2:] = 0
-    stock, model, pool = twin(build, x, lambda m: m), twin(build, x, kf.fuse), layers.GlobalAveragePooling1D()
+    stock, model, pool = (
+        twin(build, x, lambda m: m),
+        twin(build, x, kf.fuse),
+        layers.GlobalAveragePooling1D(),
+    )
     expected = pool(stock(x))
     # A mask breaks the graph of a stock model too.
     assert_near(torch.compile(lambda x: pool(model(x)), backend="aot_eager")(x), expected)

@@ -32,7 +32,6 @@ from steps import (
 
 import keras_fused as kf
 
-
 X = normal((4, 6, 8))
 only_jax = pytest.mark.skipif(not IS_JAX, reason="it is JAX's")
 

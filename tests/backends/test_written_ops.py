@@ -6,7 +6,6 @@ from keras import ops
 from portable import normal
 from steps import IS_TORCH, Block, compare, raw, raw_nn
 
-
 X = normal((4, 6, 8))
 
 

@@ -182,6 +182,18 @@ def test_jax_alone_and_the_extra_that_is_missing(wheel, create):
         environment.command("info", KERAS_BACKEND="tensorflow")
 
 
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_pytorch_alone(source, wheel, clone, create):
+    environment = create("3.11")
+    address = wheel.as_uri() if source == "wheel" else f"git+{clone.as_uri()}"
+    pip = environment.python, "-m", "pip", "install"
+    run(*pip, "torch==2.13.0")
+    said = run(*pip, "-v", f"keras-fused[torch] @ {address}", KERAS_FUSED_CUDA_ARCHITECTURES="none")
+    assert not re.search("Collecting (jax|tensorflow)", said)
+    assert "All passed" in environment.command("check", KERAS_BACKEND="torch")
+    environment.test("torch", "fit")
+
+
 def test_a_later_tensorflow_needs_only_its_binding(wheel, create):
     environment = create("3.11", f"keras-fused[build,demo,tensorflow] @ {wheel.as_uri()}")
     for binding in environment.folder.rglob("libkeras_fused_tensorflow-2.2[2-9].so"):

@@ -10,7 +10,6 @@ from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Value
 from keras_fused.runtime import Computation
 
-
 UNSEEDED = "it draws from PyTorch's global generator. Give it a `seed`"
 
 

@@ -2,8 +2,8 @@
 
 import collections
 import functools
-from collections.abc import Collection
 import re
+from collections.abc import Collection
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from keras_fused.native.builds import REBUILD
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.builds import REBUILD
 from keras_fused.native.jax import sharding
 from keras_fused.native.jax.linear import with_backward
 

@@ -4,7 +4,7 @@ import ctypes
 import functools
 import operator
 import re
-from collections.abc import Collection, Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +16,12 @@ from tensorflow.python.eager import context
 from tensorflow.python.eager.record import could_possibly_record
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_fused.native.adapter import REPLICA_STRIDE, GRADIENT_RULES, KernelsUnavailableError, Tensor
+from keras_fused.native.adapter import (
+    GRADIENT_RULES,
+    REPLICA_STRIDE,
+    KernelsUnavailableError,
+    Tensor,
+)
 from keras_fused.native.exporting import ADVICE, called_by_exporter
 from keras_fused.native.tensorflow.autodiff import (
     checkpoint,

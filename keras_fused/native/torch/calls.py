@@ -46,7 +46,10 @@ def register(module: Any, op_library: None) -> None:
     _loaded.Launch, _loaded.kernels = module.Launch, {}
     for name, kernel in module.kernels().items():
         updates = {each.name: each.updates for each in kernel.outputs}
-        inputs, outputs = [each.name for each in kernel.inputs], collections.namedtuple(name, updates)
+        inputs, outputs = (
+            [each.name for each in kernel.inputs],
+            collections.namedtuple(name, updates),
+        )
         _loaded.kernels[name] = _Kernel(inputs, kernel.attributes, updates, outputs)
 
 
@@ -80,7 +83,9 @@ def _launch(
     updates, device = _loaded.kernels[name].updates, _device_of(name, inputs)
     if any(isinstance(x, FakeTensor | FunctionalTensor) for x in inputs.values()):
         made = (result for result, *_ in _needs(name, attributes, inputs, device)[1])
-        found = _custom_op(name, attributes, " ".join(inputs), [x.detach() for x in inputs.values()])
+        found = _custom_op(
+            name, attributes, " ".join(inputs), [x.detach() for x in inputs.values()]
+        )
         return tuple(map(dict(zip(made, found, strict=False)).get, updates))
     inputs = {operand: _dense(x) for operand, x in inputs.items()}
 
@@ -117,7 +122,10 @@ def _custom_op(
 
 @_custom_op.register_fake
 def _forms(name: str, attributes: list[int], operands: str, tensors: list[Tensor]) -> list[Tensor]:
-    inputs, outputs = dict(zip(operands.split(), tensors, strict=True)), _loaded.kernels[name].updates
+    inputs, outputs = (
+        dict(zip(operands.split(), tensors, strict=True)),
+        _loaded.kernels[name].updates,
+    )
     needed = _needs(name, attributes, inputs, tensors[0].device)[1]
     return [tensors[0].new_empty(shape, dtype=dtype) for x, shape, dtype in needed if x in outputs]
 

@@ -22,8 +22,9 @@ def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """Applies a function to the leaves of an op's arguments."""
     if type(x) is dict:
         return {key: mapped(function, each) for key, each in x.items()}
-    if type(x) in (tuple, list):
-        return type(x)([mapped(function, each) for each in x])
+    if isinstance(x, tuple | list) and type(x) is not torch.Size:
+        found = [mapped(function, each) for each in x]
+        return tuple(found) if isinstance(x, tuple) else found
     return function(x)
 
 

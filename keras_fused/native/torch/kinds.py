@@ -111,7 +111,9 @@ def _operands(step: Step, name: str, function: Any, args: list[Any], kwargs: Any
     x, y, settings = step.inputs[0], step.outputs[0], step.settings
     match step.kind:
         case kind if kind in _ELEMENTWISE:
-            is_plain = tuple(kwargs) in _ORDERED_KEYWORDS and not (kwargs and kind in ("add", "sub"))
+            is_plain = tuple(kwargs) in _ORDERED_KEYWORDS and not (
+                kwargs and kind in ("add", "sub")
+            )
             is_plain &= len(args) <= 2 + (kind == "clip")
             return [*args, *kwargs.values()][:: -1 if name.startswith("__r") else 1] * is_plain
         case "gelu":

@@ -14,10 +14,10 @@ from keras_fused.native.torch.placeholders import Form, Placeholder
 
 
 class Lazy(Placeholder):
-    """Its `var` is the function that computes it."""
+    """Its `_fused_var` is the function that computes it."""
 
     @classmethod
-    def __torch_function__(  # type: ignore[override]
+    def __torch_function__(
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
@@ -40,7 +40,7 @@ class Lazy(Placeholder):
 
 def _force(x: Any) -> Any:
     if type(x) is Lazy:
-        x.become(x.var())
+        x.become(x._fused_var())
     return x
 
 

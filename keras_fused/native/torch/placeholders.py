@@ -13,8 +13,6 @@ from torch.utils._pytree import tree_map_only
 
 from keras_fused.native.adapter import Tensor
 
-_VAR = "_keras_fused_var"
-
 
 class Form(NamedTuple):
     """All that an op's result takes its own form from."""
@@ -28,6 +26,8 @@ class Form(NamedTuple):
 class Placeholder(torch.Tensor):
     """Has a tensor's form and no memory. Its var's `recorder` can compute it at any time."""
 
+    _fused_var: Any  # a name that no attribute of the user's has
+
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @classmethod
@@ -35,29 +35,25 @@ class Placeholder(torch.Tensor):
         x = torch.Tensor._make_wrapper_subclass(
             cls, *form[:2], dtype=form.dtype, device=device, requires_grad=form.requires_grad
         )
-        x.var = var
+        x._fused_var = var
         return x
 
-    @property
-    def var(self) -> Any:
-        return vars(self)[_VAR]
-
-    @var.setter
-    def var(self, var: Any) -> None:
-        vars(self)[_VAR] = var
-
     @classmethod
-    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Sees the ops that the recorder did not: those of another thread or of compiled code."""
 
         def computed(x: "Placeholder") -> Tensor:
-            name = x.var.producer.scope.name or "the model"
-            if (x.requires_grad and x.var.recorder.modes.grad) or not x.var.recorder.is_open:
+            name = x._fused_var.producer.scope.name or "the model"
+            if (
+                x.requires_grad and x._fused_var.recorder.modes.grad
+            ) or not x._fused_var.recorder.is_open:
                 raise ValueError(
                     f"A tensor of `{name}` is used where `fuse` cannot follow it: in another "
                     "thread, in compiled code, or after an error. Name that layer in `skip`."
                 )
-            x.var.recorder.flush()
+            x._fused_var.recorder.flush()
             return x
 
         args, kwargs = tree_map_only(cls, computed, (args, kwargs or {}))
@@ -68,7 +64,8 @@ class Placeholder(torch.Tensor):
         alias = tensor.view_as(tensor) if tensor.requires_grad else tensor.detach()
         torch._C._swap_tensor_impl(self, alias)
         self.__class__, alias.__class__ = torch.Tensor, Placeholder
-        alias.var = vars(self).pop(_VAR)
+        alias._fused_var = self._fused_var
+        del self._fused_var
 
 
 # These hand tensors to C++ without calling an op, so that no `TorchFunctionMode` hears of it.
@@ -89,7 +86,12 @@ def guarding(flush: Callable[[], None]) -> Iterator[None]:
     """Has `flush` called before a custom function, a checkpoint or a transform begins."""
 
     def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
-        return functools.wraps(stock)(lambda *args, **kwargs: flush() or stock(*args, **kwargs))
+        @functools.wraps(stock)
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            flush()
+            return stock(*args, **kwargs)
+
+        return entry
 
     with _lock:
         _stock_entries.append((_stock_entries or [[getattr(*x) for x in _ENTRIES]])[0])

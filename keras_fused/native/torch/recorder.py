@@ -116,7 +116,9 @@ class Recorder(overrides.TorchFunctionMode):
         with _unheard():
             return self._vars.of(x) if self._vars.is_tracked(x) else None
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
         if function is torch.empty_like and args[0].is_meta and "device" in kwargs:
             # This is how Keras converts a tensor while it infers shapes.
@@ -142,7 +144,9 @@ class Recorder(overrides.TorchFunctionMode):
         is_pure = function in kinds.PURE and not _changes_operand(function, args, kwargs)
         is_pure = is_pure or function == torch.Tensor.data.__get__
         may_write = not is_pure and any(map(self._vars.is_read, tensors))
-        if Placeholder in map(type, tensors) or (may_write and not forms_of(function, given, keywords)):
+        if Placeholder in map(type, tensors) or (
+            may_write and not forms_of(function, given, keywords)
+        ):
             self.flush()
         found = function(*args, **kwargs)
         self._vars.follow(function, given, tensors, found, is_pure)
@@ -155,7 +159,9 @@ class Recorder(overrides.TorchFunctionMode):
     def _deferred(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         """Returns what stands for an op's result, or `None` if it must run now."""
         first, tracks = tensors[0], self._vars.is_tracked
-        if not any(type(x) is Placeholder or (tracks(x) and x.is_floating_point()) for x in tensors):
+        if not any(
+            type(x) is Placeholder or (tracks(x) and x.is_floating_point()) for x in tensors
+        ):
             return None
         if not (args and self._are_plain(tensors)):
             return None
@@ -184,7 +190,9 @@ class Recorder(overrides.TorchFunctionMode):
         is_indexed = function is torch.Tensor.__getitem__ and len(tensors) > 1
         if is_indexed or not (forms := forms_of(function, args, kwargs)):
             return None
-        symbols = mapped(lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs))
+        symbols = mapped(
+            lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
+        )
         inputs, is_one = list(map(self._vars.of, tensors)), isinstance(forms, Form)
         # The layout of a deferred call's result is not known, so a view of it may need a copy.
         is_shaping = function is torch.Tensor.view and forms.dtype == tensors[0].dtype
@@ -200,25 +208,27 @@ class Recorder(overrides.TorchFunctionMode):
 
         step, found = self._add(inputs, [forms] if is_one else forms, run)
         step.repeat = run
-        kinds.describe(step, function, *symbols, TorchVar.number_of)
-        for x in step.outputs if function in kinds.VIEWS else ():
+        kinds.describe(step, function, symbols[0], symbols[1], TorchVar.number_of)
+        for x in [y._fused_var for y in found] if function in kinds.VIEWS else ():
             x.view(inputs[0])
         return found[0] if is_one else type(forms)(found)
 
     def _rebound(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
-        """For `x += y`, where nothing shares the memory of `x`, that stands for the sum from now on."""
+        """For `x += y`, where nothing shares its memory, `x` stands for the sum from now on."""
         x = tensors[0]
-        if type(x) is not Placeholder or x.var.base or x.var.has_views:
+        if type(x) is not Placeholder or x._fused_var.base or x._fused_var.has_views:
             return None
         form = forms_of(function, args, kwargs)
         if not form or (form[0], *form[2:]) != (x.shape, x.dtype, x.requires_grad):
             return None
-        var = self._record(function, args, kwargs, tensors).var
-        del self._placeholders[x.var]
-        x.var, self._placeholders[var] = var, x
+        var = self._record(function, args, kwargs, tensors)._fused_var
+        del self._placeholders[x._fused_var]
+        x._fused_var, self._placeholders[var] = var, x
         return x
 
-    def _dropout(self, x: Tensor, p: float = 0.5, training: bool = True, inplace: Any = None) -> Any:
+    def _dropout(
+        self, x: Tensor, p: float = 0.5, training: bool = True, inplace: Any = None
+    ) -> Any:
         """The mask comes from PyTorch's own generator, and so is drawn in its turn."""
         if not (training and isinstance(p, float) and 0 < p < 1):
             return None
@@ -274,14 +284,14 @@ class Recorder(overrides.TorchFunctionMode):
                 form = Form(start.shape, None, getattr(torch, start.dtype), False)
                 x = self._placeholders[start] = Placeholder.of(start, form, self.device)
             self.steps = [step for step in self.steps if step not in steps]
-            del self._placeholders[y.var]
+            del self._placeholders[y._fused_var]
             modes, device, compute = self.modes, self.device, lazy.replay(steps, start)
-            y.var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
+            y._fused_var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
             return x
 
     def _steps_between(self, start: Var, y: Tensor) -> list[Step] | None:
         """Returns those that lead from a var to a tensor, if nothing else needs what they give."""
-        steps, x = list[Step](), y.var
+        steps, x = list[Step](), y._fused_var
         while x is not start:
             inputs = [each for each in x.producer.inputs if each.is_tracked] if x.producer else []
             if len(inputs) != 1 or (steps and x in self._placeholders):

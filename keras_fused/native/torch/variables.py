@@ -25,7 +25,7 @@ class TorchVar(Var):
 
     is_plain, has_views = True, False
     base: "TorchVar | None" = None
-    number = None
+    number: float | None = None
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, recorder: Any = None) -> None:
         self.shape, self.dtype, self.recorder = tuple(shape), kinds.DTYPE_NAMES[dtype], recorder
@@ -42,7 +42,7 @@ class TorchVar(Var):
 
 
 def memory_of(x: Tensor) -> Any:
-    """Returns what all views of one memory have in common, or `None` if it has none that is dense."""
+    """Returns what all views of one memory have in common, or `None` if that is not dense."""
     return torch._C._storage_address(x) if torch._C._has_storage(x) and not x.is_nested else None
 
 
@@ -68,7 +68,7 @@ class Variables:
 
     def of(self, x: Tensor) -> TorchVar:
         if type(x) is Placeholder:
-            return x.var
+            return x._fused_var
         if id(x) not in self._vars:
             var = TorchVar(x.shape, x.dtype)
             var.tensor, var.is_tracked, var.number = x, self.is_tracked(x), self._number(x)
@@ -78,13 +78,13 @@ class Variables:
     def read(self, x: Tensor) -> TorchVar:
         """Returns the var of a tensor that a deferred op reads."""
         if type(x) is Placeholder:
-            return x.var
+            return x._fused_var
         self._read.add(memory_of(x))
         # NumPy can write to memory that it shares, and no op would tell.
-        if type(x) is torch.Tensor and x.is_cpu and not x.untyped_storage().resizable():
-            if not (x.requires_grad or self.is_tracked(x)):
-                self._vars.pop(id(x), None)
-                self.of(x).tensor = x.clone()
+        is_shared = type(x) is torch.Tensor and x.is_cpu and not x.untyped_storage().resizable()
+        if is_shared and not (x.requires_grad or self.is_tracked(x)):
+            self._vars.pop(id(x), None)
+            self.of(x).tensor = x.clone()
         return self.of(x)
 
     def _number(self, x: Any) -> float | None:
@@ -102,11 +102,9 @@ class Variables:
         if any(map(self.is_tracked, tensors)):
             mapped(self._track, found)
         elif isinstance(found, torch.Tensor) and not found.ndim and found.is_floating_point():
-            name = kinds.PURE.get(function, "")
+            operands, rule = args, _ON_NUMBERS.get(kinds.PURE.get(function, ""))
             if function in kinds.FILLS or function in kinds.CASTS:
                 operands, rule = args[function is torch.full :][:1], float
-            else:
-                operands, rule = args, _ON_NUMBERS.get(name)
             given = list(map(self._number, operands))
             if rule and given and None not in given:
                 with np.errstate(all="ignore"):
