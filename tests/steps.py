@@ -21,17 +21,17 @@ if IS_JAX:
     from jax import numpy as jnp
 
     raw = {"add": jnp.add, "mul": jnp.multiply, "reshape": jnp.reshape, "cumsum": jnp.cumsum}
-    scope = jax.named_scope
+    raw_nn, scope = jax.nn, jax.named_scope
 elif keras.backend.backend() == "tensorflow":
     import tensorflow as tf
 
     raw = {"add": tf.add, "mul": tf.multiply, "reshape": tf.reshape, "cumsum": tf.cumsum}
-    scope = tf.name_scope
+    raw_nn, scope = tf.nn, tf.name_scope
 else:
     import torch
 
     raw = {"add": torch.add, "mul": torch.mul, "reshape": torch.reshape, "cumsum": torch.cumsum}
-    scope = torch.profiler.record_function
+    raw_nn, scope = torch.nn.functional, torch.profiler.record_function
 
 
 def step(model, x, after=None):

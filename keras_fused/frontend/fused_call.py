@@ -75,7 +75,8 @@ class FusedCall:
         if dynamo.is_dynamo():
             if not self.own and dynamo.can_call(self.layer):
                 return dynamo.call_layer(self.layer, args, kwargs)
-            return self._stock()(*args, **kwargs)
+            stock = self.own or functools.partial(type(self.layer).call, self.layer)
+            return stock(*args, **kwargs)
         try:
             return self._call(args, kwargs, caller=sys._getframe(1).f_globals.get("__name__", ""))
         finally:
@@ -84,12 +85,10 @@ class FusedCall:
             if keras.backend.backend() == "jax" and installed(self.layer) is self:
                 vars(self.layer)["call"] = copy.copy(self)
 
-    def _stock(self) -> Callable[..., Any]:
-        return self.own or type(self.layer).call.__get__(self.layer, type(self.layer))
-
     @dynamo.untraced
     def _call(self, args: Any, kwargs: Any, caller: str) -> Any:
-        stock, outer, dry = self._stock(), hooks.listener(), planning.dry_run.get()
+        stock = self.own or type(self.layer).call.__get__(self.layer, type(self.layer))
+        outer, dry = hooks.listener(), planning.dry_run.get()
         if self.once_built and self.layer.built:
             self.once_built()
         if keras.backend.backend() in native.BACKENDS:

@@ -22,6 +22,7 @@ from torch.utils.checkpoint import checkpoint
 import keras_fused as kf
 from keras_fused import planner
 from keras_fused.native import library, mode
+from keras_fused.native.torch import guards
 from keras_fused.runtime import plan_cache
 
 X = normal((4, 6, 8))
@@ -194,6 +195,7 @@ def caught(self, y, x):
 
 ACTIONS = {
     "a custom function": lambda self, y, x: Reversal.apply(y),
+    "a bound custom function": lambda self, y, x, apply=Reversal.apply: apply(ops.silu(y)),
     "a write through a view": through_a_view,
     "a tensor that changes": changed_after_its_use,
     "an array that changes": with_numpy,
@@ -226,6 +228,13 @@ def test_pytorchs_code_runs_as_written(name):
     stock, fused, nodes = compare(lambda: Block(ACTIONS[name]), X, run=run)
     assert fused.runs == stock.runs
     assert nodes["Norm"] >= 2
+
+
+def test_a_gradient_that_would_be_lost_is_an_error(monkeypatch):
+    monkeypatch.setattr(guards, "guarding", contextlib.nullcontext)
+    model = twin(lambda: Block(ACTIONS["a custom function"]), X, kf.fuse)
+    with pytest.raises(ValueError, match=f"{model.norms[0].name}.*cannot follow"):
+        model(X, training=True)
 
 
 def test_a_tensor_in_another_thread_is_an_error_with_the_cure():
@@ -288,7 +297,7 @@ def test_a_kept_tensor_that_changes_gets_pytorchs_error(build):
 
 
 def test_tensors_on_two_devices_are_named():
-    x = ops.array(X)
+    x = kf.ops.clip(X, 0, 1)
     with pytest.raises(ValueError, match=f"`x` on {x.device}, and `low` on meta"):
         kf.native.call("Clip", x=x, low=x.to("meta"))
 

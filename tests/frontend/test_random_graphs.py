@@ -162,7 +162,10 @@ def test_random_graph(seed, pretend):
     with mock.patch.object(regions, "run", wraps=regions.run) as run:
         assert kernels_of(model, x)
     fused = {node.name.rpartition("/")[2] for c in run.call_args_list for node in c.args[0].nodes}
-    assert fused >= ({model.layers[-1].name} if xla else set(norms_in_sight(model)))
+    # XLA is as fast on some, which the report must then say.
+    left = [entry.layers for entry in kf.fusion_report(model).left] if xla else []
+    explained = {name.rpartition("/")[2] for names in left for name in names}
+    assert fused | explained >= set(norms_in_sight(model))
     kf.fuse(model, recompute=True)
     assert_same(
         results(model, x, training, rng.choice([None, False])), stock, 1e-4 if rounds else 1e-7

@@ -1,14 +1,8 @@
 """A tensor that is not computed yet, and that turns into a plain one when it is."""
 
-import contextlib
-import functools
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
-from torch._functorch import eager_transforms, utils, vmap
-from torch.utils import checkpoint
 from torch.utils._pytree import tree_map_only
 
 from keras_fused.native.adapter import Tensor
@@ -45,19 +39,21 @@ class Placeholder(torch.Tensor):
         """Sees the ops that the recorder did not: those of another thread or of compiled code."""
 
         def computed(x: "Placeholder") -> Tensor:
-            name = x._fused_var.producer.scope.name or "the model"
-            if (
-                x.requires_grad and x._fused_var.recorder.modes.grad
-            ) or not x._fused_var.recorder.is_open:
-                raise ValueError(
-                    f"A tensor of `{name}` is used where `fuse` cannot follow it: in another "
-                    "thread, in compiled code, or after an error. Name that layer in `skip`."
-                )
-            x._fused_var.recorder.flush()
+            recorder = x._fused_var.recorder
+            if (x.requires_grad and recorder.modes.grad) or not recorder.is_open:
+                x.refuse()
+            recorder.flush()
             return x
 
         args, kwargs = tree_map_only(cls, computed, (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    def refuse(self) -> NoReturn:
+        name = self._fused_var.producer.scope.name or "the model"
+        raise ValueError(
+            f"A tensor of `{name}` is used where `fuse` cannot follow it: in another thread, in "
+            "an extension, or after an error. Name that layer in `skip`."
+        )
 
     def become(self, tensor: Tensor) -> None:
         """Takes a tensor's memory and its place in the autograd graph, and keeps its attributes."""
@@ -66,41 +62,3 @@ class Placeholder(torch.Tensor):
         self.__class__, alias.__class__ = torch.Tensor, Placeholder
         alias._fused_var = self._fused_var
         del self._fused_var
-
-
-# These hand tensors to C++ without calling an op, so that no `TorchFunctionMode` hears of it.
-# The first is called by `torch.autograd.Function.apply`.
-_ENTRIES = [
-    (utils, "unwrap_dead_wrappers"),
-    (checkpoint, "_checkpoint_without_reentrant_generator"),
-    (vmap, "vmap_increment_nesting"),
-    (eager_transforms, "grad_increment_nesting"),
-    (eager_transforms, "jvp_increment_nesting"),
-]
-_lock = threading.Lock()
-_stock_entries: list[Any] = []  # one item for each block that guards, in any thread
-
-
-@contextlib.contextmanager
-def guarding(flush: Callable[[], None]) -> Iterator[None]:
-    """Has `flush` called before a custom function, a checkpoint or a transform begins."""
-
-    def guarded(stock: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(stock)
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            flush()
-            return stock(*args, **kwargs)
-
-        return entry
-
-    with _lock:
-        _stock_entries.append((_stock_entries or [[getattr(*x) for x in _ENTRIES]])[0])
-        for (owner, name), stock in zip(_ENTRIES, _stock_entries[0], strict=True):
-            setattr(owner, name, guarded(stock))
-    try:
-        yield
-    finally:
-        with _lock:
-            for (owner, name), stock in zip(_ENTRIES, _stock_entries.pop(), strict=True):
-                if not _stock_entries:
-                    setattr(owner, name, stock)

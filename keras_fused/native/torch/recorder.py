@@ -19,7 +19,7 @@ from torch.nn import attention, functional
 from keras_fused.ir.nodes import Value
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.recording import OPEN, Scope, Step, Var
-from keras_fused.native.torch import kinds, lazy, placeholders
+from keras_fused.native.torch import guards, kinds, lazy
 from keras_fused.native.torch.forms import forms_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
@@ -75,7 +75,7 @@ class Recorder(overrides.TorchFunctionMode):
 
     def __enter__(self) -> "Recorder":
         self._exits.enter_context(paused())  # any recorder around this one
-        self._exits.enter_context(placeholders.guarding(_flush))
+        self._exits.enter_context(guards.guarding(_flush))
         _thread.recorder = super().__enter__()
         self._exits.callback(super().__exit__, None, None, None)
         return self
@@ -120,6 +120,8 @@ class Recorder(overrides.TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # which takes no placeholder into a graph
+            return function(*args, **kwargs)
         if function is torch.empty_like and args[0].is_meta and "device" in kwargs:
             # This is how Keras converts a tensor while it infers shapes.
             function, kwargs = torch.Tensor.to, {"dtype": kwargs.get("dtype") or args[0].dtype}
@@ -331,6 +333,8 @@ class Recorder(overrides.TorchFunctionMode):
     def define(self, x: Var, tensor: Tensor) -> Tensor:
         if (placeholder := self._placeholders.get(x)) is None:
             return tensor
+        if placeholder.requires_grad and placeholder._use_count() > 1:
+            placeholder.refuse()  # since a gradient would end at it
         placeholder.become(tensor)
         return placeholder
 
