@@ -49,14 +49,15 @@ def results(model, x, training, jit=None):
     state = [variable.numpy() for variable in model.non_trainable_variables]
     for variable, value in zip(model.variables, start, strict=True):
         variable.assign(value)
-    return [f64(each) for each in (*found, *state) if each is not None]
+    given = (np.asarray(each) for each in (*found, *state) if each is not None)
+    return [each if each.dtype.kind in "iu" else f64(each) for each in given]
 
 
 def assert_same(ours, stock, tolerance=1e-9):
-    """A gradient that batch norm cancels is held to the size of the largest tensor."""
-    size = max(np.abs(each).max() for each in stock)
+    """A gradient that batch norm cancels is held to the size of the largest float tensor."""
+    size = max(np.abs(each).max() for each in stock if each.dtype.kind == "f")
     for index, (a, b) in enumerate(zip(ours, stock, strict=True)):
-        bound = tolerance * np.abs(b).max() + 1e-3 * tolerance * size
+        bound = (tolerance * np.abs(b).max() + 1e-3 * tolerance * size) * (b.dtype.kind == "f")
         np.testing.assert_allclose(a, b, rtol=0, atol=bound, err_msg=f"result {index}")
 
 
@@ -119,7 +120,7 @@ def assert_as_accurate(build, policy, training):
     def norms(rows):
         return np.linalg.norm(rows, axis=1)
 
-    largest = max(norms(each).mean() for each in exact[1:])
+    largest = max(norms(each).mean() for each in exact[1:] if each.dtype.kind == "f")
     for index, (ours, theirs, true) in enumerate(zip(found, stock, exact, strict=True)):
         error, stock_error = (
             np.median(norms(ours - true)),

@@ -206,11 +206,10 @@ def test_other_outputs_and_metrics_still_get_the_logits():
 
 @pytest.mark.parametrize("name", ["Dense", "tied"])
 def test_a_metric_gets_the_logits_from_before_the_update(name):
-    check(
-        HEADS[name],
-        Sparse(),
-        weighted_metrics=[keras.metrics.SparseCategoricalCrossentropy(from_logits=True)],
-    )
+    def entropy(labels, logits):
+        return keras.losses.sparse_categorical_crossentropy(labels, logits, from_logits=True)
+
+    check(HEADS[name], Sparse(), weighted_metrics=[entropy])
 
 
 def test_another_loss_gets_the_logits_and_the_report_says_so():

@@ -24,8 +24,8 @@ def test_each_family_launches_its_kernel_and_has_room_to_pass(family, dtype, gen
 def test_a_gradient_that_is_a_little_off_fails(monkeypatch):
     backend, stock = native.backend(), native.backend().call
 
-    def call(name, arguments):
-        found = stock(name, arguments)
+    def call(name, *arguments):
+        found = stock(name, *arguments)
         return found._replace(grad_x=1.01 * found.grad_x) if name == "GroupNormGrad" else found
 
     monkeypatch.setattr(backend, "call", call)

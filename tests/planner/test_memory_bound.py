@@ -24,12 +24,14 @@ import keras_fused as kf
 
 pytestmark = pytest.mark.usefixtures("float64", "fused_inference")
 
+TOLERANCES = {"activation_first": 1e-7}  # TensorFlow rounds a leaky ReLU's slope to float32
+
 
 @pytest.mark.parametrize("name", NETWORKS)
 def test_a_network_is_one_region(name):
     network, kernels = NETWORKS[name]
     model = model_of(network, (6, 8, 8))
-    report = check_fused(model)
+    report = check_fused(model, tolerance=TOLERANCES.get(name, 1e-9))
     assert len(report.fused) == 1
     assert not report.left
     assert kernels <= kernels_of(model, batch_for(model), backward=True)
@@ -42,7 +44,7 @@ def test_under_xla(name):
     # XLA draws other masks. Otherwise it is the worse reference, since on a GPU it errs by 1e-9.
     draws = any(isinstance(layer, layers.Dropout) for layer in model.layers)
     stock = results(model, x, True, jit=True if draws else None)
-    assert_same(results(kf.fuse(model), x, True, jit=True), stock)
+    assert_same(results(kf.fuse(model), x, True, jit=True), stock, TOLERANCES.get(name, 1e-9))
 
 
 @pytest.mark.parametrize(

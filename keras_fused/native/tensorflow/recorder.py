@@ -34,6 +34,7 @@ class Recorder:
         self.scope, self.locate = scope, locate
         self.steps: list[Step] = []
         self._vars: dict[int, Var] = {}
+        self._copies: dict[Var, Tensor] = {}  # from the forward pass of a segment
         for x in inputs:
             self._var(self.graph.capture(x)).is_tracked = True
         self._seen, self._overrides = len(self.graph.operations), self._current_overrides()
@@ -114,13 +115,19 @@ class Recorder:
             self._live.update([step, *outputs])
             return [x.tensor for x in outputs]
 
+        def repeat(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+            found = graphs.repeat(op, tensors)
+            for x, copy in zip(outputs, found, strict=False):
+                self._copies.setdefault(x, copy)
+            return found
+
         # TensorFlow pauses the tapes around this op, which no gradient passes anyway.
         records = self._records if op.type == "StopGradient" else record.could_possibly_record()
         place = op.device, records
         step = Step(inputs, outputs, run, is_replaceable=False, scope=self.scope, place=place)
         step.source, self._ops[step] = self.locate(), op
         if len(inputs) == len(op.inputs) and graphs.can_repeat(op):
-            step.repeat = functools.partial(graphs.repeat, op)
+            step.repeat = repeat
         self.steps.append(step)
         return step
 
@@ -214,7 +221,8 @@ class Recorder:
         for op, x in self._sizes:
             if x in origins:
                 dead.append(op)
-                shape = _shape(x, origins[x], op.outputs[0].dtype)
+                earlier = [self._copies.get(each, each.tensor) for each in origins[x]]
+                shape = _shape(x, earlier, op.outputs[0].dtype)
                 graphs.replace(op.outputs[0], shape)
                 _Dropped.make(op.outputs[0], functools.partial(tf.identity, shape), x)
         again: dict[Var, Tensor] = {}
@@ -226,7 +234,9 @@ class Recorder:
         """For each tensor whose op does not run, returns the earlier ones that give its batch."""
         found: dict[Var, dict[Var, None]] = {}
         for step in self.steps:
-            if step not in self._live:
+            if copied := [x for x in step.outputs if x in self._copies]:
+                found |= {x: {x: None} for x in copied}  # since its op may change the batch
+            elif step not in self._live:
                 batched = (x for x in step.inputs if x.dtype in FLOATS or x in found)
                 origins = {
                     y: None for x in batched for y in found.get(x, [x]) if y.shape[:1] == (None,)
@@ -253,11 +263,11 @@ def _dtypes(tensors: Sequence[Any]) -> AttrValue:
     return AttrValue(list=AttrValue.ListValue(type=numbers))
 
 
-def _shape(x: Var, origins: Iterable[Var], dtype: tf.DType) -> Tensor:
+def _shape(x: Var, origins: Iterable[Tensor], dtype: tf.DType) -> Tensor:
     """Some of the tensors that `x` stems from may have a batch of just 1."""
     batch: Any = 1 if x.shape[:1] == (None,) else None
     for each in origins if batch else ():
-        size = tf.shape(each.tensor, dtype)[0]
+        size = tf.shape(each, dtype)[0]
         batch = size if isinstance(batch, int) else tf.where(batch == 1, size, batch)
     return tf.stack([tf.cast(batch if size is None else size, dtype) for size in x.shape])
 
