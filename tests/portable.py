@@ -50,7 +50,7 @@ def with_gradients(function, *inputs):
 def results(model, x, training=True):
     """Returns the output, all gradients and the new state, and leaves the model as it is."""
     state = [ops.convert_to_tensor(v) for v in model.non_trainable_variables]
-    weights = [ops.convert_to_tensor(v) + 0 for v in model.trainable_variables]
+    weights = [ops.stop_gradient(v.value + 0) for v in model.trainable_variables]
 
     def call(x, *weights):
         return model.stateless_call(weights, state, x, training=training)

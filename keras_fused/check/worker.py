@@ -69,7 +69,8 @@ def compare(family: str, dtype: str) -> Outcome:
 @functools.cache
 def _reference(family: str) -> list[np.ndarray]:
     """The CPU computes it in float32, with none of the GPU's libraries."""
-    with native.kernels("reference"), keras.device("cpu:0"):
+    cpu = "cpu" if native.is_eager_backend() else "cpu:0"  # which PyTorch takes for another device
+    with native.kernels("reference"), keras.device(cpu):
         return _results(families.build(family, "float32"), False)
 
 
@@ -86,7 +87,8 @@ def _results(model: keras.Model, compiles: bool) -> list[np.ndarray]:
 
     is_jax = keras.backend.backend() == "jax"
     step: Callable[..., Any] = native.backend().compiled(run) if compiles or is_jax else run
-    weights = [ops.convert_to_tensor(variable.value) for variable in model.trainable_variables]
+    # PyTorch would otherwise differentiate the gradients too, and take the reference's for that.
+    weights = [ops.stop_gradient(variable.value) for variable in model.trainable_variables]
     found = step(_numbers(model.output, 1), _numbers(model.input, 2), *weights)
     return [ops.convert_to_numpy(ops.cast(x, "float32")).astype("float64") for x in found]
 

@@ -12,6 +12,7 @@ from keras import layers, ops, tree
 
 from keras_fused import native
 from keras_fused.frontend import hooks, kinds
+from keras_fused.native import mode
 
 _SO = "so `torch.compile` gets the stock layers"
 _SETTINGS = (bool, int, float, str, type(None))
@@ -54,7 +55,7 @@ def _draws_globally(layer: keras.Layer) -> bool:
 
 
 @constant
-def _settings(key: int) -> Any:
+def _settings(key: int, *guarded: Any) -> Any:
     """Returns those of a layer and all within it, or `None` if it cannot be an opaque call."""
     if not (layer := _layers.get(key)) or not layer.built or why_stock(layer):
         return None
@@ -66,9 +67,10 @@ def _settings(key: int) -> Any:
     return tuple(found)
 
 
-def can_call(layer: keras.Layer) -> bool:
+def can_call(layer: keras.Layer, options: Any = None) -> bool:
     """Dynamo guards each setting that it sees compared, and compiles again once that changes."""
-    if (settings := _settings(id(layer))) is None:
+    settings = _settings(id(layer), id(options), mode.current_mode())
+    if settings is None:
         return False
     pairs = zip(layer._flatten_layers(), settings, strict=True)
     return all(getattr(each, name) == x for each, own in pairs for name, x in own)

@@ -73,7 +73,7 @@ class FusedCall:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if dynamo.is_dynamo():
-            if not self.own and dynamo.can_call(self.layer):
+            if not self.own and dynamo.can_call(self.layer, self.options):
                 return dynamo.call_layer(self.layer, args, kwargs)
             stock = self.own or functools.partial(type(self.layer).call, self.layer)
             return stock(*args, **kwargs)

@@ -104,7 +104,9 @@ def test_a_step_gives_the_same_and_keeps_less(build):
 @pytest.mark.parametrize("mode", ["xla", "graph", "eager"])
 @pytest.mark.parametrize("build", [residual, transformer])
 def test_fit_ends_with_the_same_weights_and_state(build, mode):
-    if build is transformer and mode != "xla":
+    if IS_TORCH and mode == "xla":
+        pytest.skip("`torch.compile` has tests of its own")
+    if build is transformer and mode != "xla" and not IS_TORCH:
         pytest.skip("one model is enough without XLA")
     x, variables = np.concatenate([MODELS[build]] * 2)[:7], []
     for recompute in (False, True):

@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import keras_fused as kf
 from keras_fused import planner
+from keras_fused.check import worker
 from keras_fused.native import library, mode
 from keras_fused.native.torch import guards
 from keras_fused.runtime import plan_cache
@@ -86,6 +87,12 @@ def test_a_gradient_penalty(build):
         return [grad, x.grad, *gradients(model)]
 
     assert compare(build, X, run=run, tolerance=1e-3)[2]["Norm"] == 2
+
+
+def test_check_runs_the_backward_kernels():
+    error, kernels = worker.compare("concatenation, pool and gate", "float32")
+    assert error < 1e-4
+    assert "Accumulate" in kernels
 
 
 @both

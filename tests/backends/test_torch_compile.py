@@ -9,7 +9,7 @@ if keras.backend.backend() != "torch":
 import torch
 from keras import layers, ops
 from portable import assert_near, normal
-from steps import compare, twin
+from steps import compare, recomputed_nodes, twin
 
 import keras_fused as kf
 
@@ -75,6 +75,27 @@ def test_a_changed_setting_is_compiled_anew():
         return keras.tree.flatten(found)
 
     compare(graph, X, run=run, tolerance=1e-3)
+
+
+def test_other_options_and_modes_are_compiled_anew():
+    call = compiled(model := twin(graph, X, kf.fuse))
+    assert results(model, call, X)[1]
+    with kf.kernels("reference"):
+        assert not results(model, call, X)[1]
+    assert not results(kf.fuse(model, skip="norm"), call, X)[1]
+
+
+def test_recomputing_gives_the_same():
+    def build():
+        units = [
+            (layers.Conv2D(8, 3, padding="same"), layers.BatchNormalization()) for _ in range(8)
+        ]
+        return graph(*(layer for unit in units for layer in unit))
+
+    stock, model = twin(build, X, lambda m: m), twin(build, X, lambda m: kf.fuse(m, recompute=True))
+    with recomputed_nodes() as nodes:
+        assert_near(results(model, compiled(model), X)[0], results(stock, stock, X)[0], 1e-3)
+    assert nodes
 
 
 def test_a_mask_leaves_the_graph():

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import torch
 from keras import tree
 from torch.utils import checkpoint as checkpointing
 
 from keras_fused.native.adapter import Backward, Forward, Reference, Tensor
-from keras_fused.native.torch import recorder
+from keras_fused.native.torch import modes, recorder
 
 
 def vjp(function: Callable[..., Any], inputs: Sequence[Tensor], upstream: Any) -> list[Tensor]:
@@ -69,7 +68,7 @@ class _Region(torch.autograd.Function):
         # Zeros would give a weight a gradient where stock gives none, and an optimizer can tell.
         owed = grads[: len(grads) - ctx.hands_on]
         is_whole = ctx.function and not any(grad is None for grad in owed)
-        with keras.device(str(device)), torch.autocast(device.type, enabled=False):
+        with modes.on(device), torch.autocast(device.type, enabled=False):
             if torch.is_grad_enabled() or not is_whole or _are_batched(grads):
                 found = _gradients(lambda *x: ctx.reference(*x)[0], inputs, upstream, wanted)
             else:
@@ -115,7 +114,7 @@ def with_gradient_of(reference: Reference, inputs: Sequence[Tensor], compute: An
 
 def checkpoint(function: Reference, inputs: Sequence[Tensor]) -> Any:
     def on_device(*tensors: Tensor) -> Any:
-        with recorder.paused(), keras.device(str(inputs[0].device)):
+        with recorder.paused(), modes.on(inputs[0].device):
             return function(*tensors)
 
     if not _is_varied(inputs):

@@ -7,13 +7,12 @@ from collections.abc import Collection, Mapping
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-import keras
 import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
-from keras_fused.native.torch import recorder
+from keras_fused.native.torch import modes, recorder
 from keras_fused.native.torch.kinds import DTYPE_NAMES
 
 _KEPT_LAUNCHES = 1 << 14
@@ -169,6 +168,6 @@ class _Differentiable(torch.autograd.Function):
         upstream = SimpleNamespace(**dict(zip(kernel.updates, grads, strict=True)))
         wanted = {each for each, need in zip(names, ctx.needs_input_grad[3:], strict=True) if need}
         reached = any(grad is not None for grad in grads)
-        with keras.device(str(tensors[0].device)):
+        with modes.on(tensors[0].device):
             found = GRADIENT_RULES[name](op, upstream, wanted) if reached else {}
         return None, None, None, *(found.get(each) if each in wanted else None for each in names)

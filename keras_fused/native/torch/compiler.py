@@ -7,7 +7,6 @@ traces on fake tensors, down to PyTorch's ops and a custom op for each kernel.
 from collections.abc import Callable
 from typing import Any
 
-import keras
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.utils._pytree import tree_leaves, tree_map
@@ -28,7 +27,7 @@ def opaque(function: Callable[..., Any]) -> Callable[..., Any]:
         device = next(x.device for x in tree_leaves(args) if isinstance(x, torch.Tensor))
         token = modes.is_in_graph.set(True)
         try:
-            with keras.device(str(device)):
+            with modes.on(device):
                 return _packed(function(*_unpacked(tree_map(_of_plain_sizes, args))))
         finally:
             modes.is_in_graph.reset(token)

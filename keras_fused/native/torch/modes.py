@@ -32,6 +32,12 @@ def rewrites_ops(besides_dispatch: bool = False) -> bool:
     )
 
 
+def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Has Keras make its tensors on a device. It tests for the plain name of the current one."""
+    is_current = device.type != "cuda" or device.index == torch.cuda.current_device()
+    return keras.device(device.type if is_current else str(device))
+
+
 class Modes(NamedTuple):
     """An op that is deferred must run under the same modes as when it was called.
 
@@ -79,7 +85,7 @@ class Modes(NamedTuple):
                 return inside()
 
         def inside() -> Any:
-            with keras.device(str(device)):
+            with on(device):
                 return function()
 
         if self == (now := Modes.current(device)):
