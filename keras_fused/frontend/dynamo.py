@@ -14,7 +14,7 @@ from keras_fused import native
 from keras_fused.frontend import hooks, kinds
 from keras_fused.native import mode
 
-_SO = "so `torch.compile` gets the stock layers"
+_STOCK = "so `torch.compile` gets the stock layers"
 _SETTINGS = (bool, int, float, str, type(None))
 _layers = weakref.WeakValueDictionary[int, keras.Layer]()
 FUNCTIONS: dict[str, Callable[..., Any]] = {}  # the ops, by their names
@@ -42,11 +42,11 @@ def why_stock(layer: keras.Layer) -> str | None:
         generator = getattr(each, "seed_generator", None)
         is_keras = type(each).__module__.startswith("keras.")
         if kinds.runs_user_code(each):
-            return f"`{each.name}` runs code that is not Keras's own, {_SO}"
+            return f"`{each.name}` runs code that is not Keras's own, {_STOCK}"
         if each.activity_regularizer or native.backend().is_hooked(each):
-            return f"`{each.name}` has a hook or an activity regularizer, {_SO}"
+            return f"`{each.name}` has a hook or an activity regularizer, {_STOCK}"
         if generator and is_keras and not _draws_globally(each):
-            return f"`{each.name}` draws from a seed, {_SO}"
+            return f"`{each.name}` draws from a seed, {_STOCK}"
     return None
 
 

@@ -21,7 +21,9 @@ from keras_fused.native.recording import EagerRecorder, Var
 from keras_fused.runtime import Computation
 from keras_fused.runtime.attention import repeated
 
-_EMPTY_ROW = "its attention has a bias, which is left to PyTorch's fused kernels"
+_BIASED = "its attention has a bias, which is left to PyTorch's fused kernels"
+_EMPTY_ROW = "Attention is left to PyTorch whenever its mask hides all the keys from some query."
+_LATER_DRAWS = "Since attention's dropout has no seed, all later draws without one differ too."
 
 
 class EagerTracer(Tracer):
@@ -66,7 +68,7 @@ class EagerTracer(Tracer):
     def _checked(self, call: DeferredCall) -> DeferredCall:
         if isinstance(call, AttentionCall) and self._may_have_empty_row(call):
             if self.dry:
-                self.dry.left.append((self.scope.name or self.root.name, _EMPTY_ROW))
+                self.dry.left.append((self.scope.name or self.root.name, _BIASED))
             refuse()
         if call.draws_globally and not self._is_in_fused_attention(call.inputs[0]):
             refuse(UNSEEDED)
@@ -82,15 +84,18 @@ class EagerTracer(Tracer):
         y = c.attention(operands, scoring=Scoring(1.0), hides=())
         plan = planning.plan(c, c.graph_of([y]), self.target, None)
         if self.dry:
-            self.dry.draws_anew |= bool(plan.regions)
+            self.dry.remarks.update([_LATER_DRAWS] * bool(plan.regions))
             self.dry.left += [(self.scope.name, left.reason) for left in plan.left]
         return bool(plan.regions)
 
     def _may_have_empty_row(self, call: AttentionCall) -> bool:
         """Each of PyTorch's kernels gives a query without keys a gradient of its own."""
         given = dict(zip(call.names, call.inputs, strict=True))
-        if "bias" in given or "mask" not in given or self.dry:
+        if "bias" in given or "mask" not in given:
             return "bias" in given
+        if self.dry:
+            self.dry.remarks.add(_EMPTY_ROW)
+            return False
         mask = given["mask"]
         if call.settings.get("is_causal"):
             mask = mask & ops.tri(given["query"].shape[1], given["key"].shape[1], dtype="bool")

@@ -27,7 +27,7 @@ class DryRun:
         called: The ids of the layers that were called.
         left: Each layer that is in no graph, and why.
         heads: Each large head, and why its loss is not fused with it, if so.
-        draws_anew: Whether some attention's dropout does not draw from PyTorch's generator.
+        remarks: What holds for the model as a whole, and no plan shows.
     """
 
     target: planner.Target
@@ -37,7 +37,7 @@ class DryRun:
     called: set[int] = dataclasses.field(default_factory=set)
     left: list[tuple[str, str]] = dataclasses.field(default_factory=list)
     heads: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    draws_anew: bool = False
+    remarks: set[str] = dataclasses.field(default_factory=set)
 
     def path_of(self, layer: Any) -> str:
         return self.paths.get(id(layer), layer.name)

@@ -28,10 +28,6 @@ _GUESSES = f"The bytes are for a batch of {NOMINAL_BATCH}, and {NOMINAL_SIDE} fo
 _OTHER_DRAWS = (
     "Attention's dropout has the stock layer's rate and seed, but draws another mask from them."
 )
-_LATER_DRAWS = (
-    "Attention's dropout has no seed, and draws another mask than stock. So does each later layer "
-    "that uses PyTorch's global generator."
-)
 
 
 class Entry(NamedTuple):
@@ -115,9 +111,8 @@ def report_on(model: keras.Model, dry: DryRun, options: Options) -> FusionReport
     report.left.extend(_uncalled(model, dry, options))
     if not report.fused and not report.left:
         report.remarks.append("All of it is in `skip`." if options.skips(model) else _NO_PATTERN)
-    if dry.draws_anew:
-        report.remarks.append(_LATER_DRAWS)
-    elif any(isinstance(node, Attention) and node.seed for r in regions for node in r.nodes):
+    report.remarks.extend(sorted(dry.remarks))
+    if any(isinstance(node, Attention) and node.seed for r in regions for node in r.nodes):
         report.remarks.append(_OTHER_DRAWS)
     texts = [printing.describe(plan) for plan in dry.plans]
     texts += [_GUESSES] * any("?" in text for text in texts)

@@ -45,7 +45,8 @@ class NormLayer(FusedLayer):
         settings = (axis, self.momentum, self.epsilon, self.center, self.scale)
         options = self._for_sublayer(name, NORM_OPTIONS)
         norm = keras.layers.BatchNormalization(*settings, **options)
-        norm.synchronized = self.synchronized  # which its constructor takes on TensorFlow alone
+        # Only on TensorFlow does its constructor take the flag. On JAX it would change nothing.
+        norm.synchronized = self.synchronized and keras.backend.backend() != "jax"
         norm.build(tuple(size if i == axis % len(shape) else None for i, size in enumerate(shape)))
         return norm
 

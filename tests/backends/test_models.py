@@ -115,7 +115,7 @@ def test_a_mask_runs_the_stock_batch_norm(mode):
     tokens = np.arange(24).reshape(4, 6) % 5
     x = layers.Embedding(5, 8, mask_zero=True)(tokens)
     stock = ops.relu(layers.BatchNormalization()(x, training=True))
-    assert_near(kf.FusedBatchNormReLU()(x, training=True), stock)
+    assert_near(kf.FusedBatchNormReLU(synchronized=True)(x, training=True), stock)
 
 
 @pytest.mark.release

@@ -17,6 +17,7 @@ from processes import python
 import keras_fused as kf
 
 X = normal((6, 8, 8, 8))
+FAR = 1000 + normal((6, 8))  # whose variance float32 loses beside the square of the mean
 
 
 class Network(keras.Model):
@@ -45,18 +46,23 @@ def train(x, wrap):
     return list(map(to_numpy, model.weights))
 
 
+def variance_of(x):
+    (layer := kf.FusedBatchNormReLU(momentum=0.0, synchronized=True))(x, training=True)
+    return to_numpy(layer.weights[-1])
+
+
 def work(rank, folder):
     torch.distributed.init_process_group("gloo", f"file://{folder}/store", world_size=2, rank=rank)
     weights = train(X[rank::2], torch.nn.parallel.DistributedDataParallel)
     slopes = to_numpy(kf.RReLU(seed=1)(-np.ones((1, 16), "float32"), training=True))
-    np.savez(f"{folder}/{rank}.npz", *weights, slopes)
+    np.savez(f"{folder}/{rank}.npz", *weights, variance_of(FAR[rank::2]), slopes)
     torch.distributed.destroy_process_group()
 
 
 def test_two_processes_match_one_and_draw_apart(tmp_path):
     python(__file__, tmp_path, PYTHONPATH=str(Path(__file__).parents[1]))
     first, second = (list(np.load(tmp_path / f"{rank}.npz").values()) for rank in range(2))
-    expected = train(X, lambda model: model)
+    expected = [*train(X, lambda model: model), FAR.var(0)]
     assert_near([first[:-1], second[:-1]], [expected, expected], 1e-3)
     assert not np.allclose(first[-1], second[-1])
 

@@ -72,7 +72,8 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def has_float64() -> bool:
-    return True
+    """Keras may be set to narrow each operand of its ops."""
+    return keras.ops.convert_to_tensor(torch.empty(0, dtype=torch.float64)).dtype is torch.float64
 
 
 def out_of_memory(error: Exception) -> bool:
