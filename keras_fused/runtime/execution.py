@@ -138,9 +138,14 @@ class Execution:
                 self._run_alone(node)
             return
         weights |= self.weights([x for x in region.weights if x not in weights])
-        self.store(regions.run(region, inputs, [weights[x] for x in region.weights]))
+        is_read = any(map(self.has_read_moments, region.nodes))
+        self.store(regions.run(region, inputs, [weights[x] for x in region.weights], is_read))
         for node in region.nodes:
             self.move_statistics(node)
+
+    def has_read_moments(self, node: Node) -> bool:
+        """In a stateless call, a gradient passes through new statistics that later code reads."""
+        return node in self.computation.deadlines
 
     def _is_seed(self, weight: Value) -> bool:
         return isinstance(self.computation.sources[weight], keras.random.SeedGenerator)

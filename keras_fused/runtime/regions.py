@@ -19,12 +19,14 @@ from keras_fused.runtime.calls import Schedule
 _functions = weakref.WeakKeyDictionary[Region, "_Function"]()
 
 
-def run(region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor]) -> dict[Value, Tensor]:
-    """Returns the region's outputs, and moments that are not to be differentiated."""
+def run(
+    region: Region, inputs: Sequence[Tensor], weights: Sequence[Tensor], is_read: bool = False
+) -> dict[Value, Tensor]:
+    """Returns the region's outputs and moments. Those have gradients only if any `is_read`."""
     source = region.original or region
     if source not in _functions:
         _functions[source] = _Function(source)
-    found = _functions[source]([*inputs, *weights])
+    found = _functions[source]([*inputs, *weights], is_read)
     pairs = zip(_results_of(source), _results_of(region), strict=True)
     return {own: found[theirs] for theirs, own in pairs if theirs in found}
 
@@ -55,14 +57,19 @@ class _Function:
         )
         self._backwards: dict[tuple[bool, ...], Schedule] = {}
 
-    def __call__(self, operands: Sequence[Tensor]) -> dict[Value, Tensor]:
+    def __call__(self, operands: Sequence[Tensor], is_read: bool) -> dict[Value, Tensor]:
         tensors, backend = dict(zip(self.operands, operands, strict=True)), native.backend()
         batches = _in_one_batch([tensors[x] for x in self.whole_batches])
         tensors.update(zip(self.whole_batches, batches, strict=True))
 
         def whole(rows: Sequence[Tensor], rest: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
             given = [*rows, *rest]
-            return backend.custom_gradient(self.forward, self.reference, given, self.hands_on)
+            found, side = backend.custom_gradient(
+                self.forward, self.reference, given, self.hands_on
+            )
+            if not (is_read and side):
+                return found, side
+            return found, backend.with_gradient_of(self._moments, given, lambda *_: side)
 
         ordered = [tensors[x] for x in self.given]
         outputs, moments = backend.per_shard(
@@ -100,6 +107,9 @@ class _Function:
         for node in self.nodes:
             reference.compute(node, values, self.split)
         return [values[x] for x in self.outputs], [values[x] for x in self.side]
+
+    def _moments(self, *tensors: Tensor) -> list[Tensor]:
+        return self.reference(*tensors)[1]
 
 
 def _in_one_batch(inputs: Sequence[Tensor]) -> list[Tensor]:

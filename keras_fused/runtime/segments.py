@@ -37,7 +37,10 @@ class SegmentedExecution(Execution):
         norms = [node for node in segment.nodes if isinstance(node, Norm)]
         outputs = [x for x in segment.outputs if x.dtype in FLOATS]
         others = [x for x in segment.outputs if x not in outputs]
-        others += [x for node in norms for x in node.moments or ()]
+        for node in norms:
+            mean_and_variance, rows = (node.moments or ())[:2], (node.moments or ())[2:]
+            (outputs if self.has_read_moments(node) else others).extend(mean_and_variance)
+            others += rows
 
         computation, plan = self.computation, self.plan  # since the backward pass outlives `self`
 

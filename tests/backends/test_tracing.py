@@ -102,7 +102,7 @@ ACTIONS = {
     "with and try": in_blocks,
     "an unknown size": by_size,
     "a weight that changes": weight_changes_after_its_use,
-    "new statistics": lambda self, y, x: y + self.norms[0].moving_mean,
+    "new statistics": lambda self, y, x: ops.sin(y + self.norms[0].moving_mean),
     "a norm that is called twice": lambda self, y, x: self.norms[0](ops.relu(y)),
     "a dropped result": lambda self, y, x: (self.norms[2](x), y)[1],
     "a variable": counter,
