@@ -55,6 +55,7 @@ def results(model, x, training, jit=None):
 
 def assert_same(ours, stock, tolerance=1e-9):
     """A gradient that batch norm cancels is held to the size of the largest float tensor."""
+    stock = list(map(np.asarray, stock))
     size = max(np.abs(each).max() for each in stock if each.dtype.kind == "f")
     for index, (a, b) in enumerate(zip(ours, stock, strict=True)):
         bound = (tolerance * np.abs(b).max() + 1e-3 * tolerance * size) * (b.dtype.kind == "f")
