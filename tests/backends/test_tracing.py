@@ -90,7 +90,7 @@ def counter(self, y, x):
 
 
 ACTIONS = {
-    "a child's attribute": lambda self, y, x: self.router(y) * self.router.load,
+    "a child's attribute": lambda self, y, x: self.router(y) * (1 + self.router.load),
     "a child's setting": gain_for_one_call,
     "a stock layer's settings": settings_for_one_call,
     "a mutated argument": mutated_list,
