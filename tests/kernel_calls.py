@@ -95,6 +95,12 @@ def plain_calls(size, width):
         if span < 7:
             gate = {"factor": (size[0], width), "shift": (size[0], width), "y_activation": 1}
             yield "DepthwiseGrad", {"grad": out, "y": out, "norm": norm, **gate, **source}
+    for window, stride, gap in [((2, 11), 1, 1), ((3, 4), 2, 1), ((3, 3), 1, 2)]:
+        slides = {"same": 1, "stride0": stride, "stride1": stride, "dilation0": 1, "dilation1": gap}
+        source, out = {"x": x, "weight": (*window, width, 1), **slides}, slid(x, 1, stride)[1]
+        yield "DepthwiseFprop", source
+        yield "DepthwiseDgrad", {"grad": out, **source}
+        yield "DepthwiseWgrad", {**source, "grad": out}
     for span, stride in [(3, 2), (2, 1)]:
         window, pooled = slid(x, span, stride)
         picks = {"want_winners": span - 2, "want_taps": 1}

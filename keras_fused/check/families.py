@@ -62,7 +62,7 @@ def _windows(x: Tensor) -> Tensor:
 
 
 def _depthwise(x: Tensor) -> Tensor:
-    for size, strides in [(3, 1), (5, 2)]:
+    for size, strides in [(3, 1), (9, 1), (5, 2)]:
         x = layers.DepthwiseConv2D(size, strides, "same", use_bias=False)(ops.silu(_norm(x)))
     return _norm(x)
 

@@ -7,7 +7,7 @@ from keras_fused.ir.sizes import NOMINAL_BATCH
 
 LANES = {"float16": 8, "bfloat16": 8, "float32": 4}  # the elements in 16 bytes
 MULTIPLE = 8  # of channels, which fills those bytes in every dtype
-_WIDEST = 1 << 15
+WIDEST = 1 << 15
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,5 +50,5 @@ class Target:
         """Returns whether the matrix kernels serve matrices of these widths."""
         if not self.generations or dtype not in LANES or (dtype == "float32" and not self.tf32):
             return False
-        fits = all(width and width <= _WIDEST and width % LANES[dtype] == 0 for width in widths)
+        fits = all(width and width <= WIDEST and width % LANES[dtype] == 0 for width in widths)
         return fits and (dtype == "float16" or min(self.generations) >= 80)

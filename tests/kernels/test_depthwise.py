@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from helpers import assert_close, graph_ops, kernels_in, normal, with_gradients
 from keras.layers import LeakyReLU
+from portable import seeds
 from twin import compare_with_stock, make_block
 
 import keras_fused as kf
@@ -110,9 +111,27 @@ def test_the_projection_activates_as_it_loads(widths, generation):
     compare_with_stock(block, normal(shape, "bfloat16"), "bfloat16")
 
 
-@pytest.mark.parametrize(
-    "options", [{"kernel_size": 9}, {"strides": 3}, {"dilation_rate": 2}, {"filters": 48}], ids=str
-)
+@pytest.mark.parametrize("seed", seeds(40, 400))
+def test_any_window_meets_the_accuracy_rule(seed):
+    rng, dtype = (
+        np.random.default_rng(seed),
+        ("float16", "bfloat16", "float32", "float64")[seed % 4],
+    )
+    rank = int(rng.integers(1, 4))
+    size = rng.integers(1, (32, 14, 5)[rank - 1], rank).tolist()
+    steps = {"strides": int(rng.integers(1, 3))} if seed % 3 else {"dilation_rate": 3}
+    spans = [(each - 1) * steps.get("dilation_rate", 1) + 1 for each in size]
+    zeros = tuple(tuple(rng.integers(0, span, 2).tolist()) for span in spans)
+    padding, width = [["same"], ["valid"], [zeros]][rng.integers(3)], int(rng.choice([3, 8, 20]))
+    shape = (3, *(span + int(rng.integers(2, 20 // rank)) for span in spans), width)
+    options = {"depthwise": True, "padding": padding, "activation": None, **steps}
+    options |= {"depthwise": False, "groups": width} if rank == 3 else {}
+    block, x = make_block(dtype, shape, [width], [tuple(size)], **options), normal(shape, dtype)
+    assert {"DepthwiseWgrad", "DepthwiseGrad"} & set(kernels_of(block, x))
+    compare_with_stock(block, x, dtype)
+
+
+@pytest.mark.parametrize("options", [{"strides": 3}, {"filters": 48}], ids=str)
 def test_other_shapes_go_to_the_framework(options):
     block = make_block("float64", SHAPE, **{"filters": 24, "depthwise": True} | options)
     assert "Depthwise" not in kernels_of(block, normal(SHAPE, "float64"))

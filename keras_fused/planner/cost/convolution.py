@@ -10,7 +10,7 @@ from keras_fused.planner.cost.model import card_of
 from keras_fused.planner.patterns.blocks import Branch
 from keras_fused.planner.target import LANES, Target
 
-Algorithm = Literal["depthwise", "gemm", "implicit gemm", "backend"]
+Algorithm = Literal["depthwise", "depthwise runs", "gemm", "implicit gemm", "backend"]
 
 # The algebra of folding grows with the square of the input's width, and what it saves grows with
 # the rows. Below this many rows for each input channel, the direct lowering is faster.
@@ -26,7 +26,7 @@ def algorithm(
 ) -> Algorithm:
     """`kernel` has any zero channels. `has_prologue` says that it could apply a batch norm too."""
     if branch.is_depthwise:
-        return "depthwise"
+        return "depthwise" if branch.is_small_depthwise else "depthwise runs"
     if branch.is_pointwise and gemm_gains(target, branch.source.dtype, *_widths(kernel)):
         return "gemm"
     return "implicit gemm" if _implicit_gains(target, branch, kernel, has_prologue) else "backend"

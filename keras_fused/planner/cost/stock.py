@@ -35,7 +35,7 @@ class Gains:
         for block in self.blocks.values():
             first = self.blocks.get(block.main.source)
             first = first if first and _is_separable(first, block) else block
-            if block.main.norm and first.main.is_depthwise:
+            if block.main.norm and first.main.is_small_depthwise:
                 self.around_depthwise |= {first, block}
                 # A depthwise kernel applies whatever comes before it as it loads.
                 if first.main.source in self.blocks and graph.after(first.main.source):
@@ -106,9 +106,10 @@ class Gains:
         return not any(_absorbs(node, block) for node in readers)
 
     def _is_a_wide_depthwise(self, block: Block) -> bool:
-        """The backend's gradients of a 7x7 one are so slow that ours gain without a batch norm."""
+        """The backend's gradients of such a one are so slow that ours gain without a batch norm."""
         main, trains = block.main, self.target.gpu and self.target.training
-        return trains and main.is_depthwise and main.window.size[0] == 7 and not main.norm
+        is_wide = main.is_depthwise and (not main.is_small_depthwise or main.window.size[0] == 7)
+        return trains and is_wide and not main.norm
 
     def _is_implicit_gemm(self, block: Block) -> bool:
         conv = block.main.conv
@@ -136,7 +137,7 @@ def beats_onednn(region: Sequence[Group], target: Target) -> bool:
     blocks = [group for group in region if isinstance(group, Block)]
     if not target.infers_with_onednn or any(block.main.measures for block in blocks):
         return True
-    sizes = {block.main.window.size for block in blocks if block.main.is_depthwise}
+    sizes = {block.main.window.size for block in blocks if block.main.is_small_depthwise}
     return sizes == {(3, 3)} and all(u.function.kind in ("rectifier", "hard_silu") for u in blocks)
 
 

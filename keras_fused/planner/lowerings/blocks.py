@@ -146,7 +146,7 @@ class _Blocks:
         """A depthwise kernel applies the activation before it, and goes back through that too."""
         reader = self._only_convolution(block.output)
         is_plain = block.function.is_basic and not (block.shortcut or self._accumulates(block))
-        return bool(reader and reader.is_depthwise and is_plain)
+        return bool(reader and reader.is_small_depthwise and is_plain)
 
     def _accumulates(self, block: Block) -> bool:
         """Statistics that span replicas need an exchange between the sums and the correction."""

@@ -1,4 +1,4 @@
-"""One convolution, by any of the four algorithms, with its data and weight gradients."""
+"""One convolution, by any of the five algorithms, with its data and weight gradients."""
 
 from typing import Any, NamedTuple
 
@@ -31,8 +31,10 @@ def convolve(
     y = x.like(
         window.output_shape(x.shape, window.output_width(kernel.shape, branch.conv.depthwise))
     )
-    if algorithm == "depthwise":
+    if algorithm.startswith("depthwise"):
         weight = e.reshape(kernel, (*window.size, y.width, 1))
+        if algorithm == "depthwise runs":
+            return e.kernel("DepthwiseFprop", y, x=x, weight=weight, window=window)
         return e.op("depthwise", y, x=x, weight=weight, window=window, function=function)
     if algorithm == "gemm":
         pixels, weight = gemm_operands(e, branch)
@@ -137,6 +139,14 @@ def _depthwise(t: Tape, op: Op, grad: Value) -> None:
     results = {"out": x.like(), "grad_weight": weight.like()}
     t.op("depthwise_grad", results, grad=grad, **op.arguments)
     t.give(x, results["out"])
+    t.give(weight, results["grad_weight"])
+
+
+@gradient("DepthwiseFprop")
+def _depthwise_runs(t: Tape, op: Op, grad: Value) -> None:
+    x, weight = op.operands.values()
+    t.give(x, t.kernel("DepthwiseDgrad", x.like(), grad=grad, weight=weight, like=x, **op.settings))
+    results = t.kernel("DepthwiseWgrad", {"grad_weight": weight.like()}, **op.arguments, grad=grad)
     t.give(weight, results["grad_weight"])
 
 

@@ -22,10 +22,11 @@ from keras_fused.ir.nodes import (
     Value,
 )
 from keras_fused.ir.settings import LINEAR, Function, Shape, Window
-from keras_fused.planner.target import MULTIPLE, Target
+from keras_fused.planner.target import MULTIPLE, WIDEST, Target
 
 _LARGEST_POOL = 16
 _MOST_CONV_TAPS, _LARGEST_SPAN = 120, 1024  # in cc/kernels/convolution/convolution.h
+_MOST_DEPTHWISE_TAPS = 4096  # in cc/kernels/depthwise/runs.h
 MOST_TAPS = 64  # of a cell, in cc/kernels/memory_bound/cells.h
 
 
@@ -84,15 +85,28 @@ class Branch(NamedTuple):
 
     @property
     def is_depthwise(self) -> bool:
-        """Whether the depthwise kernels serve its convolution, which may be spelled by groups."""
+        """Whether some depthwise kernel serves its convolution, which may be spelled by groups."""
         if not self.conv or self.conv.window.transposed:
             return False
-        depth, filters = self.widths
+        (depth, filters), window = self.widths, self.window
         if not (filters == 1 if self.conv.depthwise else depth == 1 < self.groups == filters):
             return False
-        size, strides, _, dilation, _ = window = self.window
+        axes = zip(window.strides, window.dilation, window.zeros, window.spans, strict=True)
+        slides = all(
+            (stride == 1 or (stride, gap) == (2, 1)) and max(zeros) < span <= _LARGEST_SPAN
+            for stride, gap, zeros, span in axes
+        )
+        channels = (depth or 0) * (filters or 0)
+        return slides and math.prod(window.size) <= _MOST_DEPTHWISE_TAPS and channels <= WIDEST
+
+    @property
+    def is_small_depthwise(self) -> bool:
+        """Whether those with a prologue and an epilogue do, which hold a whole window at once."""
+        if not self.is_depthwise:
+            return False
+        size, strides, _, dilation, _ = self.window
         usual = size in ((3, 3), (5, 5), (7, 7)) and strides in ((1, 1), (2, 2))
-        return usual and dilation == (1, 1) and window.always_touches_the_image
+        return usual and dilation == (1, 1)
 
     def is_stem(self, kernel: Value) -> bool:
         """Returns whether it reads as few channels as an image or a recording has."""
