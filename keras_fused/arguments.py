@@ -41,6 +41,8 @@ def cast(value: Any, dtype: str | None = None) -> Tensor:
     """Converts numbers, an array or a tensor to a tensor. A variable is read."""
     if isinstance(value, keras.Variable):
         value = value.value
+    if native.is_eager_backend() and native.backend().is_converted(value, dtype):
+        return value
     tensor = keras.ops.convert_to_tensor(value, None if hasattr(value, "dtype") else dtype)
     if hasattr(tensor, "read_value"):  # `convert_to_tensor` hands back TensorFlow's variable
         tensor = tensor.value()

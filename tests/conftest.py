@@ -24,6 +24,7 @@ import keras_fused as kf
 from keras_fused import runtime
 from keras_fused.native import matrix
 from keras_fused.planner.cost import convolution, transformers
+from keras_fused.runtime.lru import LruCache
 
 BACKEND = keras.backend.backend()
 if BACKEND == "tensorflow":
@@ -59,7 +60,7 @@ def _clean_state(monkeypatch, tmp_path):
         tf.config.experimental.enable_tensor_float_32_execution(False)
     if BACKEND == "torch":
         allow_tf32(False)
-        runtime.plan_cache.clear()
+        monkeypatch.setattr(runtime.plan_cache, "plans", LruCache(256))
 
 
 def allow_tf32(allowed):

@@ -112,7 +112,8 @@ def watch_blocks():
     seen, nodes, run = [], set(), Schedule.run
 
     def note_outputs(schedule, given):
-        values = run(Schedule(schedule.calls), given)
+        every = [*given, *(x for op in schedule.calls for x in op.results.values())]
+        values = run(Schedule(schedule.calls, every), given)
         parts = list(dict.fromkeys(part for op in schedule.calls for part in op.parts))
         known, later = dict(values), {}
         for op in parts:

@@ -7,17 +7,18 @@ subclass's, is made between two runs as Keras would make it.
 import collections
 import functools
 import operator
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import keras
 from keras import KerasTensor, layers, tree
 
-from keras_fused import arguments, native, runtime
+from keras_fused import arguments, native, planner, runtime
 from keras_fused.frontend import heads, hooks, kinds, planning
 from keras_fused.frontend.converters import CONVERTERS, UNSEEDED, NotUnderstood, calls, refuse
 from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import is_dense, tensors_in
+from keras_fused.frontend.snapshot import Snapshot
 from keras_fused.ir.nodes import Value
 from keras_fused.native import Tensor
 
@@ -25,6 +26,15 @@ MOST_RUNS = 32  # that start at one call
 _PRODUCTS = ("ops.DotProductAttention", "ops.Einsum", "ops.Matmul")
 
 Tensors = dict[int, Tensor]  # by the id of the model's `KerasTensor`
+
+
+class _Key(NamedTuple):
+    """What a run depends on, besides its layers and its inputs. `flags` are the model's."""
+
+    target: planner.Target
+    recomputes: bool
+    flags: list[bool | None]
+    context: hooks.Context
 
 
 class EagerGraph:
@@ -43,31 +53,38 @@ class EagerGraph:
 
     @functools.cached_property
     def needs_tracer(self) -> bool:
-        """Only a tracer finds attention and a large head, and recomputes past any other call."""
+        """Only a tracer finds attention and a large head, and fuses or recomputes past any call.
+
+        It costs the host more, and so follows the graph around subclasses only if that is smaller.
+        """
         held = [layer for layer, _ in kinds.nested_layers(self.graph)]
         recomputes = self.options.share < 1 or any(map(hooks.is_rematerialized, held))
         has_head = any(heads.is_large(x.shape) for x in self.graph.outputs)
         has_product = any(calls.name_of(call.operation) in _PRODUCTS for call in self.calls)
         has_attention = has_product or any(isinstance(x, kinds.ATTENTION) for x in held)
-        return recomputes or has_head or has_attention
+        own = sum(kinds.is_notable(call.operation) for call in self.calls)
+        has_blocks = not all(kinds.is_graph(x) for x in held if kinds.can_open(x))
+        is_of_blocks = has_blocks and 2 * own < sum(map(kinds.is_notable, held))
+        return recomputes or has_head or has_attention or is_of_blocks
 
     def run(self, model: keras.Model, args: Any, kwargs: Any, plans: bool = True) -> Any:
         """Returns `model.call(*args, **kwargs)`. Unlike that, it holds no tensor past its use."""
         target = planning.target_for(kwargs, tensors_in((args, kwargs)))
         recomputes = planning.may_recompute(kwargs, target)
-        given = [x for x in (*args[1:], kwargs.get("training")) if isinstance(x, bool | None)]
-        settings = target, recomputes, given
+        flags = [x for x in (*args[1:], kwargs.get("training")) if isinstance(x, bool | None)]
 
         def walk(inputs: list[Tensor], wrap: Any) -> list[Tensor]:
             tensors, position = dict(zip(map(id, self.graph.inputs), inputs, strict=False)), 0
             while position < len(self.calls):
-                fused = self._run_at(position, tensors, wrap, settings) if plans else None
+                key = plans and _Key(target, recomputes, flags, hooks.context())
+                fused = self._run_at(position, tensors, wrap, key) if key else None
                 end = max(fused.end if fused else 0, position + 1)
-                if not (fused and fused.run(tensors)):
-                    for turn in range(position, end):
+                has_run = fused and fused.run(tensors)
+                for turn in range(position, end):
+                    if not has_run:
                         self._call_stock(self.calls[turn], tensors, wrap)
-                        self._release(tensors, [turn])
-                self._release(tensors, range(position, end))
+                    for spent in self._spent.get(turn, ()):
+                        tensors.pop(spent, None)
                 position = end
             return [tensors[id(x)] for x in self.graph.outputs]
 
@@ -78,15 +95,9 @@ class EagerGraph:
         outputs = tree.flatten(wrap(call.operation)(*args, **kwargs))
         tensors.update(zip(map(id, call.outputs), outputs, strict=False))
 
-    def _release(self, tensors: Tensors, turns: Iterable[int]) -> None:
-        for turn in turns:
-            for key in self._spent.get(turn, ()):
-                tensors.pop(key, None)
-
-    def _run_at(self, start: int, tensors: Tensors, wrap: Any, settings: Any) -> "_Run | None":
+    def _run_at(self, start: int, tensors: Tensors, wrap: Any, key: _Key) -> "_Run | None":
         if calls.name_of(self.calls[start].operation) not in CONVERTERS:
             return None
-        key = *settings, hooks.context()
         if planning.dry_run.get() or native.backend().compiling():  # whose tensors are not real
             return _Run(self, start, tensors, wrap, key)
         kept = self._runs.setdefault(start, collections.deque(maxlen=MOST_RUNS))
@@ -119,7 +130,7 @@ class _Run(runtime.Computation):
     """
 
     def __init__(
-        self, graph: EagerGraph, start: int, tensors: Tensors, wrap: Any, key: Any
+        self, graph: EagerGraph, start: int, tensors: Tensors, wrap: Any, key: _Key
     ) -> None:
         super().__init__()
         self.key, self.end, self.dry = key, start, planning.dry_run.get()
@@ -143,10 +154,10 @@ class _Run(runtime.Computation):
         made = (i for i in self.values if i not in self.inputs)
         self.outputs = [i for i in made if graph.last_reads.get(i, 0) >= self.end]
         own = self.graph_of([self.values[i] for i in self.outputs])
-        self.plan = planning.plan(self, own, key[0], graph.options if key[1] else None)
+        self.plan = planning.plan(self, own, key.target, graph.options if key.recomputes else None)
         self._operations = [call.operation for call in graph.calls[start : self.end]]
         self._classes = set(map(type, self._operations))
-        self._forms, self._attributes = self._forms_of(tensors), self._current()
+        self._forms, self._snapshot = self._forms_of(tensors), Snapshot(self._operations)
         if self.dry:
             self.dry.plans.append(self.plan)
             self.dry.called.update(map(id, self._operations))
@@ -207,16 +218,13 @@ class _Run(runtime.Computation):
         pairs = zip(given, hooks.masks_of(given), strict=True)
         return [(tuple(x.shape), x.dtype, mask is None) for x, mask in pairs]
 
-    def _current(self) -> list[Any]:
-        attributes = [value for op in self._operations for value in vars(op).values()]
-        return [*attributes, *map(_is_hooked, self._operations)]
-
     def fits(self, tensors: Tensors) -> bool:
         """Returns whether the inputs have the same forms, and no layer or class has changed."""
         if any(x.shape != tuple(getattr(tensors[i], "shape", ())) for i, x in self.inputs.items()):
             return False
-        now = self._current()
-        is_same = list(map(id, now)) == list(map(id, self._attributes))
+        is_same = self._snapshot.describes(self._operations) and not any(
+            map(_is_hooked, self._operations)
+        )
         is_stock = is_same and not any(map(kinds.foreign_method, self._classes))
         return is_stock and self._forms == self._forms_of(tensors)
 

@@ -3,18 +3,25 @@
 The ops are deferred as in a trace, but only until that Python needs the elements of a tensor.
 """
 
-from collections.abc import Callable
+import contextlib
+import gc
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 from keras import layers, ops
 
 from keras_fused import native
 from keras_fused.frontend import heads, hooks, kinds, losses, planning
 from keras_fused.frontend.converters import UNSEEDED, attention, refuse
+from keras_fused.frontend.emission import Traced
 from keras_fused.frontend.function_calls import AttentionCall
 from keras_fused.frontend.layer_call import DeferredCall
+from keras_fused.frontend.options import Options
+from keras_fused.frontend.trace_cache import Template, Trace, TraceCache
 from keras_fused.frontend.tracer import Tracer
 from keras_fused.ir.nodes import Value
+from keras_fused.ir.plan import Plan
 from keras_fused.ir.settings import Scoring
 from keras_fused.native import Tensor
 from keras_fused.native.recording import EagerRecorder, Var
@@ -31,10 +38,21 @@ class EagerTracer(Tracer):
     transparent = (*Tracer.transparent, layers.Reshape, layers.Flatten, layers.Permute)
     recorder: EagerRecorder
 
+    def __init__(
+        self, root: keras.Layer, options: Options, args: Any, kwargs: Any, cache: TraceCache
+    ) -> None:
+        super().__init__(root, options, args, kwargs)
+        self.trials, self._templates = cache.trials, cache.templates
+
     def run(self, call: Callable[[], Any]) -> Any:
         self.recorder.compute = self._compute
         try:
-            with self.recorder, hooks.listening(self), self._noting_remat(self.root):
+            with (
+                _uncollected(),
+                self.recorder,
+                hooks.listening(self),
+                self._noting_remat(self.root),
+            ):
                 try:
                     found = self._postponed_heads(outputs := call())
                 finally:
@@ -109,3 +127,26 @@ class EagerTracer(Tracer):
             super()._compute(wanted)
         finally:
             self.deferred, self.dropouts, self.rematerialized = {}, {}, set()
+
+    def _planned(self, wanted: list[Var]) -> tuple[Traced, Plan]:
+        if self.dry:
+            return super()._planned(wanted)
+        trace = Trace(self.recorder, self.deferred, wanted, self.rematerialized)
+        if template := self._templates.get(key := (trace.key, self.target, self.may_recompute)):
+            return template.filled(trace), template.plan
+        traced, plan = super()._planned(wanted)
+        with contextlib.suppress(KeyError):
+            self._templates.put(key, Template(traced, plan, trace))
+        return traced, plan
+
+
+@contextlib.contextmanager
+def _uncollected() -> Iterator[None]:
+    """A trace's many objects would outlive young collections, and so bring on full ones."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -20,14 +20,16 @@ from keras_fused.native import Tensor
 from keras_fused.runtime import Computation
 
 
-def deferred_call(function: Callable[..., Any], args: Any, kwargs: Any) -> DeferredCall:
+def deferred_call(
+    function: Callable[..., Any], args: Any, kwargs: Any, trials: Any
+) -> DeferredCall:
     """Raises `NotUnderstood` unless the call can be deferred."""
     try:
         given = inspect.signature(function).bind(*args, **kwargs).arguments
     except TypeError:
         refuse()
     if function.__name__ == "dropout":
-        return _dropout(**given)
+        return _dropout(trials, **given)
     return (
         AttentionCall(function, given) if function.__name__ == "dot_product_attention" else refuse()
     )
@@ -41,14 +43,16 @@ def _dropout_layer(dtype: str) -> keras.Layer:
     return layer
 
 
-def _dropout(inputs: Tensor, rate: Any, noise_shape: Any = None, seed: Any = None) -> LayerCall:
+def _dropout(
+    trials: Any, inputs: Tensor, rate: Any, noise_shape: Any = None, seed: Any = None
+) -> LayerCall:
     """With a generator, it is what a `Dropout` layer does."""
     if not is_dense(inputs) or noise_shape is not None or arguments.dtype_of(inputs) not in FLOATS:
         refuse()
     layer = hooks.copy_of(
         _dropout_layer(arguments.dtype_of(inputs)), rate=rate, seed_generator=seed
     )
-    return LayerCall(layer, (inputs,), {"training": True})
+    return LayerCall(layer, (inputs,), {"training": True}, trials)
 
 
 class AttentionCall(DeferredCall):
@@ -69,7 +73,8 @@ class AttentionCall(DeferredCall):
             refuse()
         values = [Value(tuple(x.shape), arguments.dtype_of(x)) for x in tensors]
         self._check(dict(zip(self.names, values, strict=True)))
-        super().__init__(tensors, self.convert(Computation(), values))
+        key = *self.names, *self.settings.items()
+        super().__init__(tensors, self.convert(Computation(), values), key)
 
     @staticmethod
     def _check(given: dict[str, Value]) -> None:

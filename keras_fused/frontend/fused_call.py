@@ -10,14 +10,15 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-from keras import KerasTensor, tree
+from keras import tree
 
 from keras_fused import native
 from keras_fused.frontend import dynamo, hooks, kinds, planning
 from keras_fused.frontend.eager import EagerGraph
 from keras_fused.frontend.eager_tracer import EagerTracer
 from keras_fused.frontend.options import Options
-from keras_fused.frontend.shapes import spec_of, tensors_in
+from keras_fused.frontend.shapes import is_symbolic, spec_of, tensors_in
+from keras_fused.frontend.trace_cache import TraceCache
 from keras_fused.frontend.tracer import Tracer
 
 
@@ -48,6 +49,7 @@ class FusedCall:
         self.options = options
         self.once_built: Callable[[], None] | None = None
         self._eager: EagerGraph | None = None
+        self._traces = TraceCache()
 
     def attach(self) -> None:
         vars(self.layer)["call"] = self
@@ -94,8 +96,7 @@ class FusedCall:
         if keras.backend.backend() in native.BACKENDS:
             stock = native.backend().as_called(stock, caller)
         is_seen = isinstance(outer, Tracer) and (outer.is_skipping or outer.recorder.is_current())
-        is_symbolic = any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs)))
-        if is_symbolic or not self.layer.built:
+        if is_symbolic(args, kwargs) or not self.layer.built:
             return stock(*args, **kwargs)
         if is_seen:
             return self._followed(stock, args, kwargs)
@@ -117,7 +118,11 @@ class FusedCall:
             compiles = not dry.is_eager if dry else native.backend().compiling()
             # A graph's own plans cost the host less than following its ops at each step.
             follows = not compiles and (not (graph := self._graph()) or graph.needs_tracer)
-            return EagerTracer(self.layer, self.options, args, kwargs) if follows else None
+            return (
+                EagerTracer(self.layer, self.options, args, kwargs, self._traces)
+                if follows
+                else None
+            )
         traces = not dry.is_eager if dry else native.backend().tracing()
         return Tracer(self.layer, self.options, args, kwargs) if traces else None
 

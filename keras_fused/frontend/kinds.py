@@ -25,6 +25,7 @@ NORMS = (
 )
 ATTENTION = (layers.MultiHeadAttention, layers.GroupQueryAttention, layers.Attention)
 
+_KEPT_CLASSES = 1024
 _checked: dict[type, list[Any]] = {}  # the members of each class when it was last found unpatched
 
 
@@ -49,12 +50,18 @@ def is_stock(thing: Any) -> bool:
 
 def foreign_code(op: Any) -> str | None:
     """Says where code that is not Keras's own has replaced a method of a stock class, if so."""
-    if not any(is_stock(each) and each.__name__ not in _BASES for each in type(op).__mro__):
+    if _is_plain(op.__class__):
         return None
     if not is_stock(type(op)):
         return f"`{type(op).__name__}`, {_line_of(type(op).call)}"
-    patched = (x for name, x in vars(op).items() if name in _methods(op.__class__))
-    return next(map(_line_of, patched), None) or foreign_method(type(op))
+    patched = sorted(vars(op).keys() & _methods(op.__class__))
+    return _line_of(vars(op)[patched[0]]) if patched else foreign_method(type(op))
+
+
+@functools.lru_cache(_KEPT_CLASSES)
+def _is_plain(kind: type) -> bool:
+    """Returns whether a class stems from no stock one but `Layer`, `Model` and their like."""
+    return all(each.__name__ in _BASES for each in kind.__mro__ if is_stock(each))
 
 
 def foreign_method(kind: type) -> str | None:
@@ -127,9 +134,8 @@ def is_graph(layer: keras.Layer) -> bool:
 
 def can_open(layer: Any) -> bool:
     """Returns whether a layer is a graph, or a subclass of nothing but `Layer` or `Model`."""
-    is_plain = all(each.__name__ in _BASES for each in type(layer).__mro__ if is_stock(each))
     has_call = isinstance(layer, keras.Layer) and not is_stock(type(layer).call)
-    return is_graph(layer) or (is_plain and has_call)
+    return is_graph(layer) or (has_call and _is_plain(layer.__class__))
 
 
 def is_notable(layer: Any) -> bool:

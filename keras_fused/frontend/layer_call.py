@@ -1,7 +1,7 @@
 """A call of stock code that is made later, with what it read at its own moment."""
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import keras
@@ -11,12 +11,14 @@ from keras_fused import arguments, native
 from keras_fused.frontend import hooks, stock
 from keras_fused.frontend.converters import calls, refuse
 from keras_fused.frontend.shapes import is_dense
+from keras_fused.frontend.snapshot import Snapshot, identity
 from keras_fused.ir.nodes import Bias, Cast, Conv, Dropout, Value
 from keras_fused.native import Tensor
 from keras_fused.runtime import Computation
 from keras_fused.runtime.draws import Drawn
+from keras_fused.runtime.lru import LruCache
 from keras_fused.runtime.reference import adapted
-from keras_fused.runtime.statistics import moving_average
+from keras_fused.runtime.statistics import move_averages
 
 
 class DeferredCall(abc.ABC):
@@ -29,13 +31,16 @@ class DeferredCall(abc.ABC):
         activation: One that is not deferred, and must be applied to the output.
         outputs: The values that it will give.
         draws_globally: As in `Computation`.
+        seed: What it has drawn, if anything.
+        key: Is the same for two calls that are converted alike, given inputs of the same forms.
     """
 
     activation: Any = None
     draws_globally = False
+    seed: Drawn | None = None
 
-    def __init__(self, inputs: list[Tensor], outputs: list[Value]) -> None:
-        self.inputs, self.outputs = inputs, outputs
+    def __init__(self, inputs: list[Tensor], outputs: list[Value], key: Hashable) -> None:
+        self.inputs, self.outputs, self.key = inputs, outputs, key
         self.weights: list[Tensor] = []
 
     def read(self) -> list[Tensor]:
@@ -58,38 +63,74 @@ class DeferredCall(abc.ABC):
         """Makes the stock call on the inputs and the weights."""
 
 
+class Trial(Computation):
+    """A layer's call, converted by itself. It follows from the settings and the inputs' forms.
+
+    Attributes:
+        layer: A copy with those settings, and without the `activation` that is not deferred.
+    """
+
+    def __init__(self, layer: keras.Layer, forms: Sequence[Any], training: Any) -> None:
+        super().__init__()
+        self.snapshot, self.activation = Snapshot([layer]), _own_activation(layer)
+        linear = {"activation": keras.activations.linear} if self.activation else {}
+        self.layer = hooks.copy_of(layer, activity_regularizer=None, _remat_mode=None, **linear)
+        self.outputs = _convert(self, self.layer, [Value(*form) for form in forms], training)
+        if all(isinstance(node, Cast) for node in self.nodes):
+            refuse("it does nothing")
+        sources = self.sources.values()
+        self.variables = [x for x in sources if isinstance(x, keras.Variable)]
+        self.tensors = [
+            x for x in sources if not isinstance(x, keras.Variable) and ops.is_tensor(x)
+        ]
+        self.draws = any(isinstance(x, keras.random.SeedGenerator) for x in sources)
+
+
+def _trial_of(layer: Any, forms: Any, training: Any, trials: LruCache[Trial] | None) -> Trial:
+    if not trials:
+        return Trial(layer, forms, training)
+    key = identity(layer), forms, training, native.replica(), keras.config.epsilon()
+    if (kept := trials.get(key)) and kept.snapshot.describes([layer]):
+        return kept
+    return trials.put(key, Trial(layer, forms, training))
+
+
+def _convert(c: Computation, layer: keras.Layer, inputs: list[Value], training: Any) -> list[Value]:
+    y = calls.convert(c, layer, inputs, training)
+    return [y, *(c.moving.popitem()[0].moments if c.moving else ())]  # type: ignore[attr-defined]
+
+
 class LayerCall(DeferredCall):
     """A stock layer's. A batch norm in training gives its moments too."""
 
-    def __init__(self, layer: keras.Layer, args: Any, kwargs: Any) -> None:
+    def __init__(
+        self, layer: keras.Layer, args: Any, kwargs: Any, trials: LruCache[Trial] | None
+    ) -> None:
         inputs, _ = calls.operands(layer, args, kwargs, is_dense)
         self.kwargs = {"training": kwargs["training"]} if "training" in kwargs else {}
-        self.activation = _own_activation(layer)
-        linear = {"activation": keras.activations.linear} if self.activation else {}
-        self.layer = hooks.copy_of(layer, activity_regularizer=None, _remat_mode=None, **linear)
-        self.variables: list[keras.Variable] = []
-        self._trial = trial = Computation()
-        given = [Value(tuple(x.shape), arguments.dtype_of(x)) for x in inputs]
-        super().__init__(inputs, self._convert(trial, given))
-        if all(isinstance(node, Cast) for node in trial.nodes):
-            refuse("it does nothing")
-        self.sources, self.draws_globally = list(trial.sources.values()), trial.draws_globally()
+        forms = tuple((tuple(x.shape), arguments.dtype_of(x)) for x in inputs)
+        trial = _trial_of(layer, forms, kwargs.get("training"), trials)
+        super().__init__(inputs, trial.outputs, key=trial)
+        self._trial, self.layer, self.activation = trial, trial.layer, trial.activation
+        self.variables, self.draws_globally = (
+            trial.variables,
+            trial.draws and trial.draws_globally(),
+        )
 
     def read(self) -> list[Tensor]:
-        self.variables = [x for x in self.sources if isinstance(x, keras.Variable)]
         if self.variables:
             self.weights = hooks.uncast(lambda: list(map(arguments.cast, self.variables)))
-        others = (x for x in self.sources if not isinstance(x, keras.Variable))
-        return [*self.weights, *filter(ops.is_tensor, others)]
+        return [*self.weights, *self._trial.tensors]
 
     def draw(self) -> tuple[float, Drawn] | None:
-        if any(isinstance(x, keras.random.SeedGenerator) for x in self.sources):
-            own = self.layer.seed_generator.next
-            seed = native.backend().fresh_seed() if self.draws_globally else own()
-            vars(self.layer)["seed_generator"] = Drawn(seed)
+        if not self._trial.draws:
+            return None
+        own = self.layer.seed_generator.next
+        self.seed = Drawn(native.backend().fresh_seed() if self.draws_globally else own())
+        self.layer = hooks.copy_of(self.layer, seed_generator=self.seed)
         node = self._trial.nodes[-1]
         is_whole = isinstance(node, Dropout) and set(node.noise_shape) == {None}
-        return (self.layer.rate, self.layer.seed_generator) if is_whole else None
+        return (self.layer.rate, self.seed) if is_whole else None
 
     @property
     def is_affine(self) -> bool:
@@ -121,8 +162,7 @@ class LayerCall(DeferredCall):
         *found, rows = moments
         if None not in self.outputs[0].shape and not self.layer.synchronized:
             rows = min(self.outputs[0].shape)  # type: ignore[type-var]
-        for variable, new in zip(self._moving, found, strict=True):
-            variable.assign(moving_average(variable, new, self.layer.momentum, rows))
+        move_averages([(self.layer, *found, rows)])
 
     @property
     def _moving(self) -> list[keras.Variable]:
@@ -131,14 +171,10 @@ class LayerCall(DeferredCall):
 
     def convert(self, c: Computation, inputs: list[Value]) -> list[Value]:
         count, read = len(c.nodes), dict(zip(map(id, self.variables), self.weights, strict=True))
-        outputs = self._convert(c, inputs)
+        outputs = _convert(c, self.layer, inputs, self.kwargs.get("training"))
         for weight in (x for node in c.nodes[count:] for x in node.weights):
             c.sources[weight] = read.get(id(c.sources[weight]), c.sources[weight])
         return outputs
-
-    def _convert(self, c: Computation, inputs: list[Value]) -> list[Value]:
-        y = calls.convert(c, self.layer, inputs, self.kwargs.get("training"))
-        return [y, *(c.moving.popitem()[0].moments if c.moving else ())]  # type: ignore[attr-defined]
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         count = len(tensors) - len(self.weights)

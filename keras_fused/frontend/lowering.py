@@ -1,31 +1,23 @@
-"""Turns a recorded trace into a graph, and runs a plan of that graph into the trace."""
+"""Turns a recorded trace into a graph."""
 
 import collections
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any
 
 from keras import tree
 
-from keras_fused import arguments, runtime
 from keras_fused.frontend.converters import NotUnderstood, attention, raw, refuse
+from keras_fused.frontend.emission import Tie, Traced
 from keras_fused.frontend.function_calls import AttentionCall
 from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.ir.nodes import Node, Norm, Opaque, Value
-from keras_fused.ir.plan import Plan
-from keras_fused.native import Tensor
 from keras_fused.native.recording import Recorder, Step, Var
 
 _HEAVY = {"matmul": "matrix product", "conv": "convolution"}
 
 
-class Lowering(runtime.Computation):
-    """The graph of a trace. Its outputs are the vars that Python still holds.
-
-    Attributes:
-        vars: Those that each value stands for.
-        places: Where each node runs.
-    """
+class Lowering(Traced):
+    """The graph of a trace. Its outputs are the vars that Python still holds."""
 
     def __init__(
         self,
@@ -35,12 +27,8 @@ class Lowering(runtime.Computation):
         held: Collection[Var],
         rematerialized: Collection[Step],
     ) -> None:
-        super().__init__()
-        self._rematerialized = rematerialized
-        self.recorder, self._deferred, steps = recorder, deferred, recorder.steps
-        self.vars: dict[Value, list[Var]] = collections.defaultdict(list)
-        self.places: dict[Node, Any] = {}
-        self._values: dict[Var, Value] = {}
+        super().__init__(recorder, deferred)
+        self._rematerialized, self._deferred, steps = rematerialized, deferred, recorder.steps
         self._moved: dict[tuple[Var, Any], Value] = {}
         self._measuring: list[Node] = []
         self._readers: dict[Var, list[Step | None]] = collections.defaultdict(list)
@@ -96,14 +84,13 @@ class Lowering(runtime.Computation):
         flush(updates)
 
     def _value(self, x: Var) -> Value:
-        if x not in self._values:
-            self._bind(x, Value(x.shape, x.dtype))
-            self.constants[self._values[x]] = x.tensor
-        return self._values[x]
+        if x not in self.values:
+            self.bind(x, Value(x.shape, x.dtype))
+            self.constants[self.values[x]] = x.tensor
+        return self.values[x]
 
-    def _bind(self, x: Var, value: Value) -> None:
-        self._values[x] = value
-        self.vars[value].append(x)
+    def bind(self, x: Var, value: Value) -> None:
+        super().bind(x, value)
         if x.producer and not (x.producer.is_replaceable or x.producer in self._deferred):
             self.bound.add(value)
 
@@ -131,7 +118,7 @@ class Lowering(runtime.Computation):
             self._add_opaque(steps)
             return
         for x, value in zip(last.outputs, outputs, strict=True):
-            self._bind(x, value)
+            self.bind(x, value)
         self._tie(start, steps, last.outputs)
         self._measuring += [n for n in self.nodes[start:] if isinstance(n, Norm) and n.moments]
 
@@ -143,7 +130,7 @@ class Lowering(runtime.Computation):
             x for step in steps for x in step.outputs if not own.issuperset(self._readers[x])
         ]
         for x in outputs:
-            self._bind(x, Value(x.shape, x.dtype))
+            self.bind(x, Value(x.shape, x.dtype))
         heavy = next(filter(_is_heavy, steps), None)
         kind, reason = scope.kind or "notable" * bool(heavy), scope.reason
         if scope.is_open:
@@ -153,45 +140,12 @@ class Lowering(runtime.Computation):
         if kind in ("norm", "notable") and not scope.is_open:  # which has one row in the report
             kind, scope.is_explained = "" if scope.is_explained else kind, True
         self.name = name_of(steps[-1]) * is_named
-        self.node(Opaque, inputs, [self._values[x] for x in outputs], reason=reason, kind=kind)
+        self.node(Opaque, inputs, [self.values[x] for x in outputs], reason=reason, kind=kind)
         self._tie(start, steps, outputs)
 
     def _tie(self, start: int, steps: list[Step], outputs: list[Var]) -> None:
         """Makes the nodes from number `start` on run as these steps, unless a region takes any."""
-
-        def run(read: Any) -> list[Tensor]:
-            made: dict[Var, Tensor] = {}
-
-            def tensor(x: Var) -> Tensor:
-                if x in made or not x.is_tracked:
-                    return made.get(x, x.tensor)
-                return read(self._values[x])
-
-            for step in steps:
-                made.update(zip(step.outputs, step.run([*map(tensor, step.inputs)]), strict=True))
-                if step in self._deferred and step is not steps[-1]:  # whose readers wait for it
-                    made.update({x: self.recorder.define(x, made[x]) for x in step.outputs})
-            return [made[x] for x in outputs]
-
-        def repeat(read: Any, swap: Any) -> list[Tensor]:
-            made = {x: read(self._values[x]) if x.is_tracked else swap(x.tensor) for x in outer}
-            for step in steps:
-                assert step.repeat
-                found = step.repeat([*map(made.get, step.inputs), *map(swap, step.weights)])
-                made.update(zip(step.outputs, found, strict=False))
-            return [made[x] for x in outputs]
-
-        own = set(steps)
-        outer = [x for step in steps for x in step.inputs if x.producer not in own]
-        captures = [x.tensor for x in outer if not x.is_tracked]
-        self.stock(
-            start,
-            [self._values[x] for x in outputs],
-            run,
-            repeat=repeat if all(step.repeat for step in steps) else None,
-            inputs=[self._values[x] for x in outer if x.is_tracked and x in self._values],
-            captures=[*captures, *(weight for step in steps for weight in step.weights)],
-        )
+        self.tie(Tie(self.nodes_from(start), steps, outputs))
         if any(step.place != self.recorder.steps[0].place for step in steps):
             self.once.update(self.nodes[start:])
         self.places |= dict.fromkeys(self.nodes[start:], steps[-1].place)
@@ -215,26 +169,3 @@ def _why_heavy(step: Step) -> str:
     if step.kind == "matmul" and sum(x.is_tracked for x in step.inputs) > 1:
         return "it multiplies two activations, and is no attention that the kernels know"
     return f"it is a {_HEAVY[step.kind]} outside any stock layer"
-
-
-class Emission(runtime.SegmentedExecution):
-    """Runs a plan, and defines each var of the trace as its value is computed."""
-
-    def __init__(self, lowering: Lowering, plan: Plan) -> None:
-        super().__init__(lowering, plan, {})
-        self.lowering, self.recorder = lowering, lowering.recorder
-        norms = (node for node in plan.graph.nodes if isinstance(node, Norm))
-        self._counts = {node.moments.rows for node in norms if node.moments}
-        self.store(dict(self.values))
-
-    def placed(self, node: Node) -> AbstractContextManager[Any]:
-        place = self.lowering.places.get(node)
-        return self.recorder.placed(place) if place else super().placed(node)
-
-    def store(self, tensors: Mapping[Value, Tensor]) -> None:
-        for value, tensor in tensors.items():
-            if value in self._counts:  # which a region gives as an integer
-                tensor = arguments.cast(tensor, value.dtype)
-            for x in self.lowering.vars.pop(value, ()):
-                tensor = self.recorder.define(x, tensor)
-            self.values[value] = tensor

@@ -21,6 +21,13 @@ def tensors_in(structure: Any) -> list[Tensor]:
     return list(filter(is_dense, tree.flatten(structure)))
 
 
+def is_symbolic(args: Any, kwargs: Any) -> bool:
+    """Returns whether a call has any `KerasTensor`. Flattening is slow, and seldom needed."""
+    given = [*args, *kwargs.values()]
+    nested = [x for x in given if not (isinstance(x, bool | None) or ops.is_tensor(x))]
+    return any(isinstance(x, KerasTensor) for x in (tree.flatten(nested) if nested else ()))
+
+
 def spec_of(x: Any) -> Any:
     """Returns a `KerasTensor` for a tensor, and anything else as it is."""
     if isinstance(x, keras.Variable) or not ops.is_tensor(x):

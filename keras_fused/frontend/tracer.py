@@ -11,17 +11,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
-from keras import KerasTensor, layers, tree
+from keras import layers, tree
 
 from keras_fused import native
 from keras_fused.frontend import function_calls, heads, hooks, kinds, losses, planning, references
 from keras_fused.frontend.converters import NotUnderstood, calls, refuse
-from keras_fused.frontend.layer_call import DeferredCall, LayerCall
-from keras_fused.frontend.lowering import Emission, Lowering, name_of
+from keras_fused.frontend.emission import Emission, Traced
+from keras_fused.frontend.layer_call import DeferredCall, LayerCall, Trial
+from keras_fused.frontend.lowering import Lowering, name_of
 from keras_fused.frontend.options import SKIPPED, Options
-from keras_fused.frontend.shapes import tensors_in
+from keras_fused.frontend.shapes import is_symbolic, tensors_in
 from keras_fused.ir.plan import Plan
 from keras_fused.native.recording import Recorder, Scope, Step, Var
+from keras_fused.runtime.lru import LruCache
 
 
 class Tracer:
@@ -30,6 +32,7 @@ class Tracer:
     # These are a few ops each, which the raw converters know.
     transparent: tuple[type, ...] = (layers.Add, layers.Multiply, layers.Lambda, layers.Softmax)
     transparent += (layers.ReversibleEmbedding,)
+    trials: LruCache[Trial] | None = None
 
     def __init__(self, root: keras.Layer, options: Options, args: Any, kwargs: Any) -> None:
         self.options, self.dry, inputs = options, planning.dry_run.get(), tensors_in((args, kwargs))
@@ -57,10 +60,12 @@ class Tracer:
         return outputs[0]
 
     def __call__(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        if any(isinstance(x, KerasTensor) for x in tree.flatten((args, kwargs))):
+        if is_symbolic(args, kwargs):
             return proceed()
         if inspect.isfunction(op):
             return self._call_function(op, args, kwargs, proceed)
+        if not hooks.is_rematerialized(op):
+            return self._call_operation(op, args, kwargs, proceed)
         with self._noting_remat(op):
             return self._call_operation(op, args, kwargs, proceed)
 
@@ -100,7 +105,7 @@ class Tracer:
             scope = Scope(name, is_leaf=True) if self.scope.is_open else self.scope
         else:
             try:
-                call = self._checked(LayerCall(op, args, kwargs))
+                call = self._checked(LayerCall(op, args, kwargs, self.trials))
             except NotUnderstood as error:
                 scope = self._left(op, name, str(error))
             else:
@@ -116,7 +121,7 @@ class Tracer:
         if not (self.scope.is_open and self.recorder.is_current()):
             return proceed()
         try:
-            call = self._checked(function_calls.deferred_call(function, args, kwargs))
+            call = self._checked(function_calls.deferred_call(function, args, kwargs, self.trials))
         except NotUnderstood:
             return proceed()
         return self._defer(call, f"{self.scope.name}/{function.__name__}".lstrip("/"))
@@ -186,6 +191,11 @@ class Tracer:
 
     def _compute(self, wanted: list[Var]) -> None:
         """Plans and runs the recorder's steps."""
+        traced, plan = self._planned(wanted)
+        with hooks.listening(None):
+            Emission(traced, plan).run()
+
+    def _planned(self, wanted: list[Var]) -> tuple[Traced, Plan]:
         lowering = Lowering(
             self.recorder, self.deferred, self.dropouts, wanted, self.rematerialized
         )
@@ -195,8 +205,7 @@ class Tracer:
             self.dry.plans.append(plan)
             self.dry.called.update(self.called)
             plan = Plan(plan.graph)  # since a function of the user's may cache this trace
-        with hooks.listening(None):
-            Emission(lowering, plan).run()
+        return lowering, plan
 
     def _heads(self, outputs: list[Any]) -> list[tuple[Any, heads.FoundHead]]:
         """Returns each output of a compiled model that a large head gives, and a loss may take."""

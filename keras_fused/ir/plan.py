@@ -5,8 +5,8 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keras_fused.ir.graph import Graph, inputs_of
-from keras_fused.ir.nodes import Node, Value
+from keras_fused.ir.graph import Graph, batched_inputs_of, inputs_of
+from keras_fused.ir.nodes import Node, Norm, Value
 from keras_fused.ir.ops import JointGraph
 
 
@@ -44,6 +44,16 @@ class Region:
     @functools.cached_property
     def weights(self) -> list[Value]:
         return [weight for node in self.nodes for weight in node.weights]
+
+    @functools.cached_property
+    def batched_inputs(self) -> list[Value]:
+        return batched_inputs_of(self.nodes)
+
+    @functools.cached_property
+    def results(self) -> list[Value]:
+        """The outputs, and the moments of each batch norm."""
+        norms = (node for node in self.nodes if isinstance(node, Norm))
+        return [*self.outputs, *(x for node in norms for x in node.moments or ())]
 
 
 class Left(NamedTuple):

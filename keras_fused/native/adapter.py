@@ -30,24 +30,22 @@ class Backward(NamedTuple):
 
     Attributes:
         function: Takes those, the outputs' gradients, and whether each input's is wanted. It
-            returns `None` for a gradient that is not wanted, or is zero.
+            returns `None` for a gradient that is not wanted, or is zero, and may empty the list.
     """
 
-    function: Callable[[Sequence[Tensor], Sequence[Tensor], Sequence[bool]], list[Tensor | None]]
+    function: Callable[[list[Tensor], Sequence[Tensor], Sequence[bool]], list[Tensor | None]]
     kept: Sequence[Tensor]
 
-    def gradients(
-        self, grads: Sequence[Tensor], inputs: Sequence[Tensor], wanted: Sequence[bool] = ()
-    ) -> list[Tensor]:
-        """Returns a tensor for each input that is wanted, which by default they all are."""
-        wanted = wanted or [True] * len(inputs)
-        found = zip(self.function(self.kept, grads, wanted), inputs, wanted, strict=True)
-        return [keras.ops.zeros_like(x) if g is None and need else g for g, x, need in found]
+    def gradients(self, grads: Sequence[Tensor], inputs: Sequence[Tensor]) -> list[Tensor]:
+        """Returns a tensor for each input."""
+        found = zip(self.function([*self.kept], grads, [True] * len(inputs)), inputs, strict=True)
+        return [keras.ops.zeros_like(x) if grad is None else grad for grad, x in found]
 
 
 # Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
 Forward = Callable[..., tuple[list[Tensor], Backward, Any]]
 Reference = Callable[..., Any]  # the same in `keras.ops`, without the backward pass
+ListFunction = Callable[[list[Tensor]], list[Tensor]]  # which may empty the list that it is given
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
@@ -97,6 +95,9 @@ class Adapter(Protocol):
 
     def compiled(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """Returns a function of tensors that XLA compiles."""
+
+    def replayed(self, function: ListFunction) -> ListFunction:
+        """Returns a pure function as it is cheapest for the host to run at every step."""
 
     def exporting(self) -> bool:
         """Returns whether what is being traced is for a file that must hold standard ops."""
@@ -190,6 +191,12 @@ class Adapter(Protocol):
 
     def is_hooked(self, layer: keras.Layer) -> bool:
         """Returns whether any hook watches a layer's calls. Only PyTorch has those."""
+
+    def is_converted(self, x: Any, dtype: str | None) -> bool:
+        """Returns whether Keras would hand this back as it is. An eager step asks, to save time."""
+
+    def move_in_place(self, moves: Sequence[tuple[keras.Variable, Tensor, float, int]]) -> bool:
+        """Moves averages toward tensors by their momenta, if an eager step can do all at once."""
 
     def never_empty(self, function: Callable[..., Any], x: Tensor, shape: Sequence[Any]) -> Tensor:
         """Returns `function(x)`, of this shape, where `x` may turn out to be empty at run time."""

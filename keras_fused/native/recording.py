@@ -5,7 +5,7 @@ depend on the call's inputs, and can hand out tensors whose values are defined a
 """
 
 import dataclasses
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Hashable, Sequence, Set
 from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
@@ -79,6 +79,7 @@ class Step:
         scope: What the recorder's `scope` was.
         place: The device, and whatever else a region must not reach across.
         source: The file and line of the user's code that made it, if those were asked for.
+        key: Is the same for two ops that differ only in their tensors, in an eager step.
     """
 
     inputs: list[Var]
@@ -93,6 +94,7 @@ class Step:
     source: str = ""
     repeat: Function | None = None
     weights: Sequence[Tensor] = ()
+    key: Hashable = None
 
     def __post_init__(self) -> None:
         for x in self.outputs:

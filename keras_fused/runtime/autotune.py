@@ -59,7 +59,7 @@ def seconds(regions: Sequence[Region], lean: bool) -> float:
             graph = region.calls
             wanted = [graph.results[region.output], *([] if lean else graph.gradients.values())]
             calls = [*graph.forward, *([] if lean else graph.backward)]
-            results += map(Schedule(calls, wanted).run(values).get, wanted)
+            results += map(Schedule(calls, wanted).run(dict(values)).get, wanted)
         return results
 
     compiled: Any = native.backend().compiled(step)

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from typing import Any
 
 from keras import ops
@@ -21,19 +21,28 @@ _FRESH = ("matmul", "conv", "conv_input_grad")
 class Schedule:
     """Calls in their order. A value that is not `wanted` is let go after its last reader."""
 
-    def __init__(self, calls: Sequence[Op], wanted: Collection[Value] | None = None) -> None:
-        self.calls, readers = calls, readers_in(calls)
+    def __init__(self, calls: Sequence[Op], wanted: Collection[Value]) -> None:
+        self.calls, self._wanted, readers = calls, dict.fromkeys(wanted), readers_in(calls)
         makers = {x: call for call in calls for x in call.results.values()}
-        spent = set() if wanted is None else (makers.keys() | readers.keys()) - set(wanted)
+        self._given = [x for x in readers | self._wanted if x not in makers]
+        spent = (makers.keys() | readers.keys()) - self._wanted.keys()
         self._spent: dict[Op, list[Value]] = {call: [] for call in calls}
         for x in spent:
             self._spent[readers[x][-1] if x in readers else makers[x]].append(x)
         fresh = (x for x, call in makers.items() if call.is_kernel or call.name in _FRESH)
         unshared = {x for x in fresh if x in spent and len(readers.get(x, ())) == 1}
         self._functions = [_function_of(call, unshared) for call in calls]
+        self._run = native.backend().replayed(self._interpret)
 
-    def run(self, given: Mapping[Value, Tensor]) -> dict[Value, Tensor]:
-        values = dict(given)
+    def run(self, given: dict[Value, Tensor]) -> dict[Value, Tensor]:
+        """Returns the wanted values. It empties `given`, which would keep their memory in use."""
+        tensors = [given[x] for x in self._given]
+        given.clear()
+        return dict(zip(self._wanted, self._run(tensors), strict=True))
+
+    def _interpret(self, tensors: list[Tensor]) -> list[Tensor]:
+        values = dict(zip(self._given, tensors, strict=True))
+        tensors.clear()
         for call, function in zip(self.calls, self._functions, strict=True):
             found = function(**{name: values[x] for name, x in call.operands.items()})
             results = found if isinstance(found, tuple) else [found]
@@ -41,7 +50,7 @@ class Schedule:
             del found, results
             for x in self._spent[call]:
                 del values[x]
-        return values
+        return [values[x] for x in self._wanted]
 
 
 def _function_of(call: Op, unshared: Set[Value]) -> Callable[..., Any]:

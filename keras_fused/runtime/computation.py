@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
+from keras import ops
 
 from keras_fused import native
 from keras_fused.ir.builder import Builder
@@ -62,9 +63,11 @@ class Computation(Builder):
         return x
 
     def weight(self, name: str, source: Any, x: Value, shape: Sequence[int | None] = ()) -> Value:
-        """Returns a weight of a node that reads `x`. It is read when the node runs."""
+        """Returns a weight of a node that reads `x`. It is read, and reshaped, when that runs."""
         weight = Value(tuple(shape or source.shape), x.wide, f"{self.name}.{name}")
         self.sources[weight] = source
+        if tuple(getattr(source, "shape", weight.shape)) != weight.shape:
+            self.views[weight] = lambda tensor: ops.reshape(tensor, [n or -1 for n in shape])
         return weight
 
     def seed(self, generator: keras.random.SeedGenerator, x: Value) -> Seed:
@@ -84,12 +87,14 @@ class Computation(Builder):
             self.sources[x]._initial_seed is None for x in seeds
         )
 
-    def stock(
-        self, start: int, outputs: Sequence[Value], run: Callable[..., Any], **more: Any
-    ) -> None:
-        """Says which call the nodes from number `start` on were read from. Casts belong to none."""
-        nodes = [node for node in self.nodes[start:] if self.casts.keys().isdisjoint(node.outputs)]
-        self.calls.update(dict.fromkeys(nodes, StockCall(nodes, outputs, run, **more)))
+    def nodes_from(self, start: int) -> list[Node]:
+        """Returns the nodes of the call that began with number `start`. Casts belong to none."""
+        return [node for node in self.nodes[start:] if self.casts.keys().isdisjoint(node.outputs)]
+
+    def stock(self, start: int, outputs: Sequence[Value], run: Callable[..., Any]) -> None:
+        """Says which call the nodes from number `start` on were read from."""
+        nodes = self.nodes_from(start)
+        self.calls.update(dict.fromkeys(nodes, StockCall(nodes, outputs, run)))
 
     def apply(self, function: Callable[[Tensor], Tensor], x: Value) -> Value:
         """Adds any function that keeps the shape and dtype."""

@@ -116,7 +116,7 @@ def _by_kernels(head: Head, *operands: Tensor) -> Any:
         kept = [unit, found["losses"], *scaled.values(), *(found[name] for name in early)]
         return [loss], Backward(backward, kept), [found["losses"], found["predictions"]]
 
-    def backward(kept: Sequence[Tensor], grads: Sequence[Tensor], wanted: Any) -> list[Tensor]:
+    def backward(kept: list[Tensor], grads: Sequence[Tensor], wanted: Any) -> list[Tensor]:
         unit, losses, *rest = kept
         scaled = dict(zip(names, rest[: len(names)], strict=True))
         found = dict(zip(early, rest[len(names) :], strict=True))

@@ -16,6 +16,7 @@ from keras_fused.arguments import dtype_of
 from keras_fused.ir.nodes import Dropout
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
+from keras_fused.native.adapter import ListFunction
 
 
 class Drawn(keras.random.SeedGenerator):
@@ -36,9 +37,16 @@ def _shifts(dtype: str) -> range:
 
 def next_seed(generator: keras.random.SeedGenerator, dtype: str) -> Tensor:
     """Advances a generator, and returns its seed in four rows of pieces."""
-    seed, shifts = generator.next(), _shifts(dtype_of(generator.state))
-    pieces = [ops.cast(ops.right_shift(seed, shift) & 0xFFFF, dtype) for shift in shifts]
-    return ops.pad(ops.stack(pieces), ((0, 4 - len(pieces)), (0, 0)))
+    return _splitter(_shifts(dtype_of(generator.state)), dtype)([generator.next()])[0]
+
+
+@functools.cache
+def _splitter(shifts: range, dtype: str) -> ListFunction:
+    def split(seeds: list[Tensor]) -> list[Tensor]:
+        pieces = [ops.cast(ops.right_shift(seeds[0], shift) & 0xFFFF, dtype) for shift in shifts]
+        return [ops.pad(ops.stack(pieces), ((0, 4 - len(pieces)), (0, 0)))]
+
+    return native.backend().replayed(split) if native.is_eager_backend() else split
 
 
 def _words(pieces: Tensor, dtype: str) -> Tensor:

@@ -8,7 +8,6 @@ import keras
 from keras import ops
 
 from keras_fused import arguments, native
-from keras_fused.ir.graph import batched_inputs_of
 from keras_fused.ir.nodes import Cast, Node, Norm, Value
 from keras_fused.ir.plan import Plan, Region
 from keras_fused.ir.sizes import NOMINAL_BATCH
@@ -17,7 +16,7 @@ from keras_fused.planner import Target
 from keras_fused.runtime import autotune, draws, plan_cache, reference, regions
 from keras_fused.runtime.computation import Computation, StockCall
 from keras_fused.runtime.liveness import last_reads
-from keras_fused.runtime.statistics import moving_average
+from keras_fused.runtime.statistics import move_averages
 
 
 def current_target(
@@ -117,7 +116,7 @@ class Execution:
         moments = node.moments if isinstance(node, Norm) and node.moments else ()
         self.store({x: self.values[x] for x in (*node.outputs, *moments)})
         self.done.add(node)
-        self.move_statistics(node)
+        self.move_statistics([node])
 
     def call_stock(self, call: StockCall) -> Sequence[Tensor] | None:
         """Returns a call's outputs, or `None` if the reference of its nodes is to run."""
@@ -128,7 +127,7 @@ class Execution:
         # Reading a seed advances it, so it must wait until the region is sure to run.
         steady = [x for x in region.weights if not self._is_seed(x)]
         weights = self.weights(steady)
-        rows = [self.values[x] for x in batched_inputs_of(region.nodes)]
+        rows = [self.values[x] for x in region.batched_inputs]
         shards = native.backend().shards(rows, list(weights.values()))
         is_split_as_planned = shards and (shards > 1) == region.split
         if not (is_split_as_planned and all(map(_is_as_planned, inputs, region.inputs))):
@@ -140,8 +139,7 @@ class Execution:
         weights |= self.weights([x for x in region.weights if x not in weights])
         is_read = any(map(self.has_read_moments, region.nodes))
         self.store(regions.run(region, inputs, [weights[x] for x in region.weights], is_read))
-        for node in region.nodes:
-            self.move_statistics(node)
+        self.move_statistics(region.nodes)
 
     def has_read_moments(self, node: Node) -> bool:
         """In a stateless call, a gradient passes through new statistics that later code reads."""
@@ -164,11 +162,10 @@ class Execution:
 
         return self.uncast(lambda: {weight: read(weight) for weight in weights}) if weights else {}
 
-    def move_statistics(self, node: Node) -> None:
-        if isinstance(node, Norm) and node.moments and (layer := self.computation.moving.get(node)):
-            mean, variance, rows = (self.values[x] for x in node.moments)
-            for variable, new in [(layer.moving_mean, mean), (layer.moving_variance, variance)]:
-                variable.assign(moving_average(variable, new, layer.momentum, rows))
+    def move_statistics(self, nodes: Sequence[Node]) -> None:
+        layers = self.computation.moving
+        if norms := [node for node in nodes if isinstance(node, Norm) and node in layers]:
+            move_averages([(layers[x], *map(self.values.get, x.moments or ())) for x in norms])
 
 
 def _is_as_planned(tensor: Tensor, x: Value) -> bool:

@@ -92,6 +92,12 @@ def _conv_grad(
 ) -> Tensor:
     """Traces the forward convolution again, where a compiler then prunes it."""
     backend = native.backend()
+    if window.transposed and not native.is_eager_backend():
+        # It is a plain convolution's data gradient. JAX's own gradients of it are far slower.
+        plain = window._replace(transposed=False)
+        if of_x:
+            return conv(grad, kernel, plain, False, "plain")
+        return _conv_grad(x, grad, kernel, False, plain, False, "plain")
     is_direct = native.is_eager_backend() and form != "blocks" and not window.transposed
     if is_direct and 0 not in (*grad.shape, *x.shape):
         return backend.conv_grad(grad, x, kernel, window, depthwise, of_x)

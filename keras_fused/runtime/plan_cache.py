@@ -1,8 +1,6 @@
 """Keeps the latest plans by the structure of their graphs, for code that runs at each step."""
 
-import collections
 import dataclasses
-import threading
 from collections.abc import Mapping, Set
 from typing import Any
 
@@ -10,11 +8,9 @@ from keras_fused import native, planner
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.plan import Plan, Region, Segment
+from keras_fused.runtime.lru import LruCache
 
-MOST_PLANS = 256
-
-_plans = collections.OrderedDict[Any, tuple[Plan, list[Any]]]()
-_lock = threading.Lock()
+plans = LruCache[tuple[Plan, list[Any]]](256)
 
 
 def plan(graph: Graph, target: planner.Target, budget: planner.Budget | None = None) -> Plan:
@@ -23,18 +19,8 @@ def plan(graph: Graph, target: planner.Target, budget: planner.Budget | None = N
         return planner.plan(graph, target, budget)
     numbers: dict[Any, int] = {}
     key = target, _structure(graph, budget, numbers)
-    with _lock:
-        found = _plans.pop(key, None)
-    found = found or (planner.plan(graph, target, budget), list(numbers))
-    with _lock:
-        _plans[key] = found
-        while len(_plans) > MOST_PLANS:
-            _plans.popitem(last=False)
+    found = plans.get(key) or plans.put(key, (planner.plan(graph, target, budget), list(numbers)))
     return _renamed(found[0], graph, dict(zip(found[1], numbers, strict=True)))
-
-
-def clear() -> None:
-    _plans.clear()
 
 
 def _structure(graph: Graph, budget: planner.Budget | None, numbers: dict[Any, int]) -> Any:

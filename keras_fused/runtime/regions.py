@@ -8,7 +8,7 @@ from typing import Any
 from keras import ops
 
 from keras_fused import native
-from keras_fused.ir.graph import batched_inputs_of, broadcast_inputs_of
+from keras_fused.ir.graph import broadcast_inputs_of
 from keras_fused.ir.nodes import Norm, Value
 from keras_fused.ir.ops import pruned
 from keras_fused.ir.plan import Region
@@ -27,13 +27,8 @@ def run(
     if source not in _functions:
         _functions[source] = _Function(source)
     found = _functions[source]([*inputs, *weights], is_read)
-    pairs = zip(_results_of(source), _results_of(region), strict=True)
+    pairs = zip(source.results, region.results, strict=True)
     return {own: found[theirs] for theirs, own in pairs if theirs in found}
-
-
-def _results_of(region: Region) -> list[Value]:
-    norms = (node for node in region.nodes if isinstance(node, Norm))
-    return [*region.outputs, *(x for node in norms for x in node.moments or ())]
 
 
 class _Function:
@@ -47,7 +42,7 @@ class _Function:
         self.nodes, self.outputs, self.graph = region.nodes, region.outputs, region.calls
         self.split, self.hands_on = region.split, region.hands_on
         self.operands = [*region.inputs, *region.weights]
-        batched, terms = batched_inputs_of(region.nodes), broadcast_inputs_of(region.nodes)
+        batched, terms = region.batched_inputs, broadcast_inputs_of(region.nodes)
         self.batched, self.whole_batches = len(batched), [x for x in batched if x not in terms]
         self.given = list(dict.fromkeys([*batched, *self.operands]))
         self.side = [x for x in self.graph.results if x not in region.outputs]
@@ -88,7 +83,7 @@ class _Function:
         return outputs, backward, side
 
     def backward(
-        self, kept: Sequence[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
+        self, kept: list[Tensor], grads: Sequence[Tensor], wanted: Sequence[bool]
     ) -> list[Tensor | None]:
         graph, pairs = self.graph, zip(self.given, wanted, strict=True)
         places = [graph.gradients.get(x) if is_wanted else None for x, is_wanted in pairs]
@@ -96,6 +91,7 @@ class _Function:
             needed = list(filter(None, places))
             self._backwards[key] = Schedule(pruned(graph.backward, needed), needed)
         known = dict(zip([*graph.kept, *graph.cotangents], [*kept, *grads], strict=True))
+        kept.clear()
         # A profile shows the backward pass of batch norms under the name of PaddlePaddle's op.
         scope = native.backend().name_scope("fused_dconv_drelu_dbn")
         with scope if self.norms else contextlib.nullcontext():

@@ -53,8 +53,7 @@ class SegmentedExecution(Execution):
         given = list(floats.values())
         found, side = native.backend().checkpoint(compute, given) if outputs else compute(*given)
         self.store(dict(zip([*outputs, *others], [*found, *side], strict=True)))
-        for node in norms:
-            self.move_statistics(node)
+        self.move_statistics(norms)
 
 
 class _Pure(Execution):
@@ -79,5 +78,5 @@ class _Pure(Execution):
     def call_stock(self, call: StockCall) -> Sequence[Tensor] | None:
         return call.repeat(self.read, self._swap) if call.repeat else None
 
-    def move_statistics(self, node: Any) -> None:
+    def move_statistics(self, nodes: Any) -> None:
         """Leaves that to the outer execution."""

@@ -1,7 +1,9 @@
 """Batch norm's statistics: of one batch, of all replicas' batches, and their moving average."""
 
 import functools
+from collections.abc import Sequence
 
+import keras
 from keras import ops
 
 from keras_fused import native
@@ -66,3 +68,16 @@ def moving_average(old: Tensor, new: Tensor, momentum: float, rows: Tensor) -> T
     if isinstance(rows, int):
         return moved if rows else old
     return ops.where(rows > 0, moved, old)
+
+
+def move_averages(batches: Sequence[tuple[keras.Layer, Tensor, Tensor, Tensor]]) -> None:
+    """Moves the statistics of some batch norms, each toward the mean and variance of its rows."""
+    moves = []
+    for layer, mean, variance, rows in batches:
+        moves.append((layer.moving_mean, mean, layer.momentum, rows))
+        moves.append((layer.moving_variance, variance, layer.momentum, rows))
+    has_rows = all(isinstance(rows, int) and rows for *_, rows in batches)
+    if native.is_eager_backend() and has_rows and native.backend().move_in_place(moves):
+        return
+    for variable, new, momentum, rows in moves:
+        variable.assign(moving_average(variable, new, momentum, rows))

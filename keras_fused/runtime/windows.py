@@ -25,8 +25,11 @@ def pad(x: Tensor, zeros: Sequence[tuple[int, int]]) -> Tensor:
 def _slide(function: Callable[..., Tensor], x: Tensor, window: Window, shape: Shape) -> Tensor:
     def run(x: Tensor) -> Tensor:
         padding = "same" if window.padding == "same" else "valid"
-        settings = {"strides": window.strides, "padding": padding, "data_format": "channels_last"}
-        return function(pad(x, window.zeros), **settings)
+        slide, x = partial(function, strides=window.strides, padding=padding), pad(x, window.zeros)
+        if not (window.transposed and native.is_eager_backend()):
+            return slide(x, data_format="channels_last")
+        # Keras would copy the channels to the front, where a view does.
+        return ops.moveaxis(slide(ops.moveaxis(x, -1, 1), data_format="channels_first"), 1, -1)
 
     # An exported file must hold nothing but the op itself.
     is_guarded = keras.backend.backend() in BACKENDS and not native.backend().exporting()

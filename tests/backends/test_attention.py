@@ -111,7 +111,9 @@ def test_second_derivatives_see_the_same_dropout():
     direction = normal(QUERY.shape, 5)
     change = (to_value(QUERY + 0.01 * direction) - to_value(QUERY - 0.01 * direction)) / 0.02
     (found,) = native.backend().vjp(to_value, [ops.array(QUERY)], ops.array(VALUE))
-    np.testing.assert_allclose(ops.sum(found * direction), ops.sum(change * VALUE), 1e-2)
+    np.testing.assert_allclose(
+        np.vdot(to_numpy(found), direction), np.vdot(to_numpy(change), VALUE), 1e-2
+    )
 
 
 @pytest.mark.parametrize(
@@ -366,7 +368,10 @@ def test_dropout_has_the_mean_and_the_seeds_of_stock(name):
     assert counts["Attention"] == 1
     for summary in (np.mean, np.std):
         assert_near(*(summary(to_numpy(each[0]), 0) for each in (found, expected)), 0.1)
-    seeds = [[np.asarray(x) for x in each if "int" in str(x.dtype)] for each in (found, expected)]
+    seeds = [
+        [ops.convert_to_numpy(x) for x in each if "int" in str(x.dtype)]
+        for each in (found, expected)
+    ]
     np.testing.assert_array_equal(*seeds)
     assert "draws another mask" in str(kf.fusion_report(model))
 

@@ -33,7 +33,7 @@ def small_chunks():
 def test_the_op_equals_keras(soft_cap, mode):
 
     def logits(x, kernel, bias):
-        z = ops.matmul(x, ops.transpose(kernel)) + bias
+        z = ops.matmul(x, ops.transpose(kernel)) + ops.convert_to_tensor(bias)
         return ops.tanh(z / soft_cap) * soft_cap if soft_cap else z
 
     def losses(*operands):
@@ -98,10 +98,11 @@ def test_a_label_outside_the_classes_gives_what_stock_does(label):
         lambda y: ops.sparse_categorical_crossentropy(y, ops.array(X @ KERNEL), True)
     )
     if BACKEND == "torch":
-        with pytest.raises(IndexError, match=rf"\[0, 1030\). Received: {label}"):
+        # On a GPU, stock too fails an assertion that ends the CUDA context.
+        with keras.device("cpu"), pytest.raises(IndexError, match=rf"1030\). Received: {label}"):
             found(labels.cpu())
         labels = ops.where(labels == label, -100, labels)
-    np.testing.assert_allclose(found(labels), stock(labels), 1e-4)
+    np.testing.assert_allclose(to_numpy(found(labels)), to_numpy(stock(labels)), 1e-4)
     if BACKEND == "tensorflow" and not native.load().gpus:
         with pytest.raises(Exception, match=r"Labels must be in \[0, 1030\)"):
             kf.ops.linear_cross_entropy(X, KERNEL, labels)

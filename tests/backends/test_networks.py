@@ -8,7 +8,7 @@ import pytest
 from keras import ops
 from portable import assert_near, errors, normal, seeds, with_gradients
 from random_networks import SHAPE, Drawing
-from steps import compare, step
+from steps import IS_TORCH, compare, step
 
 import keras_fused as kf
 from keras_fused.bench import zoo
@@ -48,11 +48,34 @@ def test_each_form_of_a_convolution_and_its_gradients(seed):
     assert_near([y, *(each(grad, x, kernel, **settings) for each in passes)], expected)
 
 
+@pytest.mark.parametrize("seed", seeds(12, 200))
+def test_a_transposed_convolution_and_its_gradients(seed):
+    rng, padding = np.random.default_rng(seed), ("same", "valid")[seed % 2]
+    size, strides, dilation = (rng.integers(1, top, 1 + seed % 3).tolist() for top in (6, 4, 3))
+    dilation = dilation if max(strides) == 1 else [1] * len(size)
+    x, kernel = normal((2, *rng.integers(1, 6, len(size)), 3)), normal((*size, 2, 3))
+    stock = functools.partial(ops.conv_transpose, strides=strides, dilation_rate=dilation)
+    expected = with_gradients(functools.partial(stock, padding=padding), x, kernel)
+    window = Window.of(size, strides, padding, dilation)._replace(transposed=True)
+    given = ops.array(x), ops.array(kernel)
+    y = operations.conv(
+        *given, **(settings := {"window": window, "depthwise": False, "form": "plain"})
+    )
+    grad = ops.cast(ops.cast(normal(tuple(y.shape), 99), "bfloat16"), "float32")
+    passes = operations.conv_input_grad, operations.conv_kernel_grad
+    assert_near([y, *(each(grad, *given, **settings) for each in passes)], expected)
+
+
 @pytest.mark.parametrize("seed", seeds(8, 150))
 def test_a_random_network_equals_stock(seed, pretend):
     pretend(gpu=seed % 2 == 0, xla=False)
-    x = normal((4, *SHAPE))
-    assert compare(lambda: drawn(seed), x, tolerance=2e-3, recompute=seed % 3 == 0)[2]
+    x, recompute = normal((4, *SHAPE)), seed % 3 == 0
+
+    def run(model, x, _):
+        """PyTorch replays its calls from the third step on."""
+        return keras.tree.flatten([step(model, x + i) for i in range(1 + 2 * IS_TORCH)])
+
+    assert compare(lambda: drawn(seed), x, run=run, tolerance=2e-3, recompute=recompute)[2]
 
 
 @pytest.mark.release

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from portable import seeds
-from steps import compare, raw, raw_nn, scope, step
+from steps import IS_TORCH, compare, raw, raw_nn, scope, step
 
 pytestmark = pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
 
@@ -137,7 +137,10 @@ def test_equals_stock(seed, recompute, pretend):
 
     def run(model, x, after):
         logs[-1].append("step")
-        return step(model, x, after)
+        # PyTorch keeps the first trace, records the calls of the second step, and replays them.
+        return keras.tree.flatten(
+            [step(model, np.roll(x, i, 0), after) for i in range(1 + 2 * IS_TORCH)]
+        )
 
     pretend(xla=False)
     logs = []

@@ -248,6 +248,8 @@ def test_the_predicted_peak_is_what_xla_allocates(build, recompute):
         return ops.mean(y**2), state
 
     lowered = jax.jit(jax.grad(loss, has_aux=True)).lower(weights, state, x)
-    compiled = lowered.compile({"xla_disable_hlo_passes": "cse_barrier_expander"})
+    # On a CPU, XLA would drop the barriers and then merge what is computed twice.
+    on_cpu = {"xla_disable_hlo_passes": "cse_barrier_expander"}
+    compiled = lowered.compile({} if kf.native.load().gpus else on_cpu)
     measured = compiled.memory_analysis().temp_size_in_bytes
     assert kf.fusion_report(model).peak_bytes == pytest.approx(measured, rel=0.15)

@@ -337,9 +337,10 @@ def test_a_step_works_after_memory_ran_out(build):
 
 @both
 def test_each_shape_is_planned_once_and_few_plans_are_kept(build, monkeypatch):
-    model = twin(build, X, kf.fuse)
-    monkeypatch.setattr(plan_cache, "MOST_PLANS", 2)
+    monkeypatch.setattr(plan_cache.plans, "size", 2)
     monkeypatch.setattr("keras_fused.frontend.eager.MOST_RUNS", 2)
+    monkeypatch.setattr("keras_fused.frontend.trace_cache.MOST_TRACES", 2)
+    model = twin(build, X, kf.fuse)
     with mock.patch.object(planner, "plan", wraps=planner.plan) as plan:
         for batch in (4, 3, 4, 3, 4):
             step(model, X[:batch])

@@ -76,7 +76,7 @@ def _times_tensor(c: Computation, x: Value, factor: Any) -> Value:
     narrower = ("float16", "bfloat16") if x.dtype == "float32" else ()
     if not fits or arguments.dtype_of(factor) not in (x.dtype, *narrower) or len(x.shape) < 2:
         refuse("it may broadcast one operand")
-    weight = c.weight("factor", keras.ops.reshape(factor, [n or -1 for n in whole]), x, whole)
+    weight = c.weight("factor", factor, x, whole)
     return c.pointwise(nodes.Rescale, x, factor=weight, is_number=False)
 
 

@@ -8,8 +8,6 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keras import ops
-
 from keras_fused.frontend.converters import NotUnderstood, examples, refuse
 from keras_fused.frontend.converters.layouts import Axes
 from keras_fused.frontend.converters.raw import Convert, Match, Readers, scaling
@@ -266,7 +264,7 @@ class _Attention:
             self.axes.rearrange(c, x, source.layout, target)
             for x, source, target in zip(inputs, self._inputs, targets, strict=False)
         ]
-        factors = [(0, ops.reshape(each.tensor, [1])) for each in self.scores.factors]
+        factors = [(0, each.tensor) for each in self.scores.factors]
         for i, bias in enumerate(self.scores.biases, 3):
             inputs[i] = (
                 inputs[i] if inputs[i].dtype in FLOATS else c.cast(inputs[i], inputs[0].wide)

@@ -55,7 +55,8 @@ def operands(
     rest = dict(kwargs)
     if not isinstance(rest.pop("training", None), numbers.Integral | None):
         refuse("its `training` is a tensor")
-    if any(each is not None for each in tree.flatten(rest.pop("mask", None))):
+    masks = rest.pop("mask", None)
+    if masks is not None and any(each is not None for each in tree.flatten(masks)):
         refuse("it reads a mask")
     given = [*args, *rest.values()]
     if name in _COMMUTATIVE:

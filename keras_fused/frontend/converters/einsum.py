@@ -33,7 +33,8 @@ def _einsum_dense(c: Computation, use: Use) -> Value:
 
     def matrix(name: str, source: Tensor, columns: int) -> Value:
         weight = c.weight(name, source, x, (depth, columns))
-        c.views[weight] = lambda tensor: ops.reshape(ops.transpose(tensor, order), weight.shape)
+        if order != sorted(order):
+            c.views[weight] = lambda tensor: ops.reshape(ops.transpose(tensor, order), weight.shape)
         return weight
 
     lora = None
@@ -51,7 +52,8 @@ def _einsum_dense(c: Computation, use: Use) -> Value:
     y = c.conv(x, rows, matrix("kernel", kernel, width), Window(), frozen=is_frozen, lora=lora)
     if op.bias is not None:
         bias = c.weight("bias", op.bias, y, [width])
-        c.views[bias] = lambda tensor: ops.reshape(ops.broadcast_to(tensor, shape), [width])
+        if math.prod(op.bias.shape) != width:
+            c.views[bias] = lambda tensor: ops.reshape(ops.broadcast_to(tensor, shape), [width])
         y = c.pointwise(Bias, y, axis=rows, bias=bias)
     return c.reshape(stock.activate(c, function, y), rows, shape)
 

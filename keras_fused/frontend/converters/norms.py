@@ -56,10 +56,11 @@ def _over_rows(c: Computation, use: Use, centers: bool, gamma: Any, beta: Any = 
     if keras.tree.flatten(use.op.axis) not in ([-1], [len(use.x.shape) - 1]) or not use.x.shape:
         refuse("it is over another axis than the last")
     shape = (_width(use, -1),)
-    if any(w is not None and tuple(w.shape) != shape for w in (gamma, beta)):
+    rows = [(*[1] * ones, *shape) for ones in range(len(use.x.shape))]
+    if any(w is not None and tuple(w.shape) not in rows for w in (gamma, beta)):
         refuse("it may broadcast a weight")
     weights = {"gamma": c.weight("gamma", 1.0 if gamma is None else gamma, use.x, shape)}
-    weights |= {} if beta is None else {"beta": c.weight("beta", beta, use.x)}
+    weights |= {} if beta is None else {"beta": c.weight("beta", beta, use.x, shape)}
     return c.pointwise(nodes.LayerNorm, use.x, epsilon=_epsilon(use), centers=centers, **weights)
 
 

@@ -7,8 +7,6 @@ import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from keras import ops
-
 from keras_fused.frontend import stock
 from keras_fused.frontend.converters import CONVERTERS, Use, examples, formulas, refuse, rotary
 from keras_fused.ir.nodes import FLOATS, Value
@@ -131,10 +129,10 @@ def _reductions(last: Step) -> Iterator[Match]:
 
 
 def _norm(name: str, x: Var, epsilon: float, weights: Sequence[Var | None]) -> Convert:
-    def vector(weight: Var) -> Any:
-        return ops.reshape(weight.tensor, [-1]) if _is_row(weight, x) else refuse()
+    def row(weight: Var) -> Any:
+        return weight.tensor if _is_row(weight, x) else refuse()
 
-    return _as(name, lambda: [w and vector(w) for w in weights], axis=-1, epsilon=epsilon)
+    return _as(name, lambda: [w and row(w) for w in weights], axis=-1, epsilon=epsilon)
 
 
 def _mean(y: Var) -> tuple[list[Step], Var, tuple[int, ...]] | None:

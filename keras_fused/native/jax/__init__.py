@@ -10,7 +10,7 @@ import numpy as np
 from jax.experimental import io_callback
 
 from keras_fused.native import settings
-from keras_fused.native.adapter import Tensor
+from keras_fused.native.adapter import ListFunction, Tensor
 from keras_fused.native.exporting import called_by_exporter
 from keras_fused.native.jax.autodiff import checkpoint, custom_gradient, vjp, with_gradient_of
 from keras_fused.native.jax.calls import call, gpus, register
@@ -51,6 +51,10 @@ def checks_numerics() -> bool:
 
 
 def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
+    return function
+
+
+def replayed(function: ListFunction) -> ListFunction:
     return function
 
 

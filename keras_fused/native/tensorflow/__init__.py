@@ -20,6 +20,7 @@ from keras_fused.native.adapter import (
     GRADIENT_RULES,
     REPLICA_STRIDE,
     KernelsUnavailableError,
+    ListFunction,
     Tensor,
 )
 from keras_fused.native.exporting import ADVICE, called_by_exporter
@@ -70,6 +71,10 @@ def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
         return function
     autograph = tf.__internal__.autograph
     return autograph.tf_convert(function, autograph.control_status_ctx())
+
+
+def replayed(function: ListFunction) -> ListFunction:
+    return function
 
 
 def has_float64() -> bool:

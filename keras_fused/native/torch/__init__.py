@@ -13,17 +13,18 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.exporting import called_by_exporter
-from keras_fused.native.torch import modes
+from keras_fused.native.torch import kinds, modes
 from keras_fused.native.torch.autodiff import checkpoint, custom_gradient, vjp, with_gradient_of
 from keras_fused.native.torch.calls import call, gpus, register
 from keras_fused.native.torch.convolutions import conv_grad, padded_conv
 from keras_fused.native.torch.placeholders import Placeholder
-from keras_fused.native.torch.recorder import Recorder
+from keras_fused.native.torch.recorder import Recorder, move_in_place
+from keras_fused.native.torch.replay import Replayed
 from keras_fused.native.torch.replicas import all_reduce, replica, seed_operand, uniform
 
 _IGNORED_LABEL = -100
 
-per_shard, differentiating = operator.call, torch.is_grad_enabled
+per_shard, differentiating, replayed = operator.call, torch.is_grad_enabled, Replayed
 
 
 def abi() -> None:
@@ -63,6 +64,15 @@ def is_hooked(layer: keras.Layer) -> bool:
     return bool(forward or backward or torch.nn.modules.module._has_any_global_hook())
 
 
+def is_converted(x: Any, dtype: str | None) -> bool:
+    """Keras moves a tensor to its device, and may narrow one of 64 bits."""
+    if type(x) not in (torch.Tensor, torch.nn.Parameter) or modes.needs_standard_ops():
+        return False
+    with torch._C.DisableTorchFunction():
+        is_narrow = x.element_size() < 8 and dtype in (None, kinds.DTYPE_NAMES[x.dtype])
+        return is_narrow and x.device == kinds.resolved(modes.keras_device())
+
+
 def as_called(function: Callable[..., Any], caller: str) -> Callable[..., Any]:
     return function
 
@@ -82,10 +92,10 @@ def out_of_memory(error: Exception) -> bool:
 
 def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
     """Returns 1 for tensors in plain memory. Any others, such as a `DTensor`, get the reference."""
-    kinds: tuple[type, ...] = torch.Tensor, torch.nn.Parameter, Placeholder
-    kinds += (FakeTensor, FunctionalTensor) * compiling()
+    classes: tuple[type, ...] = torch.Tensor, torch.nn.Parameter, Placeholder
+    classes += (FakeTensor, FunctionalTensor) * compiling()
     are_plain = all(
-        type(x) in kinds and x.layout is torch.strided and not (x.is_meta or x.is_nested)
+        type(x) in classes and x.layout is torch.strided and not (x.is_meta or x.is_nested)
         for x in (*rows, *whole)
     )
     return int(are_plain and not modes.rewrites_ops(besides_dispatch=compiling()))

@@ -7,7 +7,7 @@ import torch
 from keras import tree
 from torch.utils import checkpoint as checkpointing
 
-from keras_fused.native.adapter import Backward, Forward, Reference, Tensor
+from keras_fused.native.adapter import Forward, Reference, Tensor
 from keras_fused.native.torch import modes, recorder
 
 
@@ -57,13 +57,13 @@ class _Region(torch.autograd.Function):
         ctx.save_for_backward(*inputs, *(backward.kept if backward else ()))
         ctx.set_materialize_grads(False)
         ctx.last = outputs[-1].shape, outputs[-1].dtype
-        side.append(tree.map_structure(_detached, extras))
+        side.append(list(map(_detached, extras)))
         return tuple(y.detach().contiguous() for y in outputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        wanted, saved = ctx.needs_input_grad[2:], ctx.saved_tensors
-        inputs, kept = saved[: len(wanted)], saved[len(wanted) :]
+        wanted, kept = ctx.needs_input_grad[2:], list(ctx.saved_tensors)
+        inputs, kept = kept[: len(wanted)], kept[len(wanted) :]
         device, upstream = inputs[0].device, list(grads)
         # Zeros would give a weight a gradient where stock gives none, and an optimizer can tell.
         owed = grads[: len(grads) - ctx.hands_on]
@@ -74,7 +74,9 @@ class _Region(torch.autograd.Function):
             else:
                 if upstream[-1] is None:  # the residual stream, which nothing read
                     upstream[-1] = torch.zeros(ctx.last[0], dtype=ctx.last[1], device=device)
-                found = Backward(ctx.function, kept).gradients(upstream, inputs, wanted)
+                ctx.maybe_clear_saved_tensors()  # so that each is freed after its last reader
+                given = zip(ctx.function(kept, upstream, wanted), inputs, wanted, strict=True)
+                found = [torch.zeros_like(x) if g is None and need else g for g, x, need in given]
         return None, None, *found
 
 

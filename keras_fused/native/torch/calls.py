@@ -12,11 +12,11 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
-from keras_fused.native.torch import modes, recorder
+from keras_fused.native.torch import modes, recorder, replay
 from keras_fused.native.torch.kinds import DTYPE_NAMES
 
 _KEPT_LAUNCHES = 1 << 14
-_ALIGNMENT = 16  # bytes
+_TRACED = FakeTensor, FunctionalTensor
 _loaded = SimpleNamespace()
 
 
@@ -67,47 +67,50 @@ def call(name: str, arguments: dict[str, Any], donated: Collection[str] = ()) ->
 
 
 @functools.lru_cache(_KEPT_LAUNCHES)
-def _prepared(name: str, attributes: tuple[int, ...], forms: Any, is_cuda: bool) -> Any:
-    """Returns a launch, and the shape and dtype of each of its results."""
+def _prepared(name: str, attributes: tuple[int, ...], forms: Any, device: torch.device) -> Any:
+    """Returns what launches a kernel on its operands and results, and the forms of the latter."""
     described = {operand: (shape, DTYPE_NAMES[dtype]) for operand, shape, dtype in forms}
     named = dict(zip(_loaded.kernels[name].attributes, attributes, strict=True))
-    launch = _loaded.Launch(name, described, named, is_cuda)
-    needed = launch.outputs().items()
-    return launch, [(result, shape, getattr(torch, dtype)) for result, (shape, dtype) in needed]
+    launch, index = _loaded.Launch(name, described, named, device.type == "cuda"), device.index
+
+    def on_cpu(*tensors: Tensor) -> None:
+        launch.run([x.data_ptr() for x in tensors], 0, torch.get_num_threads())
+
+    def on_gpu(*tensors: Tensor) -> None:
+        if torch._C._cuda_getDevice() != index:
+            with torch.cuda.device(index):
+                return on_gpu(*tensors)
+        launch.run([x.data_ptr() for x in tensors], torch._C._cuda_getCurrentRawStream(index), 1)
+
+    needed = [(x, shape, getattr(torch, dtype)) for x, (shape, dtype) in launch.outputs().items()]
+    return on_gpu if device.type == "cuda" else on_cpu, needed
 
 
 def _launch(
     name: str, attributes: tuple[int, ...], inputs: Mapping[str, Tensor], donated: Collection[str]
 ) -> tuple[Tensor, ...]:
     updates, device = _loaded.kernels[name].updates, _device_of(name, inputs)
-    if any(isinstance(x, FakeTensor | FunctionalTensor) for x in inputs.values()):
-        made = (result for result, *_ in _needs(name, attributes, inputs, device)[1])
+    run, needed = _needs(name, attributes, inputs, device)
+    if any(isinstance(x, _TRACED) for x in inputs.values()):
         found = _custom_op(
             name, attributes, " ".join(inputs), [x.detach() for x in inputs.values()]
         )
-        return tuple(map(dict(zip(made, found, strict=False)).get, updates))
+        return tuple(map(dict(zip((x for x, *_ in needed), found, strict=False)).get, updates))
     inputs = {operand: _dense(x) for operand, x in inputs.items()}
-
-    def run(stream: int, threads: int) -> tuple[Tensor, ...]:
-        launch, needed = _needs(name, attributes, inputs, device)
-        results = {
-            result: inputs[updated]
-            if (updated := updates.get(result)) in donated
-            else torch.empty(shape, dtype=dtype, device=device)
-            for result, shape, dtype in needed
-        }
-        launch.run([x.data_ptr() for x in (*inputs.values(), *results.values())], stream, threads)
-        return tuple(map(results.get, updates))
-
-    if device.type == "cpu":
-        return run(0, torch.get_num_threads())
-    with torch.cuda.device(device):
-        return run(torch.cuda.current_stream(device).cuda_stream, 1)
+    results = {
+        result: inputs[updated]
+        if (updated := updates.get(result)) in donated
+        else torch.empty(shape, dtype=dtype, device=device)
+        for result, shape, dtype in needed
+    }
+    run(*inputs.values(), *results.values())
+    replay.note(run, [*inputs.values(), *results.values()])
+    return tuple(map(results.get, updates))
 
 
 def _needs(name: str, attributes: Any, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
     forms = tuple((operand, x.shape, x.dtype) for operand, x in inputs.items())
-    return _prepared(name, tuple(attributes), forms, device.type == "cuda")
+    return _prepared(name, tuple(attributes), forms, device)
 
 
 @torch.library.custom_op("keras_fused::launch", mutates_args=())
@@ -144,7 +147,7 @@ def _device_of(name: str, inputs: Mapping[str, Tensor]) -> torch.device:
 
 def _dense(x: Tensor) -> Tensor:
     """Copies a view that is strided or misaligned, and a tensor whose sign or zeros are lazy."""
-    if x.is_contiguous() and not (x.is_neg() or x._is_zerotensor() or x.data_ptr() % _ALIGNMENT):
+    if x.is_contiguous() and replay.is_addressable(x):
         return x
     return torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x.detach())
 

@@ -21,8 +21,8 @@ _MODULES |= {"torch._C._nn", "torch._C._special"}
 def mapped(function: Callable[[Any], Any], x: Any) -> Any:
     """Applies a function to the leaves of an op's arguments."""
     if type(x) is dict:
-        return {key: mapped(function, each) for key, each in x.items()}
-    if isinstance(x, tuple | list) and type(x) is not torch.Size:
+        return {key: mapped(function, each) for key, each in x.items()} if x else {}
+    if isinstance(x, (tuple, list)) and type(x) is not torch.Size:
         found = [mapped(function, each) for each in x]
         return tuple(found) if isinstance(x, tuple) else found
     return function(x)
@@ -41,18 +41,22 @@ def _key(x: Any) -> Any:
     return type(x), x
 
 
-def forms_of(function: Any, args: Any, kwargs: Any) -> Any:
-    """Returns the form of each result, in a tuple if there are several, or else `None`.
-
-    An op has none unless it is pure, and may therefore be deferred.
-    """
+def key_of(function: Any, args: Any, kwargs: Any) -> Any:
+    """Returns a call with forms in the place of its tensors, unless it is sure not to be pure."""
     if function not in kinds.PURE and getattr(function, "__module__", None) not in _MODULES:
         return None
     try:
-        keys = _key(args), tuple(kwargs), _key([*kwargs.values()])
+        return function, _key(args), tuple(kwargs), _key([*kwargs.values()])
     except TypeError:
         return None
-    return _inferred(function, *keys, torch.is_grad_enabled())
+
+
+def forms_of(key: Any) -> Any:
+    """Returns the form of each result of a call, in a tuple if there are several, or else `None`.
+
+    An op has none unless it is pure, and may therefore be deferred.
+    """
+    return key and _inferred(*key, torch.is_grad_enabled())
 
 
 @functools.lru_cache(_KEPT_CALLS)

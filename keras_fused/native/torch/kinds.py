@@ -76,12 +76,12 @@ def dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     for each in filter(None, (*rest, *kwargs.values())):
         if isinstance(each, torch.dtype):
             dtype = each
-        elif not isinstance(each, str | torch.device) or _resolved(each) != x.device:
+        elif not isinstance(each, str | torch.device) or resolved(each) != x.device:
             return None
     return dtype
 
 
-def _resolved(device: str | torch.device) -> torch.device:
+def resolved(device: str | torch.device) -> torch.device:
     device = torch.device(device)
     is_current = device.type == "cuda" and device.index is None
     return torch.device("cuda", torch.cuda.current_device()) if is_current else device

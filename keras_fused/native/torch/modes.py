@@ -3,14 +3,17 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
 import torch
+from keras.src.backend.torch import device_scope
 
 PRECISION_SWITCHES = torch.backends.cuda.matmul, torch.backends.cudnn.conv
 
+keras_device = vars(inspect.getmodule(device_scope))["get_device"]
 
 # Whether this is within a call that `torch.compile` takes into its graph.
 is_in_graph = contextvars.ContextVar("is_in_graph", default=False)
@@ -30,6 +33,11 @@ def rewrites_ops(besides_dispatch: bool = False) -> bool:
         or torch._C._are_functorch_transforms_active()
         or (torch._C._len_torch_dispatch_stack() and not besides_dispatch)
     )
+
+
+def is_stateless() -> bool:
+    with keras.StatelessScope(initialize_variables=False) as scope:
+        return scope.original_scope is not None
 
 
 def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:

@@ -19,13 +19,15 @@ from torch.nn import attention, functional
 from keras_fused.ir.nodes import Value
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.recording import OPEN, Scope, Step, Var
-from keras_fused.native.torch import guards, kinds, lazy
-from keras_fused.native.torch.forms import forms_of, mapped
+from keras_fused.native.torch import guards, kinds, lazy, modes
+from keras_fused.native.torch.forms import forms_of, key_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
 from keras_fused.native.torch.variables import TorchVar, Variables, memory_of
+from keras_fused.native.torch.writes import Writes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, Placeholder)
+_looking = torch._C.DisableTorchFunction  # a quicker `_unheard`, for code that runs no op
 
 
 class _Thread(threading.local):
@@ -59,6 +61,33 @@ def _unheard() -> Iterator[None]:
         _thread.recorder = recorder
 
 
+def move_in_place(moves: Sequence[tuple[keras.Variable, Tensor, float, int]]) -> bool:
+    """Averages of tensors that are not computed yet move when those are."""
+    if modes.is_in_graph.get() or modes.needs_standard_ops() or modes.is_stateless():
+        return False
+    with _looking():
+        targets = [variable.value for variable, *_ in moves]
+        pairs = zip(targets, moves, strict=True)
+        if modes.rewrites_ops() or not all(_are_alike(target, x) for target, (_, x, *_) in pairs):
+            return False
+    recorder = _thread.recorder
+    with _unheard():
+        if recorder and recorder.writes.reach(targets):
+            recorder.flush()
+        waiting = recorder.writes if recorder and recorder.steps else None
+        writes = waiting or Writes()
+        for target, (_, x, momentum, _) in zip(targets, moves, strict=True):
+            writes.add(target, x, momentum)
+        if not waiting:
+            writes.run()
+    return True
+
+
+def _are_alike(target: Tensor, x: Tensor) -> bool:
+    is_plain = type(target) is torch.nn.Parameter and type(x) in _PLAIN
+    return is_plain and (target.shape, target.dtype, target.device) == (x.shape, x.dtype, x.device)
+
+
 class Recorder(overrides.TorchFunctionMode):
     """An `EagerRecorder`."""
 
@@ -70,7 +99,7 @@ class Recorder(overrides.TorchFunctionMode):
         self.device = (inputs[0] if inputs else keras.ops.zeros(())).device
         self.modes, self._vars = Modes.current(self.device), Variables(inputs)
         self._placeholders = weakref.WeakValueDictionary[Var, Placeholder]()
-        self._writes: dict[int, tuple[Tensor, Tensor]] = {}  # by the memory that each goes to
+        self.writes = Writes()
         self._exits = contextlib.ExitStack()
 
     def __enter__(self) -> "Recorder":
@@ -99,7 +128,7 @@ class Recorder(overrides.TorchFunctionMode):
 
     def obstacle(self, tensors: Sequence[Tensor]) -> str | None:
         is_on_top = overrides._get_current_function_mode() is self
-        with _unheard():
+        with _looking():
             if not is_on_top or Modes.current(self.device) != self.modes:
                 return "it is called under other PyTorch modes than the model, such as `no_grad`"
             if not self._are_plain(tensors):
@@ -113,7 +142,7 @@ class Recorder(overrides.TorchFunctionMode):
         )
 
     def tracked(self, x: Any) -> Var | None:
-        with _unheard():
+        with _looking():
             return self._vars.of(x) if self._vars.is_tracked(x) else None
 
     def __torch_function__(
@@ -139,7 +168,7 @@ class Recorder(overrides.TorchFunctionMode):
             return x
 
         given, keywords = mapped(read, (args, kwargs))
-        if self._writes and any(memory_of(x) in self._writes for x in tensors):
+        if self.writes.reach(tensors):
             self.flush()
         if tensors and (found := self._deferred(function, given, keywords, tensors)) is not None:
             return found
@@ -147,7 +176,7 @@ class Recorder(overrides.TorchFunctionMode):
         is_pure = is_pure or function == torch.Tensor.data.__get__
         may_write = not is_pure and any(map(self._vars.is_read, tensors))
         if Placeholder in map(type, tensors) or (
-            may_write and not forms_of(function, given, keywords)
+            may_write and not forms_of(key_of(function, given, keywords))
         ):
             self.flush()
         found = function(*args, **kwargs)
@@ -190,7 +219,8 @@ class Recorder(overrides.TorchFunctionMode):
 
     def _record(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
         is_indexed = function is torch.Tensor.__getitem__ and len(tensors) > 1
-        if is_indexed or not (forms := forms_of(function, args, kwargs)):
+        key = None if is_indexed else key_of(function, args, kwargs)
+        if not (forms := forms_of(key)):
             return None
         symbols = mapped(
             lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
@@ -209,7 +239,7 @@ class Recorder(overrides.TorchFunctionMode):
             return [found] if is_one else found
 
         step, found = self._add(inputs, [forms] if is_one else forms, run)
-        step.repeat = run
+        step.repeat, step.key = run, key
         kinds.describe(step, function, symbols[0], symbols[1], TorchVar.number_of)
         for x in [y._fused_var for y in found] if function in kinds.VIEWS else ():
             x.view(inputs[0])
@@ -220,7 +250,7 @@ class Recorder(overrides.TorchFunctionMode):
         x = tensors[0]
         if type(x) is not Placeholder or x._fused_var.base or x._fused_var.has_views:
             return None
-        form = forms_of(function, args, kwargs)
+        form = forms_of(key_of(function, args, kwargs))
         if not form or (form[0], *form[2:]) != (x.shape, x.dtype, x.requires_grad):
             return None
         var = self._record(function, args, kwargs, tensors)._fused_var
@@ -243,7 +273,7 @@ class Recorder(overrides.TorchFunctionMode):
         is_variable = isinstance(target, torch.nn.Parameter) and not torch.is_grad_enabled()
         if not (is_variable and type(x) is Placeholder and x.shape == target.shape):
             return None
-        self._writes[memory_of(target)] = target, x
+        self.writes.add(target, x)
         return target
 
     def _add(self, inputs: list[Any], forms: Any, run: Any) -> tuple[Step, list[Tensor]]:
@@ -262,9 +292,11 @@ class Recorder(overrides.TorchFunctionMode):
         run: Any,
     ) -> tuple[Step, list[Tensor]]:
         given = [*inputs, *weights]
-        with _unheard():
-            if any(memory_of(x) in self._writes for x in given):
-                self.flush()
+        with _looking():
+            is_stale = self.writes.reach(given)
+        if is_stale:
+            self.flush()
+        with _looking():
             is_varied = self.modes.grad and any(x.requires_grad for x in given)
             forms = [
                 Form(x.shape, None, getattr(torch, x.dtype), is_varied and x is outputs[0])
@@ -287,8 +319,9 @@ class Recorder(overrides.TorchFunctionMode):
                 x = self._placeholders[start] = Placeholder.of(start, form, self.device)
             self.steps = [step for step in self.steps if step not in steps]
             del self._placeholders[y._fused_var]
-            modes, device, compute = self.modes, self.device, lazy.replay(steps, start)
-            y._fused_var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
+            within, device, compute = self.modes, self.device, lazy.replay(steps, start)
+            _forget_producers(steps)
+            y._fused_var, y.__class__ = lambda: within.run(lambda: compute(x), device), lazy.Lazy
             return x
 
     def _steps_between(self, start: Var, y: Tensor) -> list[Step] | None:
@@ -308,14 +341,13 @@ class Recorder(overrides.TorchFunctionMode):
             return
         with _unheard():
             # The tensors are held meanwhile, so that each of these vars is sure to be defined.
-            held, writes = dict(self._placeholders), list(self._writes.values())
+            held, writes = dict(self._placeholders), self.writes
             _keep_aliases(held)
 
             def run() -> None:
                 self.compute(list(held))
-                with torch.no_grad():
-                    for target, x in writes:
-                        target.copy_(x)
+                writes.run()
+                _forget_producers(self.steps)
 
             try:
                 self.modes.run(run, self.device)
@@ -323,7 +355,7 @@ class Recorder(overrides.TorchFunctionMode):
                 self.is_open = False
                 raise
             finally:
-                self.steps, self._writes = [], {}
+                self.steps, self.writes = [], Writes()
                 self._placeholders.clear()
                 self._vars.restart(held.values())
 
@@ -342,6 +374,13 @@ class Recorder(overrides.TorchFunctionMode):
 def _changes_operand(function: Any, args: Any, kwargs: Any) -> bool:
     """The functions of `torch.nn.functional` hand on their `inplace` by its name."""
     return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+
+
+def _forget_producers(steps: Sequence[Step]) -> None:
+    """Breaks the cycles that would keep each step's tensors until the next garbage collection."""
+    for step in steps:
+        for x in step.outputs:
+            x.producer = None
 
 
 def _keep_aliases(held: Any) -> None:
