@@ -42,7 +42,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "a .keras file, or the module:function that builds one",
     )
     option("policy", "the dtype policy", choices=_POLICIES)
-    option("jit", "whether to compile with XLA", action=argparse.BooleanOptionalAction)
+    option(
+        "jit",
+        "whether to compile, with XLA or `torch.compile`",
+        action=argparse.BooleanOptionalAction,
+    )
     option("batch", "a model's batch size", type=positive)
     option("size", "the side of a model's images, or the length of its sequences", type=positive)
     option("mib", "the size of an op's input", type=positive)
@@ -89,7 +93,7 @@ def run(arguments: argparse.Namespace) -> None:
     if draws := not arguments.kernels and not all(map(models.is_users, cases)):
         extras.require("bench", "matplotlib")
     if arguments.mirrored or (arguments.jit is None and backend() != "tensorflow"):
-        arguments.jit = not arguments.mirrored
+        arguments.jit = backend() == "jax"  # as Keras has it
     table, chart = Path(f"{arguments.output}.csv"), Path(f"{arguments.output}.png")
     table.parent.mkdir(parents=True, exist_ok=True)
     gpus = native.load().gpus

@@ -50,7 +50,9 @@ def describe() -> tuple[list[tuple[str, str]], list[str] | None]:
 
 def compare(family: str, dtype: str) -> Outcome:
     """Runs a family's network on the kernels, and measures it against the reference."""
-    expected, backend = _reference(family), native.backend()
+    (weights, expected), backend = _reference(family), native.backend()
+    model = families.build(family, dtype)
+    model.set_weights(weights)  # since PyTorch draws others on a GPU
     with (
         native.kernels("native"),
         warnings.catch_warnings(action="ignore"),  # that there is nothing but our layers to fuse
@@ -58,7 +60,7 @@ def compare(family: str, dtype: str) -> Outcome:
     ):
         # One dtype goes through XLA on TensorFlow too, as `fit` does on a GPU.
         compiles = dtype == "float16" and bool(native.load().gpus)
-        found = _results(fuse(families.build(family, dtype)), compiles)
+        found = _results(fuse(model), compiles)
     sizes = np.array([np.linalg.norm(x) for x in expected])
     errors = np.array([np.linalg.norm(a - b) for a, b in zip(found, expected, strict=True)])
     # Batch norm cancels some gradients nearly to zero, so those are held to the size of the others.
@@ -67,11 +69,12 @@ def compare(family: str, dtype: str) -> Outcome:
 
 
 @functools.cache
-def _reference(family: str) -> list[np.ndarray]:
-    """The CPU computes it in float32, with none of the GPU's libraries."""
+def _reference(family: str) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Gives the weights, and results in float32 from the CPU, with none of the GPU's libraries."""
     cpu = "cpu" if native.is_eager_backend() else "cpu:0"  # which PyTorch takes for another device
     with native.kernels("reference"), keras.device(cpu):
-        return _results(families.build(family, "float32"), False)
+        model = families.build(family, "float32")
+        return model.get_weights(), _results(model, False)
 
 
 def _results(model: keras.Model, compiles: bool) -> list[np.ndarray]:

@@ -4,9 +4,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import check_fused, kernels_of, model_of, patterns, reasons, results
+from fusing import assert_as_accurate, check_fused, kernels_of, model_of, patterns, reasons, results
 from helpers import assert_accurate, normal
 from keras import layers, ops
+from portable import seeds
 
 import keras_fused as kf
 
@@ -122,3 +123,31 @@ def test_a_network_on_the_implicit_gemm(network, training, generation, pretend):
         assert_accurate(a, b, "bfloat16", c, f"result {index}", zero=2**-8 * size * cancelled)
     if training:
         assert "ConvFprop" in kernels_of(model, x)
+
+
+def without_norms(seed):
+    """Draws a small U-Net of biased convolutions, some of them narrow or depthwise."""
+    rng = np.random.default_rng(seed)
+
+    def drawn(x, widths=(3, 8, 12, 16, 40)):
+        size, options = int(rng.choice([1, 3, 3, 5])), {"use_bias": bool(rng.random() < 0.8)}
+        options["activation"] = [None, "relu", "leaky_relu", "tanh", "silu"][rng.integers(5)]
+        if rng.random() < 0.2:
+            return layers.DepthwiseConv2D((size, 9), padding="same", **options)(x)
+        return conv(int(rng.choice(widths)), size, **options)(x)
+
+    skip = drawn(conv(16, activation="relu", use_bias=True)(inputs := keras.Input((6, 8, 3))))
+    x = layers.Conv2DTranspose(8, 2, 2)(drawn(drawn(layers.MaxPooling2D()(skip))))
+    return keras.Model(inputs, drawn(drawn(layers.Concatenate()([x, skip])), (1, 3, 4)))
+
+
+@pytest.mark.implicit_gemm
+@pytest.mark.parametrize("seed", seeds(6, 60))
+def test_narrow_convolutions_are_fused_without_a_norm(seed, generation, pretend):
+    pretend(gpu=True, xla=seed % 2 == 0, onednn=False)
+    policy = ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3]
+    assert_as_accurate(lambda: without_norms(seed), policy, True)
+    keras.config.set_floatx("float32")
+    keras.config.set_dtype_policy(policy)
+    found = kernels_of(kf.fuse(without_norms(seed)), normal((2, 6, 8, 3)))
+    assert any(kernel.startswith("ConvFprop") for kernel in found)

@@ -16,7 +16,9 @@ from fusing import (
     patterns,
     results,
 )
+from helpers import f64, normal
 from keras import layers, ops
+from kernel_calls import UNIT
 from samples import conv_norm
 from small_networks import NETWORKS, conv_block, dense_block, excited, norm
 
@@ -280,3 +282,27 @@ def test_a_last_sigmoid_keeps_its_logits_for_the_loss(own):
     assert stock > 50  # from probabilities, it would be clipped at 16
     assert kernels_of(kf.fuse(model), x)
     assert loss() == pytest.approx(stock)
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+def test_a_dense_blocks_correction_survives_rounding(policy):
+    """With this many rows, it is smaller than the last bit of the gradient that it is added to."""
+
+    def network(x):
+        for _ in range(3):
+            x = layers.Concatenate()([x, layers.Conv2D(8, 1, use_bias=False)(ops.silu(norm(x)))])
+        return ops.silu(norm(x))
+
+    def kernel_gradients(policy, prepare):
+        keras.utils.set_random_seed(0)
+        keras.config.set_dtype_policy(policy)
+        model = prepare(model_of(network, x.shape[1:]))
+        found = results(model, tf.cast(x, model.input.dtype), True)[1:]
+        return [f64(each) for each in found if len(each.shape) == 4 and each.shape[0] == 1]
+
+    keras.config.set_floatx("float32")
+    x = normal((64, 64, 64, 8), "bfloat16")
+    pairs = kernel_gradients(policy, kf.fuse), kernel_gradients("float32", lambda model: model)
+    errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(*pairs, strict=True)]
+    assert len(errors) == 3
+    assert max(errors) < 4 * UNIT[policy.removeprefix("mixed_")]

@@ -52,10 +52,14 @@ struct CorrelateStrip {
   KF_INLINE void add_run(const T* row, const A* taps, const Run& run, Lanes<A, V>* totals) const {
     const auto pixels = load_pixels<kRunPixels, V>(row, sweeps.x.sources, sweeps.channels,
                                                    run.start, run.step, kStrip + run.count - 1);
+    int tap = run.tap * sweeps.channels;
+    auto next = load<V>(taps + tap);
     KF_UNROLL
     for (int m = 0; m < kRunTaps; ++m) {
       if (m >= run.count) break;
-      const auto factor = load<V>(taps + (run.tap + m * run.tap_step) * sweeps.channels);
+      const auto factor = next;
+      tap += run.tap_step * sweeps.channels;
+      if (m + 1 < kRunTaps && m + 1 < run.count) next = load<V>(taps + tap);
       KF_UNROLL
       for (int i = 0; i < kStrip; ++i) {
         KF_LANES (c, V) totals[i][c] = std::fma(pixels[i + m][c], factor[c], totals[i][c]);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "kernels/convolution/convolution.h"
+#include "kernels/depthwise/depthwise.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
@@ -123,12 +124,12 @@ inline Shape convolved_shape(const Call& call) {
 template <int N, int V, class T>
 KF_INLINE Lanes<Lanes<Wide<T>, V>, N> load_pixels(const T* row, int length, int channels, int start,
                                                   int step, int count) {
-  Lanes<Packed<T, V>, N> packed = {};
+  Line<N, V> line = {int64_t{start} * channels, step * channels, 0};
   KF_UNROLL
-  for (int j = 0; j < N; ++j) {
-    const int at = start + j * step;
-    if (j < count && inside(at, length)) packed[j] = fetch<V>(row + int64_t{at} * channels);
-  }
+  for (int j = 0; j < N; ++j) line.present |= unsigned{inside(start + j * step, length)} << j;
+  line.present &= (1u << (count < 0 ? 0 : count < N ? count : N)) - 1;
+  Lanes<Packed<T, V>, N> packed = {};
+  line.read(row, packed);
   Lanes<Lanes<Wide<T>, V>, N> pixels;
   KF_UNROLL
   for (int j = 0; j < N; ++j) pixels[j] = unpack(packed[j]);

@@ -4,6 +4,9 @@
 // the other parts' channels unset. Each later one is given that tensor as `into`.
 //
 // `moments` are those of what it writes. With a `seed`, the view goes through an RReLU.
+//
+// `dithers` makes the rounding to 16 bits unbiased. Rounding to the nearest would drop a view that
+// is far smaller than `x2` from every row, and so from any sum over the rows.
 #include "kernels/memory_bound/cells.h"
 #include "kernels/memory_bound/view.h"
 #include "kernels/norm/measure.h"
@@ -11,6 +14,15 @@
 
 namespace kf {
 namespace {
+
+// Rounds away from zero as often as the dropped bits say. The thresholds are a Weyl sequence.
+template <class T>
+KF_INLINE float dithered(float z, uint32_t row, uint32_t channel) {
+  constexpr int kDropped = std::is_same_v<T, Half> ? 13 : 16;
+  const uint32_t threshold = (row * 0x9e3779b9u + channel * 0x6a09e667u) >> (32 - kDropped);
+  const uint32_t bits = (bit_cast<uint32_t>(z) + threshold) >> kDropped << kDropped;
+  return z == z ? bit_cast<float>(bits) : z;
+}
 
 template <class T, bool kMeasures>
 struct ActivateFunctor {
@@ -38,7 +50,8 @@ struct ActivateFunctor {
         out(call, "into", "out"),
         cells(call, shape),
         weighting(call, shape),
-        last(call, "out_") {}
+        last(call, "out_"),
+        dithers(call.integer("dithers")) {}
 
   template <int V>
   KF_INLINE Constants<V> prepare(int channel) const {
@@ -78,7 +91,12 @@ struct ActivateFunctor {
   template <int V>
   KF_INLINE void apply(int64_t row, int channel, const Constants<V>& constants,
                        const Operands<V>& operands, Lanes<A, V>* sums) const {
-    const auto z = value(row, channel, constants.affine, operands);
+    auto z = value(row, channel, constants.affine, operands);
+    if constexpr (sizeof(T) == 2 && !kMeasures) {
+      if (dithers) {
+        KF_LANES (i, V) z[i] = dithered<T>(z[i], row, channel + i);
+      }
+    }
     T* to = out.at(row, channel);
     kMeasures ? Measure<T>::store_and_add(to, constants.shift, z, sums) : store(to, z);
   }
@@ -90,6 +108,7 @@ struct ActivateFunctor {
   Cells cells;
   Weighting<A> weighting;
   Rectifier<A> last;  // which only a sum goes through
+  bool dithers;
 };
 
 struct Activate {
@@ -105,7 +124,7 @@ struct Activate {
             {update_of("out", "into"), {"moments", Role::kWide}},
             View<float>::with({"size0", "size1", "size2", "boost", "x2_start", "out_slope",
                                "out_ceiling", "out_passes_zero", "into_start", "width", "lower",
-                               "upper", "want_moments"})};
+                               "upper", "want_moments", "dithers"})};
   }
 
   static Shape written_shape(const Call& call) {
@@ -118,6 +137,8 @@ struct Activate {
     expect_slice(call, "x2", shape);
     expect_slice(call, "into", shape);
     call.expect("seed", {2});
+    require(!(call.integer("want_moments") && call.integer("dithers")),
+            "It dithers only without `moments`");
     if (call.integer("want_moments")) call.produce("moments", {kNormRows, shape.back()});
     if (call.has("into")) return call.produce("out", call.shape("into"));
     const int64_t width = call.integer("width");

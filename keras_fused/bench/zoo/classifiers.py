@@ -94,4 +94,48 @@ def relu_before_norm(size: int) -> keras.Model:
     return keras.Model(images, layers.Dense(10)(x))
 
 
-MODELS = (resnet18, resnet1d, se_resnext50, resnet50_group_norm, relu_before_norm)
+def convmixer(size: int) -> keras.Model:
+    """Six blocks of 384 channels with depthwise windows of 9, on patches of 7."""
+
+    def activated(x: Tensor) -> Tensor:
+        return layers.BatchNormalization()(ops.gelu(x, approximate=False))
+
+    images = keras.Input((size, size, 3))
+    x = activated(layers.Conv2D(384, 7, 7)(images))
+    for _ in range(6):
+        x += activated(layers.DepthwiseConv2D(9, padding="same")(x))
+        x = activated(layers.Conv2D(384, 1)(x))
+    return _classified(images, x)
+
+
+class _Bottleneck(layers.Layer):
+    def __init__(self, width: int, stride: int, projects: bool) -> None:
+        super().__init__()
+        shapes = [(width, 1, 1), (width, 3, stride), (4 * width, 1, 1), (4 * width, 1, stride)]
+        self.convs = [layers.Conv2D(*x, "same", use_bias=False) for x in shapes[: 3 + projects]]
+        self.norms = [layers.BatchNormalization() for _ in self.convs]
+
+    def call(self, x: Tensor) -> Tensor:
+        def step(index: int, y: Tensor) -> Tensor:
+            return self.norms[index](self.convs[index](y))
+
+        y = step(2, ops.relu(step(1, ops.relu(step(0, x)))))
+        return ops.relu(y + (step(3, x) if len(self.convs) > 3 else x))
+
+
+def resnet50_subclassed(size: int) -> keras.Model:
+    images, x = _stem(size)
+    for width, stride in _stages((64, 128, 256, 512), (3, 4, 6, 3)):
+        x = _Bottleneck(width, stride, projects=x.shape[-1] != 4 * width)(x)
+    return _classified(images, x)
+
+
+MODELS = (
+    resnet18,
+    resnet1d,
+    se_resnext50,
+    resnet50_group_norm,
+    resnet50_subclassed,
+    relu_before_norm,
+    convmixer,
+)

@@ -9,11 +9,16 @@ from keras_fused.bench.zoo.classifiers import conv_norm
 from keras_fused.native import Tensor
 
 
-def _unet(shape: Sequence[int], widths: Sequence[int]) -> keras.Model:
+def _unet(shape: Sequence[int], widths: Sequence[int], has_norms: bool = True) -> keras.Model:
     rank = f"{len(shape) - 1}D"
 
+    def one(x: Tensor, width: int) -> Tensor:
+        if has_norms:
+            return conv_norm(x, width, 3, use_bias=True)
+        return getattr(layers, f"Conv{rank}")(width, 3, padding="same", activation="relu")(x)
+
     def pair(x: Tensor, width: int) -> Tensor:
-        return conv_norm(conv_norm(x, width, 3, use_bias=True), width, 3, use_bias=True)
+        return one(one(x, width), width)
 
     def level(x: Tensor, width: int, *deeper: int) -> Tensor:
         x = pair(x, width)
@@ -33,6 +38,20 @@ def unet(size: int) -> keras.Model:
 
 def unet3d(size: int) -> keras.Model:
     return _unet((size, size, size, 1), (32, 64, 128, 256))
+
+
+def plain_unet(size: int) -> keras.Model:
+    """It has biases and ReLUs, and no norm."""
+    return _unet((size, size, 3), (32, 64, 128, 256), has_norms=False)
+
+
+def generator(size: int) -> keras.Model:
+    """That of a DCGAN, which makes images of this size."""
+    x = codes = keras.Input((size // 16, size // 16, 256))
+    for width in (256, 128, 64, 32):
+        doubled = layers.Conv2DTranspose(width, 4, 2, "same", use_bias=False)(x)
+        x = ops.leaky_relu(layers.BatchNormalization()(doubled), 0.2)
+    return keras.Model(codes, layers.Conv2D(3, 5, padding="same")(x))
 
 
 def diffusion_unet(size: int) -> keras.Model:
@@ -86,4 +105,4 @@ def yolo(size: int) -> keras.Model:
     return keras.Model(images, layers.Conv2D(80, 1)(_silu(_silu(x, 128, 3), 128, 3)))
 
 
-MODELS = (unet, unet3d, diffusion_unet, yolo)
+MODELS = (unet, unet3d, plain_unet, generator, diffusion_unet, yolo)

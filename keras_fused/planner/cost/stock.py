@@ -7,6 +7,7 @@ from keras_fused.ir.nodes import (
     Activation,
     Cast,
     GroupNorm,
+    LayerNorm,
     Multiply,
     Node,
     Opaque,
@@ -14,7 +15,7 @@ from keras_fused.ir.nodes import (
     Scale,
     Value,
 )
-from keras_fused.planner.cost.convolution import algorithm, gemm_gains
+from keras_fused.planner.cost.convolution import algorithm, gemm_gains, outruns
 from keras_fused.planner.patterns.blocks import Block
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
 from keras_fused.planner.target import Target
@@ -65,7 +66,7 @@ class Gains:
             return False
         if group.main.norm or group.pool:
             return self._gains(group)
-        if self._is_a_wide_depthwise(group):
+        if self._gains_without_a_norm(group):
             return True
         if reader and group.activation and reader.main.norm and not reader.main.conv:
             return self._gains(reader) or self._is_implicit_gemm(group)
@@ -74,7 +75,7 @@ class Gains:
     def _ends(self, group: Group) -> bool:
         if isinstance(group, Block):
             # A bias or an activation would cost any other convolution a pass of its own.
-            if self._is_a_wide_depthwise(group):
+            if self._gains_without_a_norm(group):
                 return True
             main = group.main
             may_end = main.norm or main.is_pointwise or group.pool or group.is_raw
@@ -105,11 +106,17 @@ class Gains:
         )
         return not any(_absorbs(node, block) for node in readers)
 
-    def _is_a_wide_depthwise(self, block: Block) -> bool:
-        """The backend's gradients of such a one are so slow that ours gain without a batch norm."""
-        main, trains = block.main, self.target.gpu and self.target.training
-        is_wide = main.is_depthwise and (not main.is_small_depthwise or main.window.size[0] == 7)
-        return trains and is_wide and not main.norm
+    def _gains_without_a_norm(self, block: Block) -> bool:
+        """The backend is slow at the gradients of a wide depthwise window, and of few channels."""
+        main = block.main
+        if main.norm or not (self.target.gpu and self.target.training):
+            return False
+        if main.is_depthwise:
+            return not main.is_small_depthwise or main.window.size[0] == 7
+        # The region of a group or layer norm takes in the convolution that reads it.
+        before = self.graph.before(main.source)
+        before = self.graph.before(before.input) if isinstance(before, Activation) else before
+        return outruns(self.target, main) and not isinstance(before, GroupNorm | LayerNorm)
 
     def _is_implicit_gemm(self, block: Block) -> bool:
         conv = block.main.conv

@@ -95,7 +95,7 @@ KERNELS = [
     Kernel(
         "Activate",
         "x",
-        [sliced("x"), Stage("corrected", named("norm x2")), OUT],
+        [sliced("x"), Stage("corrected", named("norm x2"), sets={"dithers": 1}), OUT],
         requires=["corrected"],
         prologues={"x2": [sliced("x2")]},
     ),

@@ -42,10 +42,13 @@ def convolve(
         return e.op("gemm", y, x=pixels, weight=weight, mixes=branch.spreads_nan)
     form = cost.backend_form(e.target, branch, x, y)
     settings = {"window": window, "depthwise": branch.conv.depthwise, "form": form}
-    conv = Convolution(branch, x, kernel, settings)
     if algorithm == "backend":
+        conv = Convolution(branch, x, kernel, settings)
         return e.op("conv", y, conv, x=x, kernel=kernel, **settings)
-    return e.op("fprop", y, conv, **_in_whole_vectors(e, x, kernel, window))
+    filters = y.width + -y.width % LANES[x.dtype]
+    conv = Convolution(branch, x, e.resize(kernel, kernel.with_width(filters).shape), settings)
+    given = _in_whole_vectors(e, x, conv.kernel, window)
+    return e.resize(e.op("fprop", y.with_width(filters), conv, **given), y.shape)
 
 
 def gemm_operands(e: Emitter, branch: Branch) -> tuple[Value, Value]:

@@ -138,14 +138,22 @@ class _Rewriter(Emitter):
     def _accumulate_in_place(self, op: Op) -> bool:
         """Adds to a slice of the total where that lies, and hands on the correction it awaits."""
         given, into = op.arguments, op.operands.get("into")
-        if "correction" in op.results and (waiting := self.made_by(into, "corrected")):
-            into, given["earlier"] = waiting.operands["x2"], waiting.operands["norm"]
-        if not (part := self.made_by(into, "slice")):
-            self.op(op.name, op.results, **given | {"into": into})
-            return True
-        given |= {"into": part.input, "into_channels": part.settings["channels"]}
-        total = self.op(op.name, op.results | {"total": part.input.like()}, **given)["total"]
-        self.values[op.output] = self._slice(total, part.settings["channels"])
+        if waiting := self.made_by(into, "corrected"):
+            into = waiting.operands["x2"]
+            given |= {"earlier": waiting.operands["norm"]} if "correction" in op.results else {}
+        part = self.made_by(into, "slice")
+        given |= (
+            {"into": part.input, "into_channels": part.settings["channels"]}
+            if part
+            else {"into": into}
+        )
+        total = self.op(
+            op.name, op.results | {"total": (part.input if part else op.output).like()}, **given
+        )["total"]
+        total = self._slice(total, part.settings["channels"]) if part else total
+        if waiting and "earlier" not in given:  # frozen statistics have no correction to add it to
+            total = self.op("corrected", total.like(), **waiting.operands | {"x2": total})
+        self.values[op.output] = total
         return True
 
     def _use_excite_sums(self, op: Op) -> bool:

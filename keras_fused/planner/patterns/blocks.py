@@ -112,12 +112,17 @@ class Branch(NamedTuple):
         """Returns whether it reads as few channels as an image or a recording has."""
         return self.groups == 1 and (kernel.shape[-2] or 0) < 2 * MULTIPLE
 
+    def has_few_filters(self, kernel: Value) -> bool:
+        """Returns whether it gives as few channels, which then get zero ones for its call alone."""
+        return self.groups == 1 and kernel.width < 2 * MULTIPLE and not self.is_pointwise
+
     def has_implicit_gemm(self, target: Target, kernel: Value) -> bool:
         """Returns whether those kernels serve its convolution. `kernel` has any zero channels."""
         if not self.conv or self.conv.depthwise or self.window.transposed:
             return False
         window, dtype, depth = self.window, self.source.dtype, kernel.shape[-2] or 0
-        if not target.has_gemm(dtype, kernel.width) or min(target.generations) < 80:
+        has_filters = self.has_few_filters(kernel) or target.has_gemm(dtype, kernel.width)
+        if not (has_filters and target.has_gemm(dtype)) or min(target.generations) < 80:
             return False
         taps, spans = math.prod(window.size), window.spans
         touches = all(max(zeros) < span for zeros, span in zip(window.zeros, spans, strict=True))
