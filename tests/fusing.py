@@ -46,6 +46,8 @@ def results(model, x, training, jit=None):
     found = (run if jit is None else tf.function(run, jit_compile=jit, autograph=False))(
         *keras.tree.flatten(x)
     )
+    pairs = zip(found[::-1], model.trainable_weights[::-1], strict=False)
+    assert all(grad is None or grad.dtype == weight.dtype for grad, weight in pairs)
     state = [variable.numpy() for variable in model.non_trainable_variables]
     for variable, value in zip(model.variables, start, strict=True):
         variable.assign(value)

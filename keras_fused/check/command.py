@@ -17,6 +17,7 @@ from keras_fused.native import info
 # Eight roundings' worth of each dtype, as a share of a tensor's 2-norm. A GPU may multiply float32
 # as TF32, which rounds like float16.
 TOLERANCES = {"float16": 2**-8, "bfloat16": 2**-5, "float32": 2**-8}
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 PATIENCE = 240  # seconds for one comparison, in which the driver may have to compile PTX
 
 
@@ -35,7 +36,9 @@ class _Worker:
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         if not self.pool:
             spawn = multiprocessing.get_context("spawn")
-            self.pool = concurrent.futures.ProcessPoolExecutor(1, spawn)
+            # PyTorch looks for GPUs as Keras is imported, which is before any function of ours.
+            setting = (None, ()) if self.gpu is None else (os.putenv, (_VISIBLE, self.gpu))
+            self.pool = concurrent.futures.ProcessPoolExecutor(1, spawn, *setting)
             self.pid = self.pool.submit(worker.start, self.gpu).result()
         try:
             return self.pool.submit(function, *arguments).result(PATIENCE)
@@ -86,7 +89,7 @@ def find_devices() -> tuple[str, dict[str, str]]:
     if gpus is None:
         print(facts)
         sys.exit(1)
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    visible = os.environ.get(_VISIBLE)
     entries = visible.split(",") if visible else map(str, itertools.count())
     names = (f"GPU {index}, {name}" for index, name in enumerate(gpus))
     return facts, dict(zip(names, entries, strict=False)) | {"CPU": ""}

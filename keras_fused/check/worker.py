@@ -25,14 +25,12 @@ class Outcome(NamedTuple):
 
 
 def start(gpu: str | None) -> int:
-    """Keeps to one GPU, or with an empty name to the CPU. Returns the process's id."""
+    """Prepares for one GPU, or with an empty name for the CPU. Returns the process's id."""
     logging.disable(logging.WARNING)
     os.environ.update(TF_FORCE_GPU_ALLOW_GROWTH="true", XLA_PYTHON_CLIENT_PREALLOCATE="false")
     # Each shape runs once, so timing the backend's algorithms for it would take the longest.
     os.environ["TF_CUDNN_USE_AUTOTUNE"] = "0"
     os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
-    if gpu is not None:
-        os.environ["CUDA_VISIBLE_DEVICES"] = gpu
     if gpu == "" and keras.backend.backend() == "jax":
         import jax
 

@@ -76,8 +76,8 @@ def _matmul_grad(t: Tape, op: Op, grad: Value) -> None:
     x, linear = op.input, op.context
     t.give(op.operands.get("x2"), grad)
     t.give(x, t.op("matmul", x.like(), linear, x=grad, matrix=linear.matrix, transposed=True))
-    if linear.bias:
-        t.give(linear.bias, t.op("bias_grad", grad.per_channel(), x=grad))
+    if linear.bias:  # a gate's kernel gives the sum in 16 bits, which a joined bias has too
+        t.give(linear.bias, t.op("bias_grad", linear.bias.like(), x=grad))
     if linear.frozen and (gate := t.made_by(x, "gate")):
         # A call of its own is pruned along with the matrix's gradient.
         x = t.op("gate", x.like(), **gate.arguments)
