@@ -162,7 +162,7 @@ class LayerCall(DeferredCall):
         *found, rows = moments
         if None not in self.outputs[0].shape and not self.layer.synchronized:
             rows = min(self.outputs[0].shape)  # type: ignore[type-var]
-        move_averages([(self.layer, *found, rows)])
+        move_averages([(self.layer, [*found, rows])])
 
     @property
     def _moving(self) -> list[keras.Variable]:

@@ -7,7 +7,7 @@ from typing import Any
 
 
 def _attributes(ops: Sequence[Any]) -> list[Any]:
-    return [*map(type, ops), *itertools.chain.from_iterable(map(dict.values, map(vars, ops)))]
+    return [*map(type, ops), *itertools.chain.from_iterable(vars(op).values() for op in ops)]
 
 
 def identity(op: Any) -> tuple[int, ...]:

@@ -18,6 +18,7 @@ class Target:
         generations: The matrix kernels of each GPU: 75, 80 or 90. Without any, there are none.
         xla: Whether the stock layers would be compiled by XLA for a GPU.
         onednn: Whether they would run on TensorFlow's CPU kernels.
+        torch: Whether they would run on PyTorch.
         tf32: Whether a float32 GEMM may round its operands.
         training: Whether a backward pass is expected.
         lean: Whether it is so unlikely that the forward pass should write nothing for its sake.
@@ -32,6 +33,7 @@ class Target:
     generations: frozenset[int] = frozenset()
     xla: bool = False
     onednn: bool = False
+    torch: bool = False
     tf32: bool = True
     training: bool = True
     lean: bool = False

@@ -32,6 +32,7 @@ def current_target(
         and not native.is_eager_backend()
         and bool(backend.compiling() if compiling is None else compiling),
         onednn=not gpu and keras.backend.backend() == "tensorflow",
+        torch=keras.backend.backend() == "torch",
         tf32=backend.allows_tf32() and not settings.tf32_is_overridden(),
         training=training,
         lean=not (training or backend.differentiating()),
@@ -164,8 +165,9 @@ class Execution:
 
     def move_statistics(self, nodes: Sequence[Node]) -> None:
         layers = self.computation.moving
-        if norms := [node for node in nodes if isinstance(node, Norm) and node in layers]:
-            move_averages([(layers[x], *map(self.values.get, x.moments or ())) for x in norms])
+        norms = (node for node in nodes if isinstance(node, Norm) and node in layers)
+        if found := [(layers[x], [self.values[y] for y in x.moments or ()]) for x in norms]:
+            move_averages(found)
 
 
 def _is_as_planned(tensor: Tensor, x: Value) -> bool:

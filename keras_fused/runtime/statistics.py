@@ -70,13 +70,13 @@ def moving_average(old: Tensor, new: Tensor, momentum: float, rows: Tensor) -> T
     return ops.where(rows > 0, moved, old)
 
 
-def move_averages(batches: Sequence[tuple[keras.Layer, Tensor, Tensor, Tensor]]) -> None:
+def move_averages(moments: Sequence[tuple[keras.Layer, Sequence[Tensor]]]) -> None:
     """Moves the statistics of some batch norms, each toward the mean and variance of its rows."""
     moves = []
-    for layer, mean, variance, rows in batches:
+    for layer, (mean, variance, rows) in moments:
         moves.append((layer.moving_mean, mean, layer.momentum, rows))
         moves.append((layer.moving_variance, variance, layer.momentum, rows))
-    has_rows = all(isinstance(rows, int) and rows for *_, rows in batches)
+    has_rows = all(isinstance(rows, int) and rows for *_, rows in moves)
     if native.is_eager_backend() and has_rows and native.backend().move_in_place(moves):
         return
     for variable, new, momentum, rows in moves:

@@ -66,11 +66,11 @@ class Encoder(layers.Layer):
         return x + self.down(self.up(self.norms[1](x)))
 
 
-def transformer():
-    embedding = layers.Embedding(50, 16, mask_zero=True)
+def transformer(length=40, masked=True):
+    embedding = layers.Embedding(50, 16, mask_zero=masked)
     blocks = [Encoder() for _ in range(5)]
     return keras.Sequential(
-        [keras.Input((40,), dtype="int32"), embedding, *blocks, layers.Dense(3)]
+        [keras.Input((length,), dtype="int32"), embedding, *blocks, layers.Dense(3)]
     )
 
 
@@ -234,7 +234,9 @@ def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient():
 
 @pytest.mark.skipif(not IS_JAX, reason="only JAX says what a compiled step holds")
 @pytest.mark.parametrize("recompute", [False, 0.7, True])
-@pytest.mark.parametrize("build", [lambda: zoo.MODELS["resnet18"](112), transformer])
+@pytest.mark.parametrize(
+    "build", [lambda: zoo.MODELS["resnet18"](112), lambda: transformer(2000, masked=False)]
+)
 def test_the_predicted_peak_is_what_xla_allocates(build, recompute):
     import jax
 

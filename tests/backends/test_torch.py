@@ -351,6 +351,56 @@ def test_each_shape_is_planned_once_and_few_plans_are_kept(build, monkeypatch):
 
 
 @both
+def test_later_steps_are_neither_lowered_nor_interpreted_again(build):
+    model = twin(build, X, kf.fuse)
+    for _ in range(2):
+        step(model, X)
+    lowering = mock.patch("keras_fused.frontend.tracer.Lowering", side_effect=AssertionError)
+    launch = mock.patch.object(kf.native.backend(), "call", side_effect=AssertionError)
+    with lowering, launch, fused_nodes() as nodes:
+        step(model, X + 1)
+    assert nodes["Norm"] == 2
+
+
+CHANGES = {
+    "a number": lambda model, step: setattr(model.router, "gain", 1.0 + step % 3),
+    "a setting": lambda model, step: setattr(model.norms[0], "momentum", 0.1 * step),
+    "a frozen norm": lambda model, step: setattr(model.norms[1], "trainable", step < 4),
+    "a frozen weight": lambda model, step: setattr(model.gamma, "trainable", step != 4),
+    "the path": lambda model, step: setattr(model, "swaps", step > 3),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_between_steps_is_followed(name):
+    def action(self, y, x):
+        first, second = (x, y) if getattr(self, "swaps", False) else (y, x)
+        return self.norms[2](self.router(first) * self.gamma + 2 * second)
+
+    def run(model, x, _):
+        found = []
+        for number in range(7):
+            CHANGES[name](model, number)
+            found += step(model, x + number)
+        return found
+
+    assert compare(lambda: Block(action), X, run=run)[2]["Norm"] == 21
+
+
+@both
+def test_two_forward_passes_keep_their_own_tensors(build):
+    def run(model, x, _):
+        for _ in range(3):
+            step(model, x)
+        losses = [model(x * scale, training=True).sin().sum() for scale in (1, 2)]
+        (losses[0] * losses[1]).backward()
+        return gradients(model)
+
+    for recompute in (False, True):
+        compare(build, X, run=run, recompute=recompute)
+
+
+@both
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
     model, made, empty = twin(build, X, lambda m: kf.fuse(m, recompute=recompute)), [], torch.empty
@@ -363,7 +413,7 @@ def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
     gc.disable()
     try:
         with mock.patch.object(torch, "empty", noted):
-            step(model, X)
+            step(model, noted(X.shape, device=ops.array(X).device).copy_(ops.array(X)))
         assert made
         assert not [each for each in made if each() is not None]
     finally:

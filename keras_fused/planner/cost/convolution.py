@@ -25,8 +25,11 @@ def algorithm(
     target: Target, branch: Branch, kernel: Value, has_prologue: bool = False
 ) -> Algorithm:
     """`kernel` has any zero channels. `has_prologue` says that it could apply a batch norm too."""
-    if branch.is_depthwise:
-        return "depthwise" if branch.is_small_depthwise else "depthwise runs"
+    if branch.is_small_depthwise:
+        return "depthwise"
+    if branch.is_depthwise:  # at which PyTorch's CPU kernels are faster, but for those in 1D
+        is_slower = target.torch and not target.gpu and len(branch.window.size) > 1
+        return "backend" if is_slower else "depthwise runs"
     if branch.is_pointwise and gemm_gains(target, branch.source.dtype, *_widths(kernel)):
         return "gemm"
     return "implicit gemm" if _implicit_gains(target, branch, kernel, has_prologue) else "backend"
