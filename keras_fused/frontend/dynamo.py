@@ -69,7 +69,7 @@ def _settings(key: int, *guarded: Any) -> Any:
 
 def can_call(layer: keras.Layer, options: Any = None) -> bool:
     """Dynamo guards each setting that it sees compared, and compiles again once that changes."""
-    settings = _settings(id(layer), id(options), mode.current_mode())
+    settings = _settings(id(layer), options and id(options), mode.current_mode())
     if settings is None:
         return False
     pairs = zip(layer._flatten_layers(), settings, strict=True)

@@ -13,10 +13,11 @@ from keras import layers, ops
 
 from keras_fused import native
 from keras_fused.frontend import heads, hooks, kinds, losses, planning
-from keras_fused.frontend.converters import UNSEEDED, attention, refuse
+from keras_fused.frontend.converters import UNSEEDED, NotUnderstood, attention, refuse
 from keras_fused.frontend.emission import Traced
 from keras_fused.frontend.function_calls import AttentionCall
 from keras_fused.frontend.layer_call import DeferredCall
+from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.trace_cache import Template, Trace, TraceCache
 from keras_fused.frontend.tracer import Tracer
@@ -81,7 +82,22 @@ class EagerTracer(Tracer):
             x, count, axis = (*args, *kwargs.values(), None)[:3]
             if isinstance(count, int) and axis is not None:
                 return repeated(x, count, axis)
+        if function.__name__ == "_compute_attention":
+            return self._call_multi_head(function, args, kwargs) or proceed()
         return super()._call_function(function, args, kwargs, proceed)
+
+    def _call_multi_head(self, function: Any, args: Any, kwargs: Any) -> tuple[Tensor, None] | None:
+        """Returns the output and no scores, or `None` to have its ops followed, as in a report."""
+        if self.dry or not (self.scope.is_open and self.recorder.is_current()):
+            return None
+        try:
+            call = self._checked(MultiHeadCall(function, args, kwargs, self.options))
+        except NotUnderstood:
+            return None
+        operands = [Value(tuple(x.shape), call.outputs[0].dtype) for x in call.inputs]
+        if not self._plan_of_attention(operands).regions:
+            return None
+        return self._defer(call, f"{self.scope.name}/attention"), None
 
     def _checked(self, call: DeferredCall) -> DeferredCall:
         if isinstance(call, AttentionCall) and self._may_have_empty_row(call):
@@ -97,14 +113,17 @@ class EagerTracer(Tracer):
         x = self.recorder.tracked(weights)
         if not (x and (depth := attention.depth_before(x))):
             return False
-        c, (batch, *_, queries, keys) = Computation(), x.shape
+        batch, *_, queries, keys = x.shape
         operands = [Value((batch, length, 1, depth), x.dtype) for length in (queries, keys, keys)]
-        y = c.attention(operands, scoring=Scoring(1.0), hides=())
-        plan = planning.plan(c, c.graph_of([y]), self.target, None)
+        plan = self._plan_of_attention(operands)
         if self.dry:
             self.dry.remarks.update([_LATER_DRAWS] * bool(plan.regions))
             self.dry.left += [(self.scope.name, left.reason) for left in plan.left]
         return bool(plan.regions)
+
+    def _plan_of_attention(self, operands: list[Value]) -> Plan:
+        y = (c := Computation()).attention(operands, scoring=Scoring(1.0), hides=())
+        return planning.plan(c, c.graph_of([y]), self.target, None)
 
     def _may_have_empty_row(self, call: AttentionCall) -> bool:
         """Each of PyTorch's kernels gives a query without keys a gradient of its own."""

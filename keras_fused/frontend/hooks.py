@@ -32,7 +32,8 @@ _HEARD = [
     (keras.Operation, "__call__"),
     (_OPS.nn, "dot_product_attention"),
     (_OPS.numpy, "argmax"),
-    *[(_OPS.numpy, "repeat")] * is_eager_backend(),
+    *[(_OPS.numpy, "repeat"), (keras.layers.MultiHeadAttention, "_compute_attention")]
+    * is_eager_backend(),
     (backend.random, "dropout"),
     (importlib.import_module("keras.src.backend.common.remat"), "remat"),
 ]
@@ -231,6 +232,12 @@ def with_walk(model: keras.Model, walk: Callable[[list[Tensor], Any], list[Tenso
 
     copy = copy_of(graph := graph_of(model), _run_through_graph=run)
     return copy if graph is model else copy_of(model, _functional=copy)
+
+
+def parts_of_attention(layer: keras.layers.MultiHeadAttention) -> tuple[Any, Any, float]:
+    """Returns its dropout layer if it writes attention out, its softmax layer, and its scale."""
+    dropout = layer._dropout_layer if layer._dropout > 0 else None
+    return dropout, layer._softmax, float(layer._inverse_sqrt_key_dim)
 
 
 def function_of(loss: Any) -> tuple[Any, dict[str, Any]]:

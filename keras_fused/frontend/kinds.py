@@ -73,7 +73,7 @@ def foreign_method(kind: type) -> str | None:
             if call and name != f"{base.__qualname__}.call":
                 return _line_of(call)
             functions = (x.fget if isinstance(x, property) else x for x in members)
-            if foreign := [x for x in functions if not _is_own(x)]:
+            if foreign := [x for x in functions if not is_own(x)]:
                 return _line_of(foreign[0])
             _checked[base] = members
     return None
@@ -86,7 +86,7 @@ def _methods(kind: type) -> set[str]:
     return {name for name, _ in found} - {"build", "quantize"}
 
 
-def _is_own(x: Any) -> bool:
+def is_own(x: Any) -> bool:
     """`functools.wraps` copies a function's module, but not its globals."""
     if inspect.isfunction(x):
         return is_library(x.__globals__.get("__name__"))

@@ -237,7 +237,7 @@ def test_a_weight_that_the_loss_does_not_reach_gets_no_gradient():
 @pytest.mark.parametrize(
     "build", [lambda: zoo.MODELS["resnet18"](112), lambda: transformer(2000, masked=False)]
 )
-def test_the_predicted_peak_is_what_xla_allocates(build, recompute):
+def test_the_predicted_peak_is_what_xla_allocates(build, recompute, exact_products):
     import jax
 
     model = kf.fuse(build(), recompute=recompute)

@@ -22,6 +22,8 @@ from torch.utils.checkpoint import checkpoint
 import keras_fused as kf
 from keras_fused import planner
 from keras_fused.check import worker
+from keras_fused.frontend.converters import NotUnderstood
+from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.native import library, mode
 from keras_fused.native.torch import guards
 from keras_fused.runtime import plan_cache
@@ -278,6 +280,29 @@ def test_a_dropout_without_a_seed_has_stocks_mask():
 
     *_, nodes = compare(build, X)
     assert (nodes["LayerNorm"], nodes["Dropout"]) == (2, 0)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_multi_head_attention_in_one_call_equals_its_ops(is_causal, recompute, exact_products):
+    def build():
+        x = inputs = keras.Input((40, 8))
+        for seed in (1, 2, 3):
+            attention = layers.MultiHeadAttention(2, 12, 8, dropout=0.25, seed=seed)
+            x = x + attention(layers.LayerNormalization()(x), x[:, :36], use_causal_mask=is_causal)
+        return kf.fuse(keras.Model(inputs, x), recompute=recompute)
+
+    def steps():
+        model = twin(build, x := normal((2, 40, 8)), lambda model: model)
+        return keras.tree.flatten([step(model, x + i) for i in range(3)])
+
+    with mock.patch.object(
+        MultiHeadCall, "draw", autospec=True, side_effect=MultiHeadCall.draw
+    ) as draw:
+        found = steps()
+    with mock.patch.object(MultiHeadCall, "__init__", side_effect=NotUnderstood):
+        assert_near(found, steps())
+    assert draw.call_count == 9
 
 
 @pytest.mark.parametrize("view", ["strided", "misaligned", "expanded", "negated"])

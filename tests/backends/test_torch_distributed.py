@@ -1,7 +1,7 @@
 """Two processes under `DistributedDataParallel` match one."""
 
+import os
 import sys
-from pathlib import Path
 
 import keras
 import numpy as np
@@ -60,7 +60,7 @@ def work(rank, folder):
 
 
 def test_two_processes_match_one_and_draw_apart(tmp_path):
-    python(__file__, tmp_path, PYTHONPATH=str(Path(__file__).parents[1]))
+    python(__file__, tmp_path, PYTHONPATH=os.pathsep.join(sys.path))
     first, second = (list(np.load(tmp_path / f"{rank}.npz").values()) for rank in range(2))
     expected = [*train(X, lambda model: model), FAR.var(0)]
     assert_near([first[:-1], second[:-1]], [expected, expected], 1e-3)

@@ -122,6 +122,7 @@ ACTIONS = {
 
 NEEDING_RESULTS = {"a dropped argument", "new statistics", "a norm that is called twice"}
 NEEDING_RESULTS |= {"a variable", "a loss that is a tensor of a region", "a branch"}
+NEEDING_RESULTS |= {"a stock layer's settings", "a weight that changes"}
 
 
 @pytest.mark.parametrize("name", ACTIONS)

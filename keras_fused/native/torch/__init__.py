@@ -15,10 +15,11 @@ from keras_fused.native.adapter import Tensor
 from keras_fused.native.exporting import called_by_exporter
 from keras_fused.native.torch import kinds, modes
 from keras_fused.native.torch.autodiff import checkpoint, custom_gradient, vjp, with_gradient_of
+from keras_fused.native.torch.averages import move_in_place
 from keras_fused.native.torch.calls import call, gpus, register
 from keras_fused.native.torch.convolutions import conv_grad, padded_conv
 from keras_fused.native.torch.placeholders import Placeholder
-from keras_fused.native.torch.recorder import Recorder, move_in_place
+from keras_fused.native.torch.recorder import Recorder
 from keras_fused.native.torch.replay import Replayed
 from keras_fused.native.torch.replicas import all_reduce, replica, seed_operand, uniform
 

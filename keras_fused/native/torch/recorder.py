@@ -19,7 +19,7 @@ from torch.nn import attention, functional
 from keras_fused.ir.nodes import Value
 from keras_fused.native.adapter import Tensor
 from keras_fused.native.recording import OPEN, Scope, Step, Var
-from keras_fused.native.torch import guards, kinds, lazy, modes
+from keras_fused.native.torch import guards, kinds, lazy
 from keras_fused.native.torch.forms import forms_of, key_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
@@ -35,6 +35,10 @@ class _Thread(threading.local):
 
 
 _thread = _Thread()
+
+
+def current() -> "Recorder | None":
+    return _thread.recorder
 
 
 def _flush() -> None:
@@ -59,33 +63,6 @@ def _unheard() -> Iterator[None]:
             yield
     finally:
         _thread.recorder = recorder
-
-
-def move_in_place(moves: Sequence[tuple[keras.Variable, Tensor, float, int]]) -> bool:
-    """Averages of tensors that are not computed yet move when those are."""
-    if modes.is_in_graph.get() or modes.needs_standard_ops() or modes.is_stateless():
-        return False
-    with _looking():
-        targets = [variable.value for variable, *_ in moves]
-        pairs = zip(targets, moves, strict=True)
-        if modes.rewrites_ops() or not all(_are_alike(target, x) for target, (_, x, *_) in pairs):
-            return False
-    recorder = _thread.recorder
-    with _unheard():
-        if recorder and recorder.writes.reach(targets):
-            recorder.flush()
-        waiting = recorder.writes if recorder and recorder.steps else None
-        writes = waiting or Writes()
-        for target, (_, x, momentum, _) in zip(targets, moves, strict=True):
-            writes.add(target, x, momentum)
-        if not waiting:
-            writes.run()
-    return True
-
-
-def _are_alike(target: Tensor, x: Tensor) -> bool:
-    is_plain = type(target) is torch.nn.Parameter and type(x) in _PLAIN
-    return is_plain and (target.shape, target.dtype, target.device) == (x.shape, x.dtype, x.device)
 
 
 class Recorder(overrides.TorchFunctionMode):
@@ -319,9 +296,9 @@ class Recorder(overrides.TorchFunctionMode):
                 x = self._placeholders[start] = Placeholder.of(start, form, self.device)
             self.steps = [step for step in self.steps if step not in steps]
             del self._placeholders[y._fused_var]
-            within, device, compute = self.modes, self.device, lazy.replay(steps, start)
+            modes, device, compute = self.modes, self.device, lazy.replay(steps, start)
             _forget_producers(steps)
-            y._fused_var, y.__class__ = lambda: within.run(lambda: compute(x), device), lazy.Lazy
+            y._fused_var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
             return x
 
     def _steps_between(self, start: Var, y: Tensor) -> list[Step] | None:

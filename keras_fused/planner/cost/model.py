@@ -129,7 +129,8 @@ def kept_by(node: Node) -> list[Value]:
         case nodes.Attention():
             batch, queries, heads, _ = node.input.shape
             scores = node.input.like((batch, heads, queries, node.inputs[1].shape[1]))
-            return [*node.inputs[:3], *[scores] * (not node.by_cudnn)]
+            is_flash = node.by_cudnn and node.input.dtype in ("float16", "bfloat16")
+            return [*node.inputs[:3], *[scores] * (not is_flash)]
         case nodes.Norm() | nodes.GroupNorm() | nodes.LayerNorm() | nodes.Pool(average=False):
             return [node.input]
         case nodes.Multiply() | nodes.Scale() | nodes.Opaque():
