@@ -29,32 +29,24 @@ class MultiHeadCall(DeferredCall):
     def __init__(
         self, function: Callable[..., Any], args: Any, kwargs: Any, options: Options
     ) -> None:
-        layer, query, key, value, mask, training, gives_scores = (
-            args if len(args) == 7 else refuse()
-        )
-        if type(layer) is not layers.MultiHeadAttention or mask is not None or gives_scores:
+        if len(args) != 7 or kwargs.keys() - {"use_causal_mask"} or not kinds.is_own(function):
             refuse()
-        if not kinds.is_own(function):
+        layer, query, key, value, mask, training, gives_scores = args
+        is_plain = mask is None and training is True and not gives_scores
+        if not (is_plain and type(layer) is layers.MultiHeadAttention) or kinds.foreign_code(layer):
             refuse()
         self.dropout, softmax, scale = hooks.parts_of_attention(layer)
         given = [Value(tuple(x.shape), arguments.dtype_of(x)) for x in (query, key, value)]
-        if not (
-            training is True and _drops_each_weight(self.dropout) and _are_heads(given, softmax)
-        ):
+        if not (_drops_each_weight(self.dropout) and _are_heads(given, softmax)):
             refuse()
         for part in (self.dropout, softmax):
             is_watched = native.backend().is_hooked(part) or part.activity_regularizer
-            if is_watched or options.skips(part) or part.compute_dtype != given[0].dtype:
+            is_changed = kinds.foreign_code(part) or part.compute_dtype != given[0].dtype
+            if is_watched or is_changed or options.skips(part):
                 refuse()
-        if kwargs.keys() - {"use_causal_mask"} or any(
-            map(kinds.foreign_code, (layer, self.dropout, softmax))
-        ):
-            refuse()
         self._function, self._layer, self._kwargs = function, layer, kwargs
-        is_causal = bool(kwargs.get("use_causal_mask"))
-        self.scoring = Scoring(
-            rounded(scale, given[0]), right=int(is_causal), rate=self.dropout.rate
-        )
+        scale, is_causal = rounded(scale, given[0]), bool(kwargs.get("use_causal_mask"))
+        self.scoring = Scoring(scale, right=int(is_causal), rate=self.dropout.rate)
         y = given[0].like((*given[0].shape[:3], given[2].width))
         super().__init__([query, key, value], [y], key=self.scoring)
 
