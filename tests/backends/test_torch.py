@@ -4,6 +4,7 @@ import collections
 import concurrent.futures
 import contextlib
 import gc
+import inspect
 import weakref
 from unittest import mock
 
@@ -25,7 +26,7 @@ from keras_fused.check import worker
 from keras_fused.frontend.converters import NotUnderstood
 from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.native import library, mode
-from keras_fused.native.torch import guards
+from keras_fused.native.torch import guards, recorder
 from keras_fused.runtime import plan_cache
 
 X = normal((4, 6, 8))
@@ -302,7 +303,9 @@ def test_multi_head_attention_in_one_call_equals_its_ops(is_causal, recompute, e
         found = steps()
     with mock.patch.object(MultiHeadCall, "__init__", side_effect=NotUnderstood):
         assert_near(found, steps())
-    assert draw.call_count == 9
+    taken = inspect.signature(layers.MultiHeadAttention._compute_attention).parameters
+    has_mask = is_causal and "use_causal_mask" not in taken  # as in Keras 3.13
+    assert draw.call_count == (0 if has_mask else 9)
 
 
 @pytest.mark.parametrize("view", ["strided", "misaligned", "expanded", "negated"])
@@ -426,6 +429,7 @@ def test_two_forward_passes_keep_their_own_tensors(build):
 
 
 @both
+@pytest.mark.skipif(recorder.trees_leave_cycles(), reason="this Keras leaves some itself")
 @pytest.mark.parametrize("recompute", [False, True])
 def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
     model, made, empty = twin(build, X, lambda m: kf.fuse(m, recompute=recompute)), [], torch.empty

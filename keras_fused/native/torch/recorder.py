@@ -6,6 +6,8 @@ reads, the recorder is flushed: its steps run, and its placeholders turn into pl
 
 import collections
 import contextlib
+import functools
+import gc
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -317,6 +319,8 @@ class Recorder(overrides.TorchFunctionMode):
         if not self.steps:
             return
         with _unheard():
+            if trees_leave_cycles():
+                gc.collect(0)
             # The tensors are held meanwhile, so that each of these vars is sure to be defined.
             held, writes = dict(self._placeholders), self.writes
             _keep_aliases(held)
@@ -351,6 +355,16 @@ class Recorder(overrides.TorchFunctionMode):
 def _changes_operand(function: Any, args: Any, kwargs: Any) -> bool:
     """The functions of `torch.nn.functional` hand on their `inplace` by its name."""
     return kwargs.get("out") is not None or bool(kwargs.get("inplace"))
+
+
+@functools.cache
+def trees_leave_cycles() -> bool:
+    """In older releases of Keras, cycles keep each layer's tensors alive, as if still in use."""
+    leaf = weakref.ref(x := torch.empty(0))
+    keras.tree.flatten([x])
+    keras.tree.map_structure(id, [x])
+    del x
+    return leaf() is not None
 
 
 def _forget_producers(steps: Sequence[Step]) -> None:
