@@ -3,9 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
-import gc
 import inspect
-import weakref
 from unittest import mock
 
 import keras
@@ -19,40 +17,14 @@ from keras import layers, ops
 from portable import assert_near, normal, with_gradients
 from steps import Block, compare, fused_nodes, step, twin
 from torch.utils.checkpoint import checkpoint
+from torch_models import X, both, gradients, norm_of
 
 import keras_fused as kf
-from keras_fused import planner
 from keras_fused.check import worker
 from keras_fused.frontend.converters import NotUnderstood
 from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.native import library, mode
-from keras_fused.native.torch import guards, recorder
-from keras_fused.runtime import plan_cache
-
-X = normal((4, 6, 8))
-
-
-def graph():
-    x = inputs = keras.Input(X.shape[1:])
-    for index in range(2):
-        y = layers.BatchNormalization(name=f"norm{index}")(layers.Conv1D(8, 3, padding="same")(x))
-        x = layers.Activation("silu")(y + x)
-    return keras.Model(inputs, x)
-
-
-def subclass():
-    return Block(lambda self, y, x: ops.silu(y + x))
-
-
-def norm_of(model):
-    return model.norms[0] if isinstance(model, Block) else model.get_layer("norm0")
-
-
-both = pytest.mark.parametrize("build", [graph, subclass])
-
-
-def gradients(model):
-    return [x.value.grad for x in model.trainable_variables if x.value.grad is not None]
+from keras_fused.native.torch import guards
 
 
 @both
@@ -361,117 +333,6 @@ def test_a_step_works_after_memory_ran_out(build):
 
     compare(build, X, run=run)
     assert torch.overrides._get_current_function_mode() is None
-
-
-@both
-def test_each_shape_is_planned_once_and_few_plans_are_kept(build, monkeypatch):
-    monkeypatch.setattr(plan_cache.plans, "size", 2)
-    monkeypatch.setattr("keras_fused.frontend.eager.MOST_RUNS", 2)
-    monkeypatch.setattr("keras_fused.frontend.trace_cache.MOST_TRACES", 2)
-    model = twin(build, X, kf.fuse)
-    with mock.patch.object(planner, "plan", wraps=planner.plan) as plan:
-        for batch in (4, 3, 4, 3, 4):
-            step(model, X[:batch])
-        assert plan.call_count == 2
-        for batch in (2, 1, 4):
-            step(model, X[:batch])
-        assert plan.call_count == 5
-
-
-@both
-def test_later_steps_are_neither_lowered_nor_interpreted_again(build):
-    model = twin(build, X, kf.fuse)
-    for _ in range(2):
-        step(model, X)
-    lowering = mock.patch("keras_fused.frontend.tracer.Lowering", side_effect=AssertionError)
-    launch = mock.patch.object(kf.native.backend(), "call", side_effect=AssertionError)
-    with lowering, launch, fused_nodes() as nodes:
-        step(model, X + 1)
-    assert nodes["Norm"] == 2
-
-
-CHANGES = {
-    "a number": lambda model, step: setattr(model.router, "gain", 1.0 + step % 3),
-    "a setting": lambda model, step: setattr(model.norms[0], "momentum", 0.1 * step),
-    "a frozen norm": lambda model, step: setattr(model.norms[1], "trainable", step < 4),
-    "a frozen weight": lambda model, step: setattr(model.gamma, "trainable", step != 4),
-    "the path": lambda model, step: setattr(model, "swaps", step > 3),
-}
-
-
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_change_between_steps_is_followed(name):
-    def action(self, y, x):
-        first, second = (x, y) if getattr(self, "swaps", False) else (y, x)
-        return self.norms[2](self.router(first) * self.gamma + 2 * second)
-
-    def run(model, x, _):
-        found = []
-        for number in range(7):
-            CHANGES[name](model, number)
-            found += step(model, x + number)
-        return found
-
-    assert compare(lambda: Block(action), X, run=run)[2]["Norm"] == 21
-
-
-@both
-def test_two_forward_passes_keep_their_own_tensors(build):
-    def run(model, x, _):
-        for _ in range(3):
-            step(model, x)
-        losses = [model(x * scale, training=True).sin().sum() for scale in (1, 2)]
-        (losses[0] * losses[1]).backward()
-        return gradients(model)
-
-    for recompute in (False, True):
-        compare(build, X, run=run, recompute=recompute)
-
-
-@both
-@pytest.mark.skipif(recorder.trees_leave_cycles(), reason="this Keras leaves some itself")
-@pytest.mark.parametrize("recompute", [False, True])
-def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
-    model, made, empty = twin(build, X, lambda m: kf.fuse(m, recompute=recompute)), [], torch.empty
-
-    def noted(*args, **kwargs):
-        made.append(weakref.ref((x := empty(*args, **kwargs)).untyped_storage()))
-        return x
-
-    step(model, X)
-    gc.disable()
-    try:
-        with mock.patch.object(torch, "empty", noted):
-            step(model, noted(X.shape, device=ops.array(X).device).copy_(ops.array(X)))
-        assert made
-        assert not [each for each in made if each() is not None]
-    finally:
-        gc.enable()
-
-
-def test_inference_holds_few_activations_at_a_time(fused_inference):
-    class Deep(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.norms = [layers.LayerNormalization() for _ in range(20)]
-
-        def call(self, x):
-            for norm in self.norms:
-                x = ops.sin(norm(x))
-            return x
-
-    model, alive, counts, empty = twin(Deep, X, kf.fuse), weakref.WeakSet(), [], torch.empty
-
-    def noted(*args, **kwargs):
-        if (x := empty(*args, **kwargs)).shape == X.shape:
-            alive.add(x.untyped_storage())
-            counts.append(len(alive))
-        return x
-
-    with torch.no_grad(), mock.patch.object(torch, "empty", noted):
-        model(X)
-    assert len(counts) == 20
-    assert max(counts) <= 2
 
 
 def test_the_switches_reach_the_planner():
