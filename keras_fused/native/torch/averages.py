@@ -13,8 +13,7 @@ from keras_fused.native.torch.writes import Writes
 
 def move_in_place(moves: Sequence[tuple[keras.Variable, Tensor, float, int]]) -> bool:
     """While any steps are deferred, the averages move after those."""
-    is_traced = modes.is_in_graph.get() or modes.needs_standard_ops() or modes.rewrites_ops()
-    if is_traced or modes.is_stateless():
+    if modes.is_traced() or modes.is_stateless():
         return False
     deferring = recorder.current()
     with torch._C.DisableTorchFunction():

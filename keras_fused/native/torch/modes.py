@@ -35,6 +35,11 @@ def rewrites_ops(besides_dispatch: bool = False) -> bool:
     )
 
 
+def is_traced() -> bool:
+    """Returns whether a compiler, an exporter or any of those modes follows the ops."""
+    return is_in_graph.get() or needs_standard_ops() or rewrites_ops()
+
+
 def is_stateless() -> bool:
     with keras.StatelessScope(initialize_variables=False) as scope:
         return scope.original_scope is not None

@@ -36,7 +36,7 @@ class Replayed:
         self._recorded: tuple[Any, ListFunction] = None, function
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
-        if modes.is_in_graph.get() or modes.needs_standard_ops() or modes.rewrites_ops():
+        if modes.is_traced():
             return self._function(tensors)
         # A convolution's library decides on the layout of its result.
         forms = [
