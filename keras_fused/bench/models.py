@@ -120,7 +120,7 @@ def compare(name: str, arguments: argparse.Namespace) -> measure.Result:
         models = _twins(name, arguments)
         x, y = _batch(models["stock"], arguments.batch)
         steps = {side: _step(model, x, y, arguments) for side, model in models.items()}
-    # From equal weights, a step gives equal losses or predictions.
+    # Each side has taken one step from equal weights, so this checks the gradients too.
     measure.check(name, steps["fused"](), steps["stock"](), 0.05)
     held = [x, *models["stock"].variables, *models["stock"].optimizer.variables]
     gib = {side: _gib(measure.driver().peak_bytes(step, held)) for side, step in steps.items()}

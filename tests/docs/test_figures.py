@@ -31,6 +31,7 @@ def test_bench_takes_the_arguments_of_every_row():
     "name", ["resnet1d", *(pytest.param(name, marks=pytest.mark.release) for name in zoo.MODELS)]
 )
 def test_a_row_is_measured_again(name):
-    row = figures.measured({"arguments": f"{name} --size 32 --batch 2", "fused_ms": "0"})
+    # With fewer rows, batch norm magnifies a GPU's rounding until the two sides' losses differ.
+    row = figures.measured({"arguments": f"{name} --size 32 --batch 16", "fused_ms": "0"})
     assert float(row["fused_ms"]) > 0
     assert f"keras {keras.__version__}" in row["versions"]

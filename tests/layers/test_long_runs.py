@@ -84,6 +84,7 @@ SUMS = {
     "grad_gamma",
     "grad_gamma2",
     "grad_weight",
+    "wgrad",
     "grad_bias",
     "grad_shift",
     "grad_alpha",
@@ -135,7 +136,7 @@ def test_more_than_two_billion_elements():
             elif has_rows(name, shape):
                 if (shape, dtype) not in repeated:
                     for _ in range(doublings):
-                        x = tf.concat([x, x], int(name == "table"))
+                        x = tf.concat([x, x], int(name in ("table", "coefficients")))
                 x = repeated.setdefault((shape, dtype), x)
             large[name] = x
         expected, found = (native.call(kernel, **arguments | each) for each in (small, large))
@@ -143,7 +144,11 @@ def test_more_than_two_billion_elements():
         pairs = zip(names, tf.nest.flatten(found), tf.nest.flatten(expected), strict=True)
         for name, ours, own in pairs:
             # These have a row for each sample, whose sums split otherwise.
-            if name in ("table", "sums") or (kernel in ("Squeeze", "ExciteSums") and name == "out"):
+            if (
+                name in ("table", "sums")
+                or (name == "coefficients" and own.ndim == 3)
+                or (kernel in ("Squeeze", "ExciteSums") and name == "out")
+            ):
                 np.testing.assert_allclose(f64(ours[..., -1:, :]), f64(own), 1e-4, 1e-3)
             elif has_rows(name, own.shape):
                 check_last_rows(
@@ -160,7 +165,7 @@ def check_last_rows(ours, own, arguments, kernel):
         assert np.all((ours >= own / 4.1) == (ours <= own * 4.1)), kernel
         assert not np.array_equal(ours, own), kernel
     elif kernel.startswith(
-        ("ConvFprop", "GroupNorm")
+        ("ConvFprop", "ConvDgrad", "GroupNorm")
     ):  # whose order of summing depends on the batch
         assert np.linalg.norm(ours - own) <= 2**-9 * np.linalg.norm(own), kernel
     else:
