@@ -20,7 +20,9 @@ from keras_fused.frontend.options import SKIPPED, Options
 from keras_fused.frontend.shapes import is_dense, tensors_in
 from keras_fused.frontend.snapshot import Snapshot
 from keras_fused.ir.nodes import Value
+from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
+from keras_fused.native.adapter import Orders, Strides
 
 MOST_RUNS = 32  # that start at one call
 _PRODUCTS = ("ops.DotProductAttention", "ops.Einsum", "ops.Matmul")
@@ -50,6 +52,7 @@ class EagerGraph:
         for key, position in self.last_reads.items():
             self._spent[position].append(key)
         self._runs: dict[int, collections.deque[_Run]] = {}
+        self.orders: dict[Any, Orders] = collections.defaultdict(dict)
 
     @functools.cached_property
     def needs_tracer(self) -> bool:
@@ -156,6 +159,7 @@ class _Run(runtime.Computation):
         own = self.graph_of([self.values[i] for i in self.outputs])
         self.plan = planning.plan(self, own, key.target, graph.options if key.recomputes else None)
         self._operations = [call.operation for call in graph.calls[start : self.end]]
+        self._orders = graph.orders[start, self.end, key.target.training]
         self._classes = set(map(type, self._operations))
         self._forms, self._snapshot = self._forms_of(tensors), Snapshot(self._operations)
         if self.dry:
@@ -234,12 +238,24 @@ class _Run(runtime.Computation):
             return False
         inputs = {x: tensors[key] for key, x in self.inputs.items()}
         found = runtime.SegmentedExecution(self, self.plan, inputs, hooks.uncast).run()
+        if native.is_eager_backend() and not native.backend().compiling():
+            found = list(map(native.backend().with_strides, found, self._stock_strides(inputs)))
         hooks.restore(self.context)
         tensors.update(zip(self.outputs, found, strict=True))
         masked = [key for key in self.outputs if self.values[key] in self.masks]
         sources = [tensors[self.masks[self.values[key]]] for key in masked]
         hooks.set_masks([tensors[key] for key in masked], hooks.masks_of(sources))
         return True
+
+    def _stock_strides(self, inputs: dict[Value, Tensor]) -> list[Strides]:
+        """Returns those of the outputs, which decide the mask of any dropout that reads one."""
+
+        def stock(given: list[Tensor]) -> list[Tensor]:
+            fakes = dict(zip(inputs, given, strict=True))
+            return runtime.Execution(self, Plan(self.plan.graph), fakes, hooks.uncast).run()
+
+        shapes = [self.values[key].shape for key in self.outputs]
+        return native.backend().strides_of(stock, list(inputs.values()), shapes, self._orders)
 
 
 def _filled(given: Any, values: dict[int, Value], function: Callable[[Value], Any]) -> Any:

@@ -25,7 +25,7 @@ from keras_fused.ir.nodes import Value
 from keras_fused.ir.plan import Plan
 from keras_fused.ir.settings import Scoring
 from keras_fused.native import Tensor
-from keras_fused.native.recording import EagerRecorder, Var
+from keras_fused.native.recording import EagerRecorder, Step, Var
 from keras_fused.runtime import Computation
 from keras_fused.runtime.attention import repeated
 
@@ -43,7 +43,7 @@ class EagerTracer(Tracer):
         self, root: keras.Layer, options: Options, args: Any, kwargs: Any, cache: TraceCache
     ) -> None:
         super().__init__(root, options, args, kwargs)
-        self.trials, self._templates = cache.trials, cache.templates
+        self.trials, self._orders, self._templates = cache.trials, cache.orders, cache.templates
 
     def run(self, call: Callable[[], Any]) -> Any:
         self.recorder.compute = self._compute
@@ -107,6 +107,11 @@ class EagerTracer(Tracer):
         if call.draws_globally and not self._is_in_fused_attention(call.inputs[0]):
             refuse(UNSEEDED)
         return super()._checked(call)
+
+    def _record(self, call: DeferredCall, inputs: list[Tensor]) -> tuple[Step, list[Tensor]]:
+        if (orders := self._orders.get(call.callee)) is None and not self.dry:
+            orders = self._orders.put(call.callee, {})
+        return self.recorder.defer(inputs, call.weights, call.outputs, call.run, orders)
 
     def _is_in_fused_attention(self, weights: Tensor) -> bool:
         """Foresees it for a dropout's input, since any other dropout must draw in its turn."""

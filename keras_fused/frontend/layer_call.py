@@ -33,6 +33,7 @@ class DeferredCall(abc.ABC):
         draws_globally: As in `Computation`.
         seed: What it has drawn, if anything.
         key: Is the same for two calls that are converted alike, given inputs of the same forms.
+        callee: Is the same for two calls of one layer or function, whatever their shapes.
     """
 
     activation: Any = None
@@ -41,6 +42,7 @@ class DeferredCall(abc.ABC):
 
     def __init__(self, inputs: list[Tensor], outputs: list[Value], key: Hashable) -> None:
         self.inputs, self.outputs, self.key = inputs, outputs, key
+        self.callee: Any = key
         self.weights: list[Tensor] = []
 
     def read(self) -> list[Tensor]:
@@ -111,6 +113,7 @@ class LayerCall(DeferredCall):
         forms = tuple((tuple(x.shape), arguments.dtype_of(x)) for x in inputs)
         trial = _trial_of(layer, forms, kwargs.get("training"), trials)
         super().__init__(inputs, trial.outputs, key=trial)
+        self.callee = type(layer), layer.path, layer.name, forms[0][1], kwargs.get("training")
         self._trial, self.layer, self.activation = trial, trial.layer, trial.activation
         self.variables, self.draws_globally = (
             trial.variables,

@@ -7,6 +7,7 @@ from typing import Any
 from keras_fused.frontend.emission import Tie, Traced
 from keras_fused.frontend.layer_call import DeferredCall, Trial
 from keras_fused.ir.plan import Plan
+from keras_fused.native.adapter import Orders
 from keras_fused.native.recording import Recorder, Step, Var
 from keras_fused.runtime.lru import LruCache
 
@@ -19,6 +20,7 @@ class TraceCache:
     """That of one model. It holds the model's layers, and no tensor of any step."""
 
     trials: LruCache[Trial] = dataclasses.field(default_factory=lambda: LruCache(_MOST_TRIALS))
+    orders: LruCache[Orders] = dataclasses.field(default_factory=lambda: LruCache(_MOST_TRIALS))
     templates: "LruCache[Template]" = dataclasses.field(
         default_factory=lambda: LruCache(MOST_TRACES)
     )

@@ -155,7 +155,7 @@ class Tracer:
         with self._within(Scope(name, False, True)):
             dropout = call.draw()
             inputs, call.inputs = call.inputs, []
-            step, (y, *moments) = self.recorder.defer(inputs, call.weights, call.outputs, call.run)
+            step, (y, *moments) = self._record(call, inputs)
             self.deferred[step] = call
             self.dropouts |= {step: dropout} if dropout else {}
             call.update(moments)
@@ -163,6 +163,9 @@ class Tracer:
             return y
         with self._within(Scope(name, is_leaf=True, kind="activation")):
             return call.activation(y)
+
+    def _record(self, call: DeferredCall, inputs: list[Any]) -> tuple[Step, list[Any]]:
+        return self.recorder.defer(inputs, call.weights, call.outputs, call.run)
 
     def _finish(self, outputs: list[Any]) -> None:
         """Computes the graph. Its outputs are all the tensors that outlive the call."""

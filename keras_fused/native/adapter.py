@@ -45,6 +45,9 @@ class Backward(NamedTuple):
 # Takes the inputs. Returns the output, the backward pass, and side results without a gradient.
 Forward = Callable[..., tuple[list[Tensor], Backward, Any]]
 Reference = Callable[..., Any]  # the same in `keras.ops`, without the backward pass
+Strides = tuple[int, ...]
+# For one function, the order in memory of each result's axes, by that of its inputs' axes.
+Orders = dict[Any, list[tuple[int, ...]]]
 ListFunction = Callable[[list[Tensor]], list[Tensor]]  # which may empty the list that it is given
 
 BACKENDS = ("tensorflow", "jax", "torch")
@@ -188,6 +191,14 @@ class Adapter(Protocol):
         self, grad: Tensor, x: Tensor, kernel: Tensor, window: Window, depthwise: bool, of_x: bool
     ) -> Tensor:
         """Returns a convolution's gradient. Only a backend that prunes no ops needs it."""
+
+    def strides_of(
+        self, function: ListFunction, inputs: Sequence[Tensor], shapes: Sequence[Any], known: Orders
+    ) -> list[Strides]:
+        """Returns those of a function's first results, of these shapes. Only PyTorch has any."""
+
+    def with_strides(self, x: Tensor, strides: Strides | None) -> Tensor:
+        """Returns a tensor, or a copy with these strides if they put its axes in another order."""
 
     def is_hooked(self, layer: keras.Layer) -> bool:
         """Returns whether any hook watches a layer's calls. Only PyTorch has those."""

@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from keras_fused.ir.nodes import Opaque, Value
 from keras_fused.ir.settings import Shape
-from keras_fused.native.adapter import Tensor
+from keras_fused.native.adapter import Orders, Tensor
 
 Function = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
@@ -179,6 +179,16 @@ class EagerRecorder(Recorder, Protocol):
     """
 
     compute: Callable[[list[Var]], None]
+
+    def defer(
+        self,
+        inputs: Sequence[Tensor],
+        weights: Sequence[Tensor],
+        outputs: Sequence[Value],
+        run: Any,
+        orders: Orders | None = None,
+    ) -> tuple[Step, list[Tensor]]:
+        """With the `orders` that are known of the function, its first output has its strides."""
 
     def postpone(self, y: Tensor, start: Var) -> Tensor | None:
         """Leaves the steps from a var to a tensor undone until something reads its elements.

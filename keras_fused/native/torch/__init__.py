@@ -22,6 +22,7 @@ from keras_fused.native.torch.placeholders import Placeholder
 from keras_fused.native.torch.recorder import Recorder
 from keras_fused.native.torch.replay import Replayed
 from keras_fused.native.torch.replicas import all_reduce, replica, seed_operand, uniform
+from keras_fused.native.torch.strides import strides_of, with_strides
 
 _IGNORED_LABEL = -100
 

@@ -6,10 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from keras_fused.native.torch import kinds
 from keras_fused.native.torch.placeholders import Form
+from keras_fused.native.torch.strides import faking
 
 _KEPT_CALLS = 1 << 13
 _CONSTANTS = (numbers.Number, str, torch.dtype, type(None), type(Ellipsis))
@@ -51,31 +53,28 @@ def key_of(function: Any, args: Any, kwargs: Any) -> Any:
         return None
 
 
-def forms_of(key: Any) -> Any:
+def forms_of(key: Any, device: torch.device) -> Any:
     """Returns the form of each result of a call, in a tuple if there are several, or else `None`.
 
     An op has none unless it is pure, and may therefore be deferred.
     """
-    return key and _inferred(*key, torch.is_grad_enabled())
+    return key and _inferred(*key, device, torch.is_grad_enabled())
 
 
 @functools.lru_cache(_KEPT_CALLS)
-def _inferred(function: Any, args: Any, names: Any, values: Any, has_grad: bool) -> Any:
+def _inferred(
+    function: Any, args: Any, names: Any, values: Any, device: torch.device, has_grad: bool
+) -> Any:
     operands: list[torch.Tensor] = []
 
-    def argument(key: Any) -> Any:
-        if isinstance(key, Form):
-            operands.append(x := torch.empty_strided(*key[:2], dtype=key.dtype, device="meta"))
-            return x.requires_grad_(key.requires_grad)
-        kind, *parts = key
-        if kind is slice:
-            return slice(*map(argument, parts))
-        return kind(map(argument, parts)) if kind in (tuple, list) else parts[0]
+    def call_on(place: Any) -> Callable[[], Any]:
+        given, keywords = (_argument(key, place, operands) for key in (args, values))
+        return functools.partial(function, *given, **dict(zip(names, keywords, strict=True)))
 
-    given, keywords = argument(args), dict(zip(names, argument(values), strict=True))
+    call = call_on("meta")
     try:
         with _Effects() as effects:
-            found = function(*given, **keywords)
+            found = call()
     except Exception:  # which the real op then raises, unless it is for want of the elements
         return None
     results = found if isinstance(found, tuple) else [found]
@@ -89,17 +88,33 @@ def _inferred(function: Any, args: Any, names: Any, values: Any, has_grad: bool)
             return None
     if any(x._version for x in operands if not x.is_inference()):
         return None
+    if effects.convolves or function is functional.scaled_dot_product_attention:
+        with faking():
+            found = call_on(device)()
     return type(found)(list(map(_key, found))) if isinstance(found, tuple) else _key(found)
+
+
+def _argument(key: Any, device: Any, made: list[torch.Tensor]) -> Any:
+    """Undoes `_key`, and adds each new tensor to a list."""
+    if isinstance(key, Form):
+        made.append(x := torch.empty_strided(*key[:2], dtype=key.dtype, device=device))
+        return x.requires_grad_(key.requires_grad)
+    kind, *parts = key
+    if kind not in (slice, tuple, list):
+        return parts[0]
+    parts = [_argument(part, device, made) for part in parts]
+    return slice(*parts) if kind is slice else kind(parts)
 
 
 class _Effects(TorchDispatchMode):
     """Notes whether any op draws, checks its operands' elements, or may change an operand."""
 
-    found = False
+    found = convolves = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         draws = torch.Tag.nondeterministic_seeded in op.tags
         # A batch norm moves its statistics, although its schema does not say so.
         writes = op._schema.is_mutable or "batch_norm" in op.name()
         self.found |= draws or writes or not op._schema.returns
+        self.convolves |= "convolution" in op.name()
         return op(*args, **kwargs or {})

@@ -19,12 +19,13 @@ from torch import overrides
 from torch.nn import attention, functional
 
 from keras_fused.ir.nodes import Value
-from keras_fused.native.adapter import Tensor
+from keras_fused.native.adapter import Orders, Tensor
 from keras_fused.native.recording import OPEN, Scope, Step, Var
 from keras_fused.native.torch import guards, kinds, lazy
 from keras_fused.native.torch.forms import forms_of, key_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
+from keras_fused.native.torch.strides import strides_of, with_strides
 from keras_fused.native.torch.variables import TorchVar, Variables, memory_of
 from keras_fused.native.torch.writes import Writes
 
@@ -67,6 +68,13 @@ def _unheard() -> Iterator[None]:
         _thread.recorder = recorder
 
 
+@_unheard()
+def _call_unheard(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function from within `_looking`, which would also hide a Keras variable's ops."""
+    with torch._C._EnableTorchFunction():
+        return function(*args)
+
+
 class Recorder(overrides.TorchFunctionMode):
     """An `EagerRecorder`."""
 
@@ -78,6 +86,7 @@ class Recorder(overrides.TorchFunctionMode):
         self.device = (inputs[0] if inputs else keras.ops.zeros(())).device
         self.modes, self._vars = Modes.current(self.device), Variables(inputs)
         self._placeholders = weakref.WeakValueDictionary[Var, Placeholder]()
+        self._exposed: set[Var] = set()  # whose memory Python sees once they are computed
         self.writes = Writes()
         self._exits = contextlib.ExitStack()
 
@@ -155,7 +164,7 @@ class Recorder(overrides.TorchFunctionMode):
         is_pure = is_pure or function == torch.Tensor.data.__get__
         may_write = not is_pure and any(map(self._vars.is_read, tensors))
         if Placeholder in map(type, tensors) or (
-            may_write and not forms_of(key_of(function, given, keywords))
+            may_write and not forms_of(key_of(function, given, keywords), self.device)
         ):
             self.flush()
         found = function(*args, **kwargs)
@@ -196,16 +205,20 @@ class Recorder(overrides.TorchFunctionMode):
             return None
         return self._record(function, args, kwargs, tensors)
 
-    def _record(self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor]) -> Any:
+    def _record(
+        self, function: Any, args: Any, kwargs: Any, tensors: list[Tensor], strides: Any = None
+    ) -> Any:
         is_indexed = function is torch.Tensor.__getitem__ and len(tensors) > 1
         key = None if is_indexed else key_of(function, args, kwargs)
-        if not (forms := forms_of(key)):
+        if not (forms := forms_of(key, self.device)):
             return None
+        if strides:
+            forms = forms._replace(strides=strides)
         symbols = mapped(
             lambda x: self._vars.read(x) if isinstance(x, torch.Tensor) else x, (args, kwargs)
         )
         inputs, is_one = list(map(self._vars.of, tensors)), isinstance(forms, Form)
-        # The layout of a deferred call's result is not known, so a view of it may need a copy.
+        # A kernel's result need not have stock's strides, so a view of it may need a copy.
         is_shaping = function is torch.Tensor.view and forms.dtype == tensors[0].dtype
         real = torch.Tensor.reshape if is_shaping and not kwargs else function
         if function is functional.scaled_dot_product_attention:
@@ -229,12 +242,12 @@ class Recorder(overrides.TorchFunctionMode):
         x = tensors[0]
         if type(x) is not Placeholder or x._fused_var.base or x._fused_var.has_views:
             return None
-        form = forms_of(key_of(function, args, kwargs))
+        form = forms_of(key_of(function, args, kwargs), self.device)
         if not form or (form[0], *form[2:]) != (x.shape, x.dtype, x.requires_grad):
             return None
         var = self._record(function, args, kwargs, tensors)._fused_var
         del self._placeholders[x._fused_var]
-        x._fused_var, self._placeholders[var] = var, x
+        x._fused_var, self._placeholders[var], var.strides = var, x, x.stride()
         return x
 
     def _dropout(
@@ -245,7 +258,7 @@ class Recorder(overrides.TorchFunctionMode):
             return None
         kept = functional.dropout(self._blank(x).fill_(1), p) != 0
         function = torch.ops.aten.native_dropout_backward
-        return self._record(function, (x, kept, 1 / (1 - p)), {}, [x, kept])
+        return self._record(function, (x, kept, 1 / (1 - p)), {}, [x, kept], kept.stride())
 
     def _write(self, target: Tensor, x: Tensor) -> Tensor | None:
         """A new value for a variable, such as a moving average, waits until that is next used."""
@@ -256,7 +269,7 @@ class Recorder(overrides.TorchFunctionMode):
         return target
 
     def _add(self, inputs: list[Any], forms: Any, run: Any) -> tuple[Step, list[Tensor]]:
-        outputs = [TorchVar(form.shape, form.dtype, self) for form in forms]
+        outputs = [TorchVar(form.shape, form.dtype, self, form.strides) for form in forms]
         step = Step(inputs, [*outputs], run, scope=self.scope, source=self.locate())
         self.steps.append(step)
         found = [Placeholder.of(*each, self.device) for each in zip(outputs, forms, strict=True)]
@@ -269,6 +282,7 @@ class Recorder(overrides.TorchFunctionMode):
         weights: Sequence[Tensor],
         outputs: Sequence[Value],
         run: Any,
+        orders: Orders | None = None,
     ) -> tuple[Step, list[Tensor]]:
         given = [*inputs, *weights]
         with _looking():
@@ -277,10 +291,11 @@ class Recorder(overrides.TorchFunctionMode):
             self.flush()
         with _looking():
             is_varied = self.modes.grad and any(x.requires_grad for x in given)
-            forms = [
-                Form(x.shape, None, getattr(torch, x.dtype), is_varied and x is outputs[0])
-                for x in outputs
-            ]
+            y, *moments = outputs
+            stock = functools.partial(_call_unheard, run)
+            strides = None if orders is None else strides_of(stock, given, [y.shape], orders)[0]
+            forms = [Form(y.shape, strides or None, getattr(torch, y.dtype), is_varied)]
+            forms += [Form(x.shape, None, getattr(torch, x.dtype), False) for x in moments]
             read = list(map(self._vars.read, given))
             step, found = self._add(read[: len(inputs)], forms, None)
         step.run = lambda tensors: run([*tensors, *weights])
@@ -323,7 +338,7 @@ class Recorder(overrides.TorchFunctionMode):
                 gc.collect(0)
             # The tensors are held meanwhile, so that each of these vars is sure to be defined.
             held, writes = dict(self._placeholders), self.writes
-            _keep_aliases(held)
+            self._exposed = _keep_aliases(held)
 
             def run() -> None:
                 self.compute(list(held))
@@ -336,7 +351,7 @@ class Recorder(overrides.TorchFunctionMode):
                 self.is_open = False
                 raise
             finally:
-                self.steps, self.writes = [], Writes()
+                self.steps, self.writes, self._exposed = [], Writes(), set()
                 self._placeholders.clear()
                 self._vars.restart(held.values())
 
@@ -344,6 +359,8 @@ class Recorder(overrides.TorchFunctionMode):
         return contextlib.nullcontext()
 
     def define(self, x: Var, tensor: Tensor) -> Tensor:
+        if x in self._exposed:
+            tensor = with_strides(tensor, x.strides)  # type: ignore[attr-defined]
         if (placeholder := self._placeholders.get(x)) is None:
             return tensor
         if placeholder.requires_grad and placeholder._use_count() > 1:
@@ -374,10 +391,15 @@ def _forget_producers(steps: Sequence[Step]) -> None:
             x.producer = None
 
 
-def _keep_aliases(held: Any) -> None:
-    """Tensors that share memory must go on doing so, since Python may change one of them."""
-    counts = collections.Counter(x.base or x for x in held)
+def _keep_aliases(held: Any) -> set[Var]:
+    """Tensors that share memory must go on doing so, since Python may change one of them.
+
+    Returns the vars that own the memory of the held ones.
+    """
+    counts, owners = collections.Counter(x.base or x for x in held), set()
     for x in held:
         if x.base and (counts[x.base] > 1 or not x.base.producer):
             while x.base:
                 x.producer.operands, x = (), x.producer.inputs[0]
+        owners.add(x)
+    return owners

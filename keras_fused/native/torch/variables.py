@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from keras_fused.native.adapter import Tensor
+from keras_fused.native.adapter import Strides, Tensor
 from keras_fused.native.recording import Var
 from keras_fused.native.torch import kinds
 from keras_fused.native.torch.forms import mapped
@@ -21,13 +21,20 @@ _ON_NUMBERS |= {"rsqrt": lambda x: np.power(x, -0.5), "neg": np.negative}
 
 
 class TorchVar(Var):
-    """`base` is the var whose memory it is a view of, if any."""
+    """`base` is the var whose memory it is a view of, if any. `strides` are stock's."""
 
     is_plain, has_views = True, False
     base: "TorchVar | None" = None
     number: float | None = None
 
-    def __init__(self, shape: Sequence[int], dtype: torch.dtype, recorder: Any = None) -> None:
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        recorder: Any = None,
+        strides: Strides | None = None,
+    ) -> None:
+        self.strides = strides
         self.shape, self.dtype, self.recorder = tuple(shape), kinds.DTYPE_NAMES[dtype], recorder
 
     @classmethod
