@@ -5,18 +5,18 @@ The ops are deferred as in a trace, but only until that Python needs the element
 
 import contextlib
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 import keras
 from keras import layers, ops
 
 from keras_fused import native
-from keras_fused.frontend import heads, hooks, kinds, losses, planning
+from keras_fused.frontend import heads, hooks, kinds, losses, planning, shortcuts
 from keras_fused.frontend.converters import UNSEEDED, NotUnderstood, attention, refuse
 from keras_fused.frontend.emission import Traced
 from keras_fused.frontend.function_calls import AttentionCall
-from keras_fused.frontend.layer_call import DeferredCall
+from keras_fused.frontend.layer_call import DeferredCall, LayerCall
 from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.frontend.options import Options
 from keras_fused.frontend.trace_cache import Template, Trace, TraceCache
@@ -43,7 +43,8 @@ class EagerTracer(Tracer):
         self, root: keras.Layer, options: Options, args: Any, kwargs: Any, cache: TraceCache
     ) -> None:
         super().__init__(root, options, args, kwargs)
-        self.trials, self._orders, self._templates = cache.trials, cache.orders, cache.templates
+        self.trials, self._cache = cache.trials, cache
+        self._latest: tuple[DeferredCall, list[int]] | None = None  # with its tensors' ids
 
     def run(self, call: Callable[[], Any]) -> Any:
         self.recorder.compute = self._compute
@@ -74,6 +75,33 @@ class EagerTracer(Tracer):
             if not self.dry and (x := self.recorder.postpone(y, head.x)) is not None:
                 found.append((y, x, head))
         return found
+
+    def call_layer(self, layer: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
+        """Takes a shortcut to the deferred call, where an earlier step has made the same one."""
+        is_followed = self.recorder.is_current() and not (self.dry or self.is_skipping)
+        if not (key := is_followed and shortcuts.key_of(layer, args, kwargs, self.recorder)):
+            return proceed()
+        if (known := self._cache.shortcuts.get(key)) and known.holds_for(layer):
+            try:
+                call = self._checked(known.call.with_inputs(list(args)))
+            except NotUnderstood:
+                return proceed()
+            hooks.restore(known.context)
+            y = self._defer(call, f"{self.scope.name}/{layer.name}".lstrip("/"))
+            hooks.set_masks([y], hooks.masks_of(args))
+            return y
+        self._latest = None
+        y = proceed()
+        self._keep_shortcut(key, layer, args[0], y)
+        return y
+
+    def _keep_shortcut(self, key: Hashable, layer: keras.Layer, x: Tensor, y: Any) -> None:
+        call, ids = self._latest or (None, [])
+        is_whole = ids == [id(x), id(y)]  # since Keras may have cast the input
+        if not (is_whole and isinstance(call, LayerCall)):
+            return
+        if found := shortcuts.Shortcut.of(layer, call, x, y):
+            self._cache.shortcuts.put(key, found)
 
     def _call_function(
         self, function: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]
@@ -109,9 +137,11 @@ class EagerTracer(Tracer):
         return super()._checked(call)
 
     def _record(self, call: DeferredCall, inputs: list[Tensor]) -> tuple[Step, list[Tensor]]:
-        if (orders := self._orders.get(call.callee)) is None and not self.dry:
-            orders = self._orders.put(call.callee, {})
-        return self.recorder.defer(inputs, call.weights, call.outputs, call.run, orders)
+        if (orders := self._cache.orders.get(call.callee)) is None and not self.dry:
+            orders = self._cache.orders.put(call.callee, {})
+        step, outputs = self.recorder.defer(inputs, call.weights, call.outputs, call.run, orders)
+        self._latest = call, [*map(id, inputs), id(outputs[0])]
+        return step, outputs
 
     def _is_in_fused_attention(self, weights: Tensor) -> bool:
         """Foresees it for a dropout's input, since any other dropout must draw in its turn."""
@@ -127,8 +157,11 @@ class EagerTracer(Tracer):
         return bool(plan.regions)
 
     def _plan_of_attention(self, operands: list[Value]) -> Plan:
+        key = self.target, *((x.shape, x.dtype) for x in operands)
+        if plan := self._cache.attentions.get(key):
+            return plan
         y = (c := Computation()).attention(operands, scoring=Scoring(1.0), hides=())
-        return planning.plan(c, c.graph_of([y]), self.target, None)
+        return self._cache.attentions.put(key, planning.plan(c, c.graph_of([y]), self.target, None))
 
     def _may_have_empty_row(self, call: AttentionCall) -> bool:
         """Each of PyTorch's kernels gives a query without keys a gradient of its own."""
@@ -156,11 +189,12 @@ class EagerTracer(Tracer):
         if self.dry:
             return super()._planned(wanted)
         trace = Trace(self.recorder, self.deferred, wanted, self.rematerialized)
-        if template := self._templates.get(key := (trace.key, self.target, self.may_recompute)):
+        key = trace.key, self.target, self.may_recompute
+        if template := self._cache.templates.get(key):
             return template.filled(trace), template.plan
         traced, plan = super()._planned(wanted)
         with contextlib.suppress(KeyError):
-            self._templates.put(key, Template(traced, plan, trace))
+            self._cache.templates.put(key, Template(traced, plan, trace))
         return traced, plan
 
 

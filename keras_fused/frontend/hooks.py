@@ -13,6 +13,7 @@ from keras.src import backend
 from keras.src.backend.common import global_state
 from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tensor_attr
 
+from keras_fused.frontend import kinds
 from keras_fused.native import Tensor, is_eager_backend
 
 T = TypeVar("T")
@@ -21,6 +22,7 @@ T = TypeVar("T")
 Context = dict[str, Any] | None
 
 # Is given a layer, an op or a function, its arguments as Keras has prepared them, and what runs it.
+# On PyTorch, any `call_layer` that it has is given a layer's call before Keras prepares that.
 Listener = Callable[[Any, Any, Any, Callable[[], Any]], Any]
 
 
@@ -32,11 +34,13 @@ _HEARD = [
     (keras.Operation, "__call__"),
     (_OPS.nn, "dot_product_attention"),
     (_OPS.numpy, "argmax"),
-    *[(_OPS.numpy, "repeat"), (keras.layers.MultiHeadAttention, "_compute_attention")]
-    * is_eager_backend(),
     (backend.random, "dropout"),
     (importlib.import_module("keras.src.backend.common.remat"), "remat"),
 ]
+
+if is_eager_backend():
+    _HEARD += [(_OPS.numpy, "repeat"), (keras.layers.MultiHeadAttention, "_compute_attention")]
+    _HEARD += [(keras.Layer, "__call__")]
 
 attribute, set_attribute = get_tensor_attr, set_tensor_attr  # which JAX's tracers lack
 
@@ -60,7 +64,7 @@ def listening(listener: Listener | None) -> Iterator[None]:
         _stock_calls.append(_stock_calls[0] if _stock_calls else [getattr(*x) for x in _HEARD])
         for (owner, name), stock in zip(_HEARD, _stock_calls[0], strict=True):
             if len(_stock_calls) == 1:
-                setattr(owner, name, _wrapped(stock, owner is keras.Operation))
+                setattr(owner, name, _wrapped(stock, owner))
     previous, _thread.listener = _thread.listener, listener
     try:
         yield
@@ -72,13 +76,18 @@ def listening(listener: Listener | None) -> Iterator[None]:
                     setattr(owner, name, stock)
 
 
-def _wrapped(stock: Callable[..., Any], is_method: bool) -> Callable[..., Any]:
+def _wrapped(stock: Callable[..., Any], owner: Any) -> Callable[..., Any]:
+    is_method, is_layers = owner in (keras.Operation, keras.Layer), owner is keras.Layer
+    if is_layers and not kinds.is_own(stock):  # which no listener may skip
+        return stock
+
     @functools.wraps(stock)
     def call(*args: Any, **kwargs: Any) -> Any:
-        op, own = (args[0], args[1:]) if is_method else (stock, args)
-        if not _thread.listener:
+        listener = getattr(_thread.listener, "call_layer", None) if is_layers else _thread.listener
+        if not listener:
             return stock(*args, **kwargs)
-        return _thread.listener(op, own, kwargs, functools.partial(stock, *args, **kwargs))
+        op, own = (args[0], args[1:]) if is_method else (stock, args)
+        return listener(op, own, kwargs, functools.partial(stock, *args, **kwargs))
 
     return call
 
@@ -104,8 +113,8 @@ def prepared(call: Callable[..., Any], args: Any, kwargs: Any) -> dict[str, Any]
 
 
 @functools.cache
-def _probe(purpose: str = "asking") -> keras.Layer:
-    """Only a layer can reach the context of calls."""
+def _opener() -> keras.Layer:
+    """Only a layer can open a context of calls."""
     return keras.Layer(name="fused", dtype="float32")
 
 
@@ -120,9 +129,13 @@ def casting_as(layer: keras.Layer) -> contextlib.AbstractContextManager[Any]:
     return AutocastScope(layer.compute_dtype if layer.autocast else None)
 
 
+def _current_context() -> Any:
+    return global_state.get_global_attribute("current_call_ctx")
+
+
 def training() -> Any:
     """Returns that of the current context, in a way that Dynamo can trace."""
-    return getattr(global_state.get_global_attribute("current_call_ctx"), "training", None)
+    return getattr(_current_context(), "training", None)
 
 
 def masks_of(tensors: Sequence[Tensor]) -> list[Tensor | None]:
@@ -138,17 +151,15 @@ def set_masks(tensors: Sequence[Tensor], masks: Sequence[Tensor | None]) -> None
 
 def context() -> Context:
     """Returns a copy of the current context. An argument to one layer holds for later ones too."""
-    values = dict(vars(_probe()._get_call_context()))
-    if values.pop("entry_layer") is not _probe():
-        return values
-    _probe()._maybe_reset_call_context()
-    return None
+    if (current := _current_context()) is None:
+        return None
+    return {name: x for name, x in vars(current).items() if name != "entry_layer"}
 
 
 def restore(saved: Context) -> None:
     """Puts values back into the current context, which must exist unless `saved` is `None`."""
     if saved is not None:
-        values = vars(_probe()._get_call_context())
+        values = vars(_current_context())
         entry = values["entry_layer"]
         values.clear()
         values.update(saved, entry_layer=entry)
@@ -158,14 +169,14 @@ def restore(saved: Context) -> None:
 def within(values: dict[str, Any]) -> Iterator[None]:
     """Makes the layers that are called meanwhile see a context of their own."""
     if (before := context()) is None:
-        _probe("holding")._get_call_context()
+        _opener()._get_call_context()
     restore(values)
     try:
         yield
     finally:
         restore(before)
         if before is None:
-            _probe("holding")._maybe_reset_call_context()
+            _opener()._maybe_reset_call_context()
 
 
 def copy_of(layer: T, **changes: Any) -> T:

@@ -103,7 +103,11 @@ def _convert(c: Computation, layer: keras.Layer, inputs: list[Value], training: 
 
 
 class LayerCall(DeferredCall):
-    """A stock layer's. A batch norm in training gives its moments too."""
+    """A stock layer's. A batch norm in training gives its moments too.
+
+    Attributes:
+        original: The layer that was called, of which `layer` is a copy.
+    """
 
     def __init__(
         self, layer: keras.Layer, args: Any, kwargs: Any, trials: LruCache[Trial] | None
@@ -113,12 +117,19 @@ class LayerCall(DeferredCall):
         forms = tuple((tuple(x.shape), arguments.dtype_of(x)) for x in inputs)
         trial = _trial_of(layer, forms, kwargs.get("training"), trials)
         super().__init__(inputs, trial.outputs, key=trial)
+        self.original = layer
         self.callee = type(layer), layer.path, layer.name, forms[0][1], kwargs.get("training")
         self._trial, self.layer, self.activation = trial, trial.layer, trial.activation
         self.variables, self.draws_globally = (
             trial.variables,
             trial.draws and trial.draws_globally(),
         )
+
+    def with_inputs(self, inputs: list[Tensor]) -> "LayerCall":
+        """Returns this call as it was made, on other tensors of the same forms."""
+        call = object.__new__(LayerCall)
+        vars(call).update(vars(self), inputs=inputs, weights=[], layer=self._trial.layer, seed=None)
+        return call
 
     def read(self) -> list[Tensor]:
         if self.variables:

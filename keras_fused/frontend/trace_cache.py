@@ -1,29 +1,33 @@
 """Keeps what each trace was lowered to, for code that is traced again at every step."""
 
-import dataclasses
 from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 from keras_fused.frontend.emission import Tie, Traced
 from keras_fused.frontend.layer_call import DeferredCall, Trial
+from keras_fused.frontend.shortcuts import Shortcut
 from keras_fused.ir.plan import Plan
 from keras_fused.native.adapter import Orders
 from keras_fused.native.recording import Recorder, Step, Var
 from keras_fused.runtime.lru import LruCache
 
 MOST_TRACES = 256
-_MOST_TRIALS = 1 << 13
+_MOST_CALLS = 1 << 13
 
 
-@dataclasses.dataclass
 class TraceCache:
-    """That of one model. It holds the model's layers, and no tensor of any step."""
+    """That of one model. It holds the model's layers, and no tensor of any step.
 
-    trials: LruCache[Trial] = dataclasses.field(default_factory=lambda: LruCache(_MOST_TRIALS))
-    orders: LruCache[Orders] = dataclasses.field(default_factory=lambda: LruCache(_MOST_TRIALS))
-    templates: "LruCache[Template]" = dataclasses.field(
-        default_factory=lambda: LruCache(MOST_TRACES)
-    )
+    Attributes:
+        attentions: The plan for attention alone on operands of some forms.
+    """
+
+    def __init__(self) -> None:
+        self.trials = LruCache[Trial](_MOST_CALLS)
+        self.orders = LruCache[Orders](_MOST_CALLS)
+        self.shortcuts = LruCache[Shortcut](_MOST_CALLS)
+        self.attentions = LruCache[Plan](MOST_TRACES)
+        self.templates = LruCache[Template](MOST_TRACES)
 
 
 class Trace:
