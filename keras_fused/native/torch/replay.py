@@ -18,6 +18,7 @@ from keras_fused.native.torch import modes
 from keras_fused.native.torch.forms import mapped
 
 _ALIGNMENT = 16  # bytes, of a kernel's operands
+_EMPTY = torch.ops.aten.empty.memory_format
 
 # Such an op gives something else at the next call, or lets Python see the elements of a tensor.
 _UNREPEATABLE = {
@@ -111,9 +112,21 @@ class _Tape(TorchDispatchMode):
         if not self._is_repeatable:
             return None
         self._graph.eliminate_dead_code(_has_effect)
+        for node in self._graph.find_nodes(op="call_function", target=_EMPTY):
+            node.target, node.args, node.kwargs = _allocator(*node.args, **node.kwargs), (), {}
         code = self._graph.python_code("self")  # whose text a `GraphModule` would keep for good
         exec(code.src, code.globals)
         return functools.partial(code.globals.pop("forward"), None)
+
+
+def _allocator(shape: Sequence[int], **options: Any) -> Callable[[], Tensor]:
+    """Most ops of a pass only allocate, which takes ATen's own entry three times as long."""
+    shape = tuple(shape)
+
+    def empty() -> Tensor:
+        return torch.empty(shape, **options)
+
+    return empty
 
 
 def _has_effect(node: fx.Node) -> bool:
