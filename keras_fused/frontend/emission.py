@@ -1,11 +1,12 @@
 """Runs a plan into a trace: its regions as kernels, and all else as the recorded steps."""
 
 import collections
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from keras_fused import arguments, native, runtime
+from keras_fused.frontend.layer_call import DeferredCall
 from keras_fused.ir.nodes import Node, Norm, Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
@@ -28,9 +29,9 @@ class Traced(runtime.Computation):
         places: Where each node runs.
     """
 
-    def __init__(self, recorder: Recorder, deferred: Collection[Step]) -> None:
+    def __init__(self, recorder: Recorder, deferred: Mapping[Step, DeferredCall]) -> None:
         super().__init__()
-        self.recorder, self._deferred_steps = recorder, deferred
+        self.recorder, self.deferred = recorder, deferred
         self.values: dict[Var, Value] = {}
         self.vars: dict[Value, list[Var]] = collections.defaultdict(list)
         self.ties: list[Tie] = []
@@ -43,7 +44,7 @@ class Traced(runtime.Computation):
     def tie(self, tie: Tie) -> None:
         # The functions must not hold `self`, since that cycle would keep tensors past their step.
         (nodes, steps, outputs), values = tie, self.values
-        deferred, define = self._deferred_steps, self.recorder.define
+        deferred, define = self.deferred, self.recorder.define
 
         def run(read: Any) -> list[Tensor]:
             made: dict[Var, Tensor] = {}

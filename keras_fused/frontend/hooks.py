@@ -15,6 +15,7 @@ from keras.src.backend.common.tensor_attributes import get_tensor_attr, set_tens
 
 from keras_fused.frontend import kinds
 from keras_fused.native import Tensor, is_eager_backend
+from keras_fused.native.patches import Patches
 
 T = TypeVar("T")
 
@@ -49,8 +50,7 @@ class _Thread(threading.local):
     listener: Listener | None = None
 
 
-_thread, _lock = _Thread(), threading.Lock()
-_stock_calls: list[Any] = []  # one entry for each block that listens, in any thread
+_thread = _Thread()
 
 
 def listener() -> Listener | None:
@@ -60,20 +60,12 @@ def listener() -> Listener | None:
 @contextlib.contextmanager
 def listening(listener: Listener | None) -> Iterator[None]:
     """Wraps what is in `_HEARD` for as long as any thread listens. Others see no change."""
-    with _lock:
-        _stock_calls.append(_stock_calls[0] if _stock_calls else [getattr(*x) for x in _HEARD])
-        for (owner, name), stock in zip(_HEARD, _stock_calls[0], strict=True):
-            if len(_stock_calls) == 1:
-                setattr(owner, name, _wrapped(stock, owner))
     previous, _thread.listener = _thread.listener, listener
     try:
-        yield
+        with _patches.applied():
+            yield
     finally:
         _thread.listener = previous
-        with _lock:
-            for (owner, name), stock in zip(_HEARD, _stock_calls.pop(), strict=True):
-                if not _stock_calls:
-                    setattr(owner, name, stock)
 
 
 def _wrapped(stock: Callable[..., Any], owner: Any) -> Callable[..., Any]:
@@ -90,6 +82,9 @@ def _wrapped(stock: Callable[..., Any], owner: Any) -> Callable[..., Any]:
         return listener(op, own, kwargs, functools.partial(stock, *args, **kwargs))
 
     return call
+
+
+_patches = Patches(_HEARD, _wrapped)
 
 
 class _Prepared(BaseException):

@@ -28,7 +28,7 @@ class Lowering(Traced):
         rematerialized: Collection[Step],
     ) -> None:
         super().__init__(recorder, deferred)
-        self._rematerialized, self._deferred, steps = rematerialized, deferred, recorder.steps
+        self._rematerialized, steps = rematerialized, recorder.steps
         self._moved: dict[tuple[Var, Any], Value] = {}
         self._measuring: list[Node] = []
         self._readers: dict[Var, list[Step | None]] = collections.defaultdict(list)
@@ -44,7 +44,7 @@ class Lowering(Traced):
 
     def _add_all(self, steps: Sequence[Step], found: Sequence[raw.Match]) -> None:
         """The update of a moving average waits until it is read, so that it parts no region."""
-        matches, deferred = {match.steps[0]: match for match in found}, self._deferred
+        matches, deferred = {match.steps[0]: match for match in found}, self.deferred
         inner = {step for match in matches.values() for step in match.steps[1:]}
         positions = {step: position for position, step in enumerate(steps)}
         moments: set[Var] = set()  # and all that stems from those alone
@@ -91,7 +91,7 @@ class Lowering(Traced):
 
     def bind(self, x: Var, value: Value) -> None:
         super().bind(x, value)
-        if x.producer and not (x.producer.is_replaceable or x.producer in self._deferred):
+        if x.producer and not (x.producer.is_replaceable or x.producer in self.deferred):
             self.bound.add(value)
 
     def _operand(self, x: Var, place: Any) -> Value:

@@ -24,7 +24,7 @@ from keras_fused.check import worker
 from keras_fused.frontend.converters import NotUnderstood
 from keras_fused.frontend.multi_head import MultiHeadCall
 from keras_fused.native import library, mode
-from keras_fused.native.torch import guards
+from keras_fused.native.torch import recorder
 
 
 @both
@@ -213,7 +213,7 @@ def test_pytorchs_code_runs_as_written(name):
 
 
 def test_a_gradient_that_would_be_lost_is_an_error(monkeypatch):
-    monkeypatch.setattr(guards, "guarding", contextlib.nullcontext)
+    monkeypatch.setattr(recorder._guards, "applied", contextlib.nullcontext)
     model = twin(lambda: Block(ACTIONS["a custom function"]), X, kf.fuse)
     with pytest.raises(ValueError, match=f"{model.norms[0].name}.*cannot follow"):
         model(X, training=True)

@@ -4,7 +4,6 @@ Each gives a placeholder. When anything needs the elements of one, or may change
 reads, the recorder is flushed: its steps run, and its placeholders turn into plain tensors.
 """
 
-import collections
 import contextlib
 import functools
 import gc
@@ -26,7 +25,13 @@ from keras_fused.native.torch.forms import forms_of, key_of, mapped
 from keras_fused.native.torch.modes import Modes
 from keras_fused.native.torch.placeholders import Form, Placeholder
 from keras_fused.native.torch.strides import strides_of, with_strides
-from keras_fused.native.torch.variables import TorchVar, Variables, memory_of
+from keras_fused.native.torch.variables import (
+    TorchVar,
+    Variables,
+    forget_producers,
+    keep_aliases,
+    memory_of,
+)
 from keras_fused.native.torch.writes import Writes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter, Placeholder)
@@ -47,6 +52,9 @@ def current() -> "Recorder | None":
 def _flush() -> None:
     if _thread.recorder:
         _thread.recorder.flush()
+
+
+_guards = guards.around(_flush)
 
 
 @contextlib.contextmanager
@@ -92,7 +100,7 @@ class Recorder(overrides.TorchFunctionMode):
 
     def __enter__(self) -> "Recorder":
         self._exits.enter_context(paused())  # any recorder around this one
-        self._exits.enter_context(guards.guarding(_flush))
+        self._exits.enter_context(_guards.applied())
         _thread.recorder = super().__enter__()
         self._exits.callback(super().__exit__, None, None, None)
         return self
@@ -314,7 +322,7 @@ class Recorder(overrides.TorchFunctionMode):
             self.steps = [step for step in self.steps if step not in steps]
             del self._placeholders[y._fused_var]
             modes, device, compute = self.modes, self.device, lazy.replay(steps, start)
-            _forget_producers(steps)
+            forget_producers(steps)
             y._fused_var, y.__class__ = lambda: modes.run(lambda: compute(x), device), lazy.Lazy
             return x
 
@@ -338,12 +346,12 @@ class Recorder(overrides.TorchFunctionMode):
                 gc.collect(0)
             # The tensors are held meanwhile, so that each of these vars is sure to be defined.
             held, writes = dict(self._placeholders), self.writes
-            self._exposed = _keep_aliases(held)
+            self._exposed = keep_aliases(held)
 
             def run() -> None:
                 self.compute(list(held))
                 writes.run()
-                _forget_producers(self.steps)
+                forget_producers(self.steps)
 
             try:
                 self.modes.run(run, self.device)
@@ -382,24 +390,3 @@ def trees_leave_cycles() -> bool:
     keras.tree.map_structure(id, [x])
     del x
     return leaf() is not None
-
-
-def _forget_producers(steps: Sequence[Step]) -> None:
-    """Breaks the cycles that would keep each step's tensors until the next garbage collection."""
-    for step in steps:
-        for x in step.outputs:
-            x.producer = None
-
-
-def _keep_aliases(held: Any) -> set[Var]:
-    """Tensors that share memory must go on doing so, since Python may change one of them.
-
-    Returns the vars that own the memory of the held ones.
-    """
-    counts, owners = collections.Counter(x.base or x for x in held), set()
-    for x in held:
-        if x.base and (counts[x.base] > 1 or not x.base.producer):
-            while x.base:
-                x.producer.operands, x = (), x.producer.inputs[0]
-        owners.add(x)
-    return owners

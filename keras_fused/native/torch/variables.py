@@ -1,5 +1,6 @@
 """What a recorder knows of each tensor: its var, whether it is tracked, and any number in it."""
 
+import collections
 import numbers
 import weakref
 from collections.abc import Iterable, Sequence
@@ -9,7 +10,7 @@ import numpy as np
 import torch
 
 from keras_fused.native.adapter import Strides, Tensor
-from keras_fused.native.recording import Var
+from keras_fused.native.recording import Step, Var
 from keras_fused.native.torch import kinds
 from keras_fused.native.torch.forms import mapped
 from keras_fused.native.torch.placeholders import Placeholder
@@ -121,3 +122,24 @@ class Variables:
     def _track(self, x: Any) -> None:
         if type(x) is torch.Tensor:
             self._tracked[id(x)] = x
+
+
+def forget_producers(steps: Sequence[Step]) -> None:
+    """Breaks the cycles that would keep each step's tensors until the next garbage collection."""
+    for step in steps:
+        for x in step.outputs:
+            x.producer = None
+
+
+def keep_aliases(held: Any) -> set[Var]:
+    """Tensors that share memory must go on doing so, since Python may change one of them.
+
+    Returns the vars that own the memory of the held ones.
+    """
+    counts, owners = collections.Counter(x.base or x for x in held), set()
+    for x in held:
+        if x.base and (counts[x.base] > 1 or not x.base.producer):
+            while x.base:
+                x.producer.operands, x = (), x.producer.inputs[0]
+        owners.add(x)
+    return owners
