@@ -160,7 +160,8 @@ def test_every_norm_attention_and_loss_is_fused(family, policy):
             np.concatenate([w.ravel() for w in model.get_weights()]),
         ]
 
-    with fused_nodes() as nodes, mock.patch.object(native, "call", wraps=native.call) as call:
+    spy = mock.patch.object(native.backend(), "call", wraps=native.backend().call)
+    with fused_nodes() as nodes, spy as call:
         model, found = fitted(kf.fuse)
     assert_near(found, fitted(lambda model: model)[1], 1e-3 if policy == "float32" else 2e-2)
     count = sum("Norm" in type(layer).__name__ for layer in model._flatten_layers())
