@@ -22,7 +22,7 @@ from keras_fused.frontend.snapshot import Snapshot
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.plan import Plan
 from keras_fused.native import Tensor
-from keras_fused.native.adapter import Orders, Strides
+from keras_fused.native.adapter import Orders
 
 MOST_RUNS = 32  # that start at one call
 _PRODUCTS = ("ops.DotProductAttention", "ops.Einsum", "ops.Matmul")
@@ -239,7 +239,7 @@ class _Run(runtime.Computation):
         inputs = {x: tensors[key] for key, x in self.inputs.items()}
         found = runtime.SegmentedExecution(self, self.plan, inputs, hooks.uncast).run()
         if native.is_eager_backend() and not native.backend().compiling():
-            found = list(map(native.backend().with_strides, found, self._stock_strides(inputs)))
+            found = self._with_stock_strides(found, inputs)
         hooks.restore(self.context)
         tensors.update(zip(self.outputs, found, strict=True))
         masked = [key for key in self.outputs if self.values[key] in self.masks]
@@ -247,15 +247,18 @@ class _Run(runtime.Computation):
         hooks.set_masks([tensors[key] for key in masked], hooks.masks_of(sources))
         return True
 
-    def _stock_strides(self, inputs: dict[Value, Tensor]) -> list[Strides]:
-        """Returns those of the outputs, which decide the mask of any dropout that reads one."""
+    def _with_stock_strides(
+        self, outputs: list[Tensor], inputs: dict[Value, Tensor]
+    ) -> list[Tensor]:
+        """Those decide the mask of any dropout that reads an output."""
 
         def stock(given: list[Tensor]) -> list[Tensor]:
             fakes = dict(zip(inputs, given, strict=True))
             return runtime.Execution(self, Plan(self.plan.graph), fakes, hooks.uncast).run()
 
-        shapes = [self.values[key].shape for key in self.outputs]
-        return native.backend().strides_of(stock, list(inputs.values()), shapes, self._orders)
+        backend, shapes = native.backend(), [y.shape for y in outputs]
+        strides = backend.strides_of(stock, list(inputs.values()), shapes, self._orders)
+        return list(map(backend.with_strides, outputs, strides))
 
 
 def _filled(given: Any, values: dict[int, Value], function: Callable[[Value], Any]) -> Any:

@@ -137,7 +137,8 @@ class EagerTracer(Tracer):
         return super()._checked(call)
 
     def _record(self, call: DeferredCall, inputs: list[Tensor]) -> tuple[Step, list[Tensor]]:
-        if (orders := self._cache.orders.get(call.callee)) is None and not self.dry:
+        orders = None  # for a report, whose tensors are on no real device
+        if not self.dry and (orders := self._cache.orders.get(call.callee)) is None:
             orders = self._cache.orders.put(call.callee, {})
         step, outputs = self.recorder.defer(inputs, call.weights, call.outputs, call.run, orders)
         self._latest = call, [*map(id, inputs), id(outputs[0])]

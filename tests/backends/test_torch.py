@@ -230,12 +230,15 @@ def test_a_tensor_in_another_thread_is_an_error_with_the_cure():
 
 
 @both
-@pytest.mark.parametrize("transform", ["jacobian", "jvp", "grad"])
+@pytest.mark.parametrize("transform", ["jacobian", "jvp", "vmap", "grad"])
 def test_transforms_around_a_model(build, transform):
     def run(model, x, _):
         x = ops.array(x[:1])
         if transform == "jacobian":
             return [torch.autograd.functional.jacobian(model, x, vectorize=True)]
+        if transform == "vmap":
+            model(x)
+            return [torch.func.vmap(model)(torch.stack([x, 2 * x]))]
         if transform == "jvp":
             return list(torch.func.jvp(model, (x,), (x,)))
         return [torch.func.grad(lambda x: model(x).sin().sum())(x)]
