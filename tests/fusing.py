@@ -84,7 +84,7 @@ def round_to_tf32(model):
     return model
 
 
-def assert_as_accurate(build, policy, training):
+def assert_as_accurate(build, policy, training, count=5):
     """Holds a fused model's output, and each of its gradients, to the accuracy rule.
 
     Each side's rounding flips other ReLUs and pools, and one flip can outweigh the rest of an
@@ -107,7 +107,7 @@ def assert_as_accurate(build, policy, training):
     def run(model, weights):
         """Returns, for each result, a row for each batch."""
         model.set_weights([a.astype(b.dtype) for a, b in zip(weights, model.weights, strict=True)])
-        batches = [normal((32, *model.input_shape[1:]), "bfloat16", seed) for seed in range(5)]
+        batches = [normal((32, *model.input_shape[1:]), "bfloat16", seed) for seed in range(count)]
         found = [results(model, tf.cast(x, model.input.dtype), training) for x in batches]
         return [np.stack(each).reshape(len(batches), -1) for each in zip(*found, strict=True)]
 

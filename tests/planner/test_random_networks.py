@@ -24,11 +24,13 @@ def test_equals_stock(seed, pretend):
 
 
 @pytest.mark.parametrize("seed", seeds(8, 100))
-def test_on_the_matrix_kernels(seed, generation, pretend):
+def test_on_the_matrix_kernels(seed, generation, pretend, request):
     training = seed % 4 > 0
     pretend(xla=training, onednn=False, lean=seed % 8 == 0)
     policy = ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3]
-    assert_as_accurate(lambda: model_of(Drawing(seed), SHAPE), policy, training)
+    # Among all the results of a release's many seeds, five batches would let some fail by chance.
+    count = 20 if request.node.get_closest_marker("release") else 5
+    assert_as_accurate(lambda: model_of(Drawing(seed), SHAPE), policy, training, count)
 
 
 def test_the_graphs_have_every_memory_bound_op():
