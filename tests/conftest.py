@@ -89,6 +89,12 @@ def fused_inference(pretend):
 
 
 @pytest.fixture
+def as_on_a_cpu(pretend):
+    """Under XLA on a GPU, some small patterns would rightly be left."""
+    pretend(xla=False, onednn=False)
+
+
+@pytest.fixture
 def exact_products(monkeypatch):
     """Turns TF32 off on JAX too, and fuses attention although it then lacks tensor cores."""
     monkeypatch.setattr(transformers, "LONG", 0)

@@ -87,7 +87,7 @@ class EagerTracer(Tracer):
             except NotUnderstood:
                 return proceed()
             hooks.restore(known.context)
-            y = self._defer(call, f"{self.scope.name}/{layer.name}".lstrip("/"))
+            y = self._defer(call, self.scope.path_of(layer.name))
             hooks.set_masks([y], hooks.masks_of(args))
             return y
         self._latest = None

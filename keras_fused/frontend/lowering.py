@@ -156,7 +156,7 @@ class Lowering(Traced):
 def name_of(step: Step, name: str = "") -> str:
     """Returns what the report calls a step."""
     scope = step.scope
-    return scope.name if scope.is_leaf else f"{scope.name}/{name or step.kind.lower()}".lstrip("/")
+    return scope.name if scope.is_leaf else scope.path_of(name or step.kind.lower())
 
 
 def _is_heavy(step: Step) -> bool:

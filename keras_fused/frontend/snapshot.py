@@ -12,7 +12,7 @@ def _attributes(ops: Sequence[Any]) -> list[Any]:
 
 def identity(op: Any) -> tuple[int, ...]:
     """Is the same for two ops with the very same attributes, while a snapshot holds those."""
-    return id(type(op)), *map(id, vars(op).values())
+    return tuple(map(id, _attributes([op])))
 
 
 class Snapshot:

@@ -85,7 +85,7 @@ class Tracer:
         self.rematerialized.update(self.recorder.steps[start:])
 
     def _call_operation(self, op: Any, args: Any, kwargs: Any, proceed: Callable[[], Any]) -> Any:
-        name = f"{self.scope.name}/{op.name}".lstrip("/")
+        name = self.scope.path_of(op.name)
         if is_layer := isinstance(op, keras.Layer):
             self.called[id(op)] = op
         if not self.recorder.is_current():
@@ -124,7 +124,7 @@ class Tracer:
             call = self._checked(function_calls.deferred_call(function, args, kwargs, self.trials))
         except NotUnderstood:
             return proceed()
-        return self._defer(call, f"{self.scope.name}/{function.__name__}".lstrip("/"))
+        return self._defer(call, self.scope.path_of(function.__name__))
 
     def _left(self, layer: keras.Layer, name: str, reason: str) -> Scope:
         if type(layer) is layers.Activation:  # whose function may be made of ops that are known

@@ -34,6 +34,10 @@ class Scope:
     kind: Any = ""
     is_explained: bool = False
 
+    def path_of(self, name: str) -> str:
+        """Returns the full name of something that is called within it."""
+        return f"{self.name}/{name}".lstrip("/")
+
 
 OPEN = Scope("")
 

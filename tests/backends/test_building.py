@@ -11,12 +11,7 @@ import keras_fused as kf
 
 X = normal((4, 6, 8))
 only_jax = pytest.mark.skipif(not IS_JAX, reason="it is JAX's")
-
-
-@pytest.fixture(autouse=True)
-def _as_on_a_cpu(pretend):
-    """Under XLA on a GPU, some of these small patterns would rightly be left."""
-    pretend(xla=False, onednn=False)
+pytestmark = pytest.mark.usefixtures("as_on_a_cpu")
 
 
 @pytest.mark.parametrize("kind", ["subclass", "sequential"])

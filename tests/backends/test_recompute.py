@@ -84,8 +84,7 @@ def fused(build, x, recompute):
 
 
 @pytest.fixture(autouse=True)
-def _as_on_a_cpu(pretend, monkeypatch):
-    pretend(xla=False, onednn=False)
+def _in_one_plan(as_on_a_cpu, monkeypatch):
     # PyTorch would plan a graph that recomputes nothing in parts, and count only what those keep.
     monkeypatch.setattr(EagerGraph, "needs_tracer", True)
 

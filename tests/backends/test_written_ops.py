@@ -7,12 +7,7 @@ from portable import normal
 from steps import IS_TORCH, Block, compare, raw, raw_nn
 
 X = normal((4, 6, 8))
-
-
-@pytest.fixture(autouse=True)
-def _as_on_a_cpu(pretend):
-    """Under XLA on a GPU, some of these small patterns would rightly be left."""
-    pretend(xla=False, onednn=False)
+pytestmark = pytest.mark.usefixtures("as_on_a_cpu")
 
 
 ACTIVATIONS = {
