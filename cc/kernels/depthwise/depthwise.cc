@@ -4,6 +4,10 @@
 
 #include "kernels/norm/measure.h"
 
+#ifdef __CUDACC__
+#include "kernels/depthwise/forward.cuh"
+#endif
+
 namespace kf {
 namespace {
 
@@ -98,32 +102,30 @@ struct ConvolveStrip : DepthwiseInput<T> {
   Measure<T> measure;
 };
 
-// One output from the middle of the first image, for the statistics to be taken about.
 template <class T, int K>
 struct SampleOutput : DepthwiseInput<T> {
   KF_INLINE void operator()(int64_t channel) const {
-    const Axis &h = this->h, &w = this->w;
-    const auto constants = this->template constants<K, 1>(channel);
-    const int top = h.output / 2 * h.stride - h.before, left = w.output / 2 * w.stride - w.before;
-    const Columns<K, 1> inputs(h.input, w.input, this->channels,
-                               {0, 0, exists ? h.input : 0, left, int(channel)});
-    Lanes<Packed<T, 1>, K> pixels[K] = {};
-    KF_UNROLL
-    for (int k = 0; k < K; ++k) inputs[top + k].read(this->x, pixels[k]);
-    Wide<T> total = 0;
-    KF_UNROLL
-    for (int k = 0; k < K; ++k) {
-      auto input = normalize(pixels[k], constants.affine);
-      this->activate(input, inputs[top + k]);
-      KF_UNROLL
-      for (int j = 0; j < K; ++j) total += input[j] * constants.weights[k * K + j][0];
-    }
-    sample[channel] = narrow<T>(total);
+    sample[channel] = this->template middle_output<K>(channel, exists);
   }
 
   T* sample;
   bool exists;
 };
+
+template <class T, int K, int S>
+auto by_any_cores(const Call& call, Device& device, const ConvolveStrip<T, K, S>& strips,
+                  T* sample) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 2) {
+    const DepthwiseForward<T, K, S> pass(call, sample);
+    if (const auto partials = on_tensor_cores(call, device, strips, pass)) return *partials;
+  }
+#endif
+  device.for_each(strips.channels,
+                  SampleOutput<T, K>{strips, sample, call.shape("out").rows() > 0});
+  constexpr int kGpuLanes = K == 7 && S == 2 ? 1 : 2;
+  return for_strips<T, kGpuLanes>(call, device, strips);
+}
 
 struct Depthwise {
   static Kernel declare() {
@@ -157,10 +159,7 @@ struct Depthwise {
     const int channels = shape[3];
     T* sample = device.take<T>(channels);
     const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
-    device.for_each(channels,
-                    SampleOutput<T, K>{DepthwiseInput<T>(call), sample, shape.rows() > 0});
-    const auto partials = for_strips < T,
-               K == 7 && S == 2 ? 1 : 2 > (call, device, ConvolveStrip<T, K, S>(call, measure));
+    const auto partials = by_any_cores(call, device, ConvolveStrip<T, K, S>(call, measure), sample);
     if (!call.has("norm")) return;
     device.finish<2>(partials,
                      FinishStatistics<T>{measure, NormWriter<Wide<T>>(call), shape.rows()});

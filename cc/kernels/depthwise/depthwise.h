@@ -2,7 +2,8 @@
 //
 // A cell is the S x S input pixels of one stride. A thread takes a few channels of a strip of cells
 // and walks down it, with the rows that a window still needs in registers. So it loads and
-// normalises each pixel once, and only the strip's edges are also read by its neighbours.
+// normalises each pixel once, and only the strip's edges are also read by its neighbours. In 16
+// bits, some GPUs run forward.cuh and backward.cuh instead.
 #pragma once
 
 #include "kernels/core/window.h"
@@ -184,6 +185,27 @@ struct DepthwiseInput {
     return slopes;
   }
 
+  // One output from the middle of the first image, for the statistics to be taken about.
+  template <int K>
+  KF_INLINE T middle_output(int channel, bool exists) const {
+    const auto own = constants<K, 1>(channel);
+    const int top = h.output / 2 * h.stride - h.before, left = w.output / 2 * w.stride - w.before;
+    const Columns<K, 1> inputs(h.input, w.input, channels,
+                               {0, 0, exists ? h.input : 0, left, channel});
+    Lanes<Packed<T, 1>, K> pixels[K] = {};
+    KF_UNROLL
+    for (int k = 0; k < K; ++k) inputs[top + k].read(x, pixels[k]);
+    A total = 0;
+    KF_UNROLL
+    for (int k = 0; k < K; ++k) {
+      auto input = normalize(pixels[k], own.affine);
+      activate(input, inputs[top + k]);
+      KF_UNROLL
+      for (int j = 0; j < K; ++j) total += input[j] * own.weights[k * K + j][0];
+    }
+    return narrow<T>(total);
+  }
+
   Axis h, w;
   const T* x;
   const A *x_norm, *weight;
@@ -191,13 +213,17 @@ struct DepthwiseInput {
   Activation<A> activation;
 };
 
+template <class Functor>
+int pixels_of_a_strip(const Functor& functor) {
+  return Functor::kCells * std::max(functor.strips.length, 1);
+}
+
 // Runs a functor over its strips. A GPU thread has registers for `kGpuLanes` channels.
 template <class T, int kGpuLanes, class Functor>
 auto for_strips(const Call& call, Device& device, const Functor& functor) {
   constexpr bool kOnCpu = Device::kPlatform == Platform::kCpu;
   constexpr int V = kOnCpu ? 16 : sizeof(T) == 2 ? kGpuLanes : 1;
-  const int channels = functor.channels,
-            pixels = Functor::kCells * std::max(functor.strips.length, 1);
+  const int channels = functor.channels, pixels = pixels_of_a_strip(functor);
   if (kOnCpu ? channels >= V : channels % V == 0 && call.aligned()) {
     return device.for_channels_by<T, V>(functor.strips.count, channels, functor, pixels);
   }

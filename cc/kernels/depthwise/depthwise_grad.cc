@@ -3,17 +3,22 @@
 //
 // With `factor`, a squeeze-and-excite step follows, and `grad` is that of its output. Then the
 // gradient of norm(y) is y_activation'(norm(y)) * (grad * factor + shift / pixels), as in Gather.
-#include "kernels/depthwise/depthwise.h"
+#include "kernels/depthwise/gradient.h"
+
+#ifdef __CUDACC__
+#include "kernels/depthwise/backward.cuh"
+#endif
 
 namespace kf {
 namespace {
 
 // The sums are the weight's gradient, then those of g and g * (x - center).
 template <class T, int K, int S>
-struct UnwindStrip : DepthwiseInput<T> {
+struct UnwindStrip : DepthwiseGradient<T> {
   using A = Wide<T>;
-  using Input = DepthwiseInput<T>;
-  using Input::h, Input::w, Input::x, Input::channels;
+  using Input = DepthwiseGradient<T>;
+  using Input::h, Input::w, Input::x, Input::channels, Input::gradient, Input::grad, Input::y,
+      Input::factor;
   // The widest strips that spill no register.
   static constexpr int kCells = S == 1 ? (K == 7 ? 4 : 7) : K == 3 ? 4 : 2, kResident = 2;
   static constexpr int kSums = K * K + 2, kRows = 1;
@@ -21,16 +26,7 @@ struct UnwindStrip : DepthwiseInput<T> {
   static constexpr int kOpen = ceil_div(K, S), kSpan = kCells + kOpen - 1;
 
   explicit UnwindStrip(const Call& call)
-      : Input(call),
-        strips(call.shape("x"), h.before / S, h.cells(), w.before / S, w.cells()),
-        gradient(call, call.shape("grad")),
-        grad(call.data<T>("grad")),
-        y(call.data<T>("y")),
-        grad_z(call.data<T>("grad_z")),
-        factor(call.data<A>("factor")),
-        shift(call.data<A>("shift")),
-        pixel_share(1.0 / h.output / w.output),
-        later(call, "y_") {}
+      : Input(call), strips(call.shape("x"), h.before / S, h.cells(), w.before / S, w.cells()) {}
 
   template <int V>
   struct Constants : Input::template Constants<K, V> {
@@ -71,8 +67,8 @@ struct UnwindStrip : DepthwiseInput<T> {
     Lanes<A, V> recent[kOpen][kSpan] = {}, excitation = {}, of_mean = {};
     if (K < 7 && factor) {
       excitation = load<V>(factor + strip.image * channels + channel);
-      of_mean = load<V>(shift + strip.image * channels + channel);
-      KF_LANES (i, V) of_mean[i] *= pixel_share;
+      of_mean = load<V>(this->shift + strip.image * channels + channel);
+      KF_LANES (i, V) of_mean[i] *= this->pixel_share;
     }
     KF_UNROLL_BY(1)
     for (int t = first; t < strip.bottom; ++t) {
@@ -90,13 +86,10 @@ struct UnwindStrip : DepthwiseInput<T> {
       };
       if (K < 7 && factor) {
         auto z = normalize(ys, constants.terms.affine);
-        const auto slopes = later.evaluate(z);
+        const auto slopes = this->later.evaluate(z);
         take_outputs([&](int j) {
           auto g = unpack(grads[j]);
-          KF_LANES (i, V) {
-            const A slope = slopes[j * V + i];
-            g[i] = slope != 0 ? std::fma(g[i], excitation[i], of_mean[i]) * slope : 0;
-          }
+          KF_LANES (i, V) g[i] = Input::excited(g[i], excitation[i], of_mean[i], slopes[j * V + i]);
           return g;
         });
       } else {
@@ -123,7 +116,7 @@ struct UnwindStrip : DepthwiseInput<T> {
     // In 32 bits, one running sum down a whole strip would round more than its terms do.
     Lanes<A, V> row_sums[2] = {};
     Lanes<A, V>* norm_sums = sizeof(T) == 2 ? sums + K * K : row_sums;
-    T* to = line.start(grad_z);
+    T* to = line.start(this->grad_z);
     KF_UNROLL
     for (int j = 0; j < N; ++j, line.advance(to)) {
       Lanes<A, V> g = {};
@@ -157,13 +150,23 @@ struct UnwindStrip : DepthwiseInput<T> {
   }
 
   Strips<kCells> strips;
-  NormGradient<A> gradient;
-  const T *grad, *y;
-  T* grad_z;
-  const A *factor, *shift;
-  A pixel_share;
-  Activation<A> later;
 };
+
+template <class T, int K, int S>
+auto by_any_cores(const Call& call, Device& device, const UnwindStrip<T, K, S>& strips) {
+#ifdef __CUDACC__
+  if constexpr (sizeof(T) == 2 && K < 7) {
+    const DepthwiseBackward<T, K, S, true, true> both(call);
+    if (const auto partials = on_tensor_cores(call, device, strips, both)) return *partials;
+  } else if constexpr (sizeof(T) == 2) {
+    const DepthwiseBackward<T, K, S, true, false> data(call);
+    const DepthwiseBackward<T, K, S, false, true> weight(call);
+    if (const auto partials = on_tensor_cores(call, device, strips, data, weight)) return *partials;
+  }
+#endif
+  constexpr int kGpuLanes = K == 7 || (K == 5 && S == 1) ? 1 : 2;
+  return for_strips<T, kGpuLanes>(call, device, strips);
+}
 
 template <class A>
 struct FinishGradients {
@@ -233,8 +236,7 @@ struct DepthwiseGrad {
   static void backward(const Call& call, Device& device) {
     using A = Wide<T>;
     const UnwindStrip<T, K, S> functor(call);
-    constexpr int kGpuLanes = K == 7 || (K == 5 && S == 1) ? 1 : 2;
-    auto partials = for_strips<T, kGpuLanes>(call, device, functor);
+    auto partials = by_any_cores(call, device, functor);
     partials.channels *= functor.kSums;  // each sum is finished by itself
     device.finish<1>(partials,
                      FinishGradients<A>{functor.x_norm, call.data<A>("grad_weight"),

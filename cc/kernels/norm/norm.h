@@ -211,9 +211,15 @@ struct Activation {
     if (kind == kSilu) {
       KF_LANES (i, V) g[i] = Silu(z[i]).slope_times(g[i], 1);
     } else {
-      KF_LANES (i, V) g[i] *= z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : z[i] * A(1. / 3) + A(0.5);
+      KF_LANES (i, V) g[i] *= hard_slope(z[i]);
     }
     return g;
+  }
+
+  // Written as one expression, it would become two branches.
+  KF_INLINE static A hard_slope(A z) {
+    const A rising = z * A(1. / 3) + A(0.5), capped = z >= 3 ? 1 : rising;
+    return z <= -3 ? 0 : capped;
   }
 
   // Activates z in place and returns its slopes, in the fewest instructions.
@@ -228,7 +234,7 @@ struct Activation {
       }
     } else if (kind == kHardSilu) {
       KF_LANES (i, V) {
-        slopes[i] = z[i] <= -3 ? 0 : z[i] >= 3 ? 1 : z[i] * A(1. / 3) + A(0.5);
+        slopes[i] = hard_slope(z[i]);
         z[i] *= clamp<A>((z[i] + 3) * A(1. / 6), 0, 1);
       }
     } else if (rectifier.is_relu) {
