@@ -214,6 +214,7 @@ def matrix_calls(size, depth, width, dtype):
     yield "NormalizeSums", {**product, **summed, "addend": wide, "x2": wide, "norm2": norm}
     yield "NormalizeSums", {**product, **summed, "activation": 1, "want_activated": 1}
     yield "GemmWgrad", {"x": narrow, "grad": wide}
+    yield "GemmWgrad", {"x": narrow, "grad": wide, "want_bias": 1}
     yield "GemmWgrad", {"x": narrow, "grad": wide, "low_part": 1}
     wider = (*size, width + 16)
     total = {"x": wider, "x_start": 8, "norm": norm, "into": wider, "into_start": 16, **RELU}

@@ -51,6 +51,7 @@ def sweep(dtype, tilings, many_rows, architecture):
         return
     shapes = [((0, 3, 3), 8, 8), ((1, 1, 3), lanes(dtype), lanes(dtype)), ((3, 9, 7), 72, 136)]
     shapes += [((3, 6, 10), 16, 96), ((5, 8, 8), 24, 8)]  # whose rows are taken together
+    shapes += [((2, 15, 17), 136, 144)]  # for whose weight gradient two warpgroups pair up
     if many_rows:  # so that each block takes several tiles
         shapes.append(((9, 64, 65), 16, 24))
     served = [each for each in tilings if dtype == "float16" or not each.get("turing")]

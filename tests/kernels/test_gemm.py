@@ -68,6 +68,15 @@ def test_blocks_that_take_many_tiles(precision, lowering, limits):
     assert compare_with_stock(block, inputs(precision), precision)[-1] == lowering
 
 
+@pytest.mark.parametrize("widths", [(136, 200, 248), (264, 1064, 512)], ids=str)
+@pytest.mark.parametrize("precision", ["float16", "bfloat16"])
+def test_wide_weight_gradients(precision, widths):
+    """On Hopper, two warpgroups share each tile of these."""
+    shape = (3, 20, 21, widths[0])
+    block = make_block(precision, shape, list(widths[1:]), 1)
+    compare_with_stock(block, normal(shape, precision), precision)
+
+
 def test_a_nan_stays_in_its_pixel_unless_statistics_spread_it(generation):
     """Narrow rows are multiplied several at a time only before batch statistics."""
     block, x = make_block("bfloat16", (2, 4, 4, 16), 96, 1), f64(normal((2, 4, 4, 16)))

@@ -1,5 +1,6 @@
-// x.T @ grad, the weight gradient of a 1x1 convolution, and the column sums of grad. x may be a
-// slice, and may have a prologue. With `low_part`, a float32 gradient is not rounded to TF32.
+// x.T @ grad, the weight gradient of a 1x1 convolution, and if wanted the column sums of grad. x
+// may be a slice, and may have a prologue. With `low_part`, a float32 gradient is not rounded to
+// TF32.
 #include "kernels/matrix/wgrad.h"
 
 namespace kf {
@@ -10,14 +11,14 @@ struct GemmWgrad {
     return Prologue<float>::added_to({"GemmWgrad",
                                       {{"x"}, {"grad"}},
                                       {{"grad_weight", Role::kWide}, {"grad_bias", Role::kWide}},
-                                      with_tiling({"low_part"})});
+                                      with_tiling({"low_part", "want_bias"})});
   }
 
   static void infer(Call& call) {
     const int64_t width = Prologue<float>::infer(call), columns = expect_matrix(call, "grad");
     call.expect("grad", call.shape("x").with_width(columns));
     call.produce("grad_weight", {width, columns});
-    call.produce("grad_bias", {columns});
+    if (call.integer("want_bias")) call.produce("grad_bias", {columns});
   }
 
   template <class T>
@@ -29,13 +30,21 @@ struct GemmWgrad {
   static void multiply(const Call& call, Device& device) {
     const Shape& shape = call.shape("grad_weight");
     const Slice<T> x(call, "x");
-    const Wgrad<T> wgrad = {call.data<T>("grad"), x.data,        call.shape("x").rows(),
-                            int(shape[1]),        int(shape[0]), x.pitch};
+    const Wgrad<T> wgrad = {call.data<T>("grad"),
+                            x.data,
+                            call.shape("x").rows(),
+                            int(shape[1]),
+                            int(shape[0]),
+                            x.pitch,
+                            nullptr,
+                            call.has("grad_bias")};
     float *grad_weight = call.data<float>("grad_weight"),
           *grad_bias = call.data<float>("grad_bias");
     const int64_t size = shape.count();
+    const bool has_sums = wgrad.has_sums;
     auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
-      (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
+      if (at < size) grad_weight[at] = total[0];
+      if (at >= size && has_sums) grad_bias[at - size] = total[0];
     };
     auto sum = [&](const auto& problem) { return sum_wgrad<false>(call, device, problem); };
     if constexpr (sizeof(T) == 4) {

@@ -60,6 +60,7 @@ __global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Mainloop, 
                 Epilogue epilogue, float* partials, int stages) {
   if constexpr (kCompiles<Mainloop>) {
     await_previous_kernel();
+    if (Epilogue::kSums > 0) start_next_kernel();
     Mainloop mainloop(problem, maps, stages);
     multiply_tiles<510 / kBlocksByRegisters<Mainloop, Epilogue>>(mainloop, problem, epilogue,
                                                                  partials);
@@ -75,6 +76,7 @@ __global__ void __launch_bounds__(Mainloop::kConsumers + kMatrixThreads, 1)
   if constexpr (kCompiles<Mainloop>) {
     Mainloop mainloop(problem.steps);
     await_previous_kernel();
+    if (Epilogue::kSums > 0) start_next_kernel();
     if (threadIdx.x < Mainloop::kConsumers) {
       cutlass::arch::warpgroup_reg_alloc<240>();
       multiply_tiles<240>(mainloop, problem, epilogue, partials);
@@ -132,12 +134,18 @@ Partials<float> multiply_packed(const Call& call, Device& device, const GemmProb
   auto partials = device.take_partials<float>(f.rows, f.columns, Epilogue::kSums);
   if (device.planning() || f.rows == 0) return {partials.data, 0, problem.channels.divisor};
   // Narrow tiles keep more blocks resident, which wins until the products outweigh the epilogue.
-  const bool deep = f.columns > 64 && problem.steps >= (f.columns >= 1024 ? 12 : 16);
+  // They also fill the GPU sooner.
+  constexpr bool kOnlyWrites = std::is_base_of_v<Measure<T>, Epilogue>;
+  const int64_t tiles = ceil_div(f.rows, kTileRows) * ceil_div(f.columns, 128);
+  const int fewest = kOnlyWrites && f.columns % 128 == 0 ? 4 : f.columns >= 1024 ? 12 : 16;
+  const bool deep =
+      f.columns > 64 && problem.steps >= fewest && tiles >= 3 * current_limits().multiprocessors;
   // A GEMM that only writes is faster for writing its rows whole.
   const bool whole = f.columns > 64 && f.columns <= 128 && problem.steps == 1;
-  // Each tile of a row would repeat a prologue.
-  const bool rewrites = kHasPrologue<Epilogue> && f.columns > 64 && f.columns <= 128;
-  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole || rewrites;
+  // Each tile of a row repeats a prologue, and reads again from L2 the sectors that two rows share.
+  const bool is_ragged = f.first.pitch * sizeof(T) % 32 != 0 && problem.steps >= 4;
+  const bool rereads = f.columns > 64 && (kHasPrologue<Epilogue> || is_ragged);
+  const bool wide = call.integer("tile") ? call.integer("tile") > 64 : deep || whole || rereads;
   constexpr int kWidest = kHeavy<Epilogue> ? 64 : 128;
   const Generation generation = generation_for(call);
   // A pair needs a shallow GEMM, and a few turns to fill its pipeline.

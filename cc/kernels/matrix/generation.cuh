@@ -17,8 +17,8 @@ template <class Method>
 constexpr bool kCompiles =
     kArchitecture >= Method::kFirstArchitecture && kArchitecture <= Method::kLastArchitecture;
 
-// Every matrix kernel is one warpgroup a block. Two or three blocks share a multiprocessor, so that
-// one's epilogue overlaps another's products.
+// Most matrix kernels are one warpgroup a block. Two or three blocks share a multiprocessor, so
+// that one's epilogue overlaps another's products.
 constexpr int kMatrixThreads = 128;
 
 enum class Generation { kTuring, kAmpere, kHopper };
@@ -40,14 +40,15 @@ struct Fit {
   int stages, shared_bytes, resident;
 };
 
-// A method has kFewestStages, kMostStages, kStageBytes and kSpareBytes. A block that is alone idles
-// in its epilogue, which costs more than a stage gains. So this gives the deepest pipeline that
-// leaves two.
+// A method has kWarpgroups, kFewestStages, kMostStages, kStageBytes and kSpareBytes. A block that
+// is alone idles in its epilogue, which costs more than a stage gains. So this gives the deepest
+// pipeline that leaves two.
 template <class Method, class Function>
 Fit fit_pipeline(Function kernel, int most_blocks) {
   for (int stages = Method::kMostStages;; --stages) {
     const int bytes = stages * Method::kStageBytes + Method::kSpareBytes;
-    const int resident = std::min(most_blocks, resident_blocks(kernel, kMatrixThreads, bytes));
+    const int resident =
+        std::min(most_blocks, resident_blocks(kernel, Method::kWarpgroups * kMatrixThreads, bytes));
     if (resident >= std::min(most_blocks, 2) || stages == Method::kFewestStages) {
       return {stages, bytes, resident};
     }

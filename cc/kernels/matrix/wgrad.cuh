@@ -8,11 +8,12 @@ namespace kf {
 inline namespace on_cuda {
 
 template <class Problem, class Method>
-__global__ void __launch_bounds__(kMatrixThreads, 2)
+__global__ void __launch_bounds__(Method::kWarpgroups* kMatrixThreads, 2 / Method::kWarpgroups)
     wgrad_kernel(const __grid_constant__ typename Method::Maps maps, Problem wgrad,
                  WgradParts parts, int stages) {
   if constexpr (kCompiles<Method>) {
     await_previous_kernel();
+    start_next_kernel();
     Method::run(maps, wgrad, parts, stages);
   } else {
     __trap();
@@ -22,7 +23,8 @@ __global__ void __launch_bounds__(kMatrixThreads, 2)
 template <class Method, class Problem>
 void launch_wgrad(Device& device, const Problem& wgrad, const WgradParts& parts,
                   Partials<float>& partials) {
-  const int tiles = ceil_div(wgrad.left_width, 128) * ceil_div(wgrad.right_width, Method::kWidth);
+  const int tiles = ceil_div(wgrad.left_width, 128 * Method::kWarpgroups) *
+                    ceil_div(wgrad.right_width, Method::kWidth);
   const auto kernel = wgrad_kernel<Problem, Method>;
   // Where memory is the limit, a further block on each multiprocessor only adds partial tiles.
   const bool saturates = Method::kOneBlockSaturates && !kHasPrologue<Problem>;
@@ -31,7 +33,7 @@ void launch_wgrad(Device& device, const Problem& wgrad, const WgradParts& parts,
   const int down = std::min(partials.parts, filling);
   partials.parts = down * parts.together;
   if (wgrad.rows == 0) return;
-  device.launch(kernel, dim3(tiles, down), kMatrixThreads, fit.shared_bytes,
+  device.launch(kernel, dim3(tiles, down), Method::kWarpgroups * kMatrixThreads, fit.shared_bytes,
                 typename Method::Maps(wgrad), wgrad, parts, fit.stages);
 }
 
@@ -65,7 +67,15 @@ Partials<float> sum_wgrad(const Call& call, Device& device, const Problem& narro
                         ? call.integer("tile") > 64
                         : wgrad.right_width > (kShifted && together == 1 ? 128 : 64);
   const Generation generation = generation_for(call);
-  if (generation == Generation::kHopper) {
+  constexpr bool kPairs = sizeof(T) == 2 && !kShifted;
+  // A pair gains where arithmetic is the limit, unless its second warpgroup is often idle.
+  const int64_t across = ceil_div(wgrad.left_width, 128);
+  const bool pairs = kPairs && wgrad.right_width > 128 && (across % 2 == 0 || across > 8) &&
+                     !wgrad.has_sums && wide;
+  if (pairs && generation == Generation::kHopper) {
+    if constexpr (kPairs)
+      launch_wgrad<HopperWgrad<T, 128, false, 2>>(device, wgrad, parts, partials);
+  } else if (generation == Generation::kHopper) {
     wide ? launch_wgrad<HopperWgrad<T, 128, kShifted>>(device, wgrad, parts, partials)
          : launch_wgrad<HopperWgrad<T, 64, kShifted>>(device, wgrad, parts, partials);
   } else if (generation == Generation::kAmpere) {

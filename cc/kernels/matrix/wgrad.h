@@ -20,8 +20,9 @@ struct Wgrad {
   const T *left, *right;
   int64_t rows;
   int left_width, right_width, right_pitch;
-  const T* shift =
-      nullptr;  // kMostTogether copies of a row to subtract from both, which are then one
+  // kMostTogether copies of a row to subtract from both, which are then one.
+  const T* shift = nullptr;
+  bool has_sums = true;  // without which the last row means nothing
 
   KF_ANYWHERE int64_t size() const { return int64_t{right_width + 1} * left_width; }
 };

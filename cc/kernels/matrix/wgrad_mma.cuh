@@ -11,6 +11,7 @@ template <class T, int kTileWidth, bool kShifted, class Gpu>
 struct MmaWgrad {
   static constexpr int kFirstArchitecture = Gpu::kFirstArchitecture, kLastArchitecture = 1 << 20;
   static constexpr int kWidth = kTileWidth, kFewestStages = 1, kMostStages = Gpu::kMostStages;
+  static constexpr int kWarpgroups = 1;
   static constexpr bool kOneBlockSaturates = false;
   static constexpr int kDepth = 4 * kLanes<T>;  // rows in a stage: two mma's worth
   // Eight spare elements a row spread the fragment loads over the banks.

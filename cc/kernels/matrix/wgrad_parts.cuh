@@ -8,9 +8,9 @@ namespace kf {
 inline namespace on_cuda {
 
 struct WgradTile {
-  KF_INLINE WgradTile(int left_width, int width) {
-    const int across = ceil_div(left_width, 128);
-    left = blockIdx.x % across * 128, right = blockIdx.x / across * width;
+  KF_INLINE WgradTile(int left_width, int width, int height = 128) {
+    const int across = ceil_div(left_width, height);
+    left = blockIdx.x % across * height, right = blockIdx.x / across * width;
   }
   int left, right;
 };

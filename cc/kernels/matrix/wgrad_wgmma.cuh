@@ -8,7 +8,7 @@ namespace kf {
 inline namespace on_cuda {
 
 // Both operands, in boxes of kDepth rows by 128 bytes. A stage holds left's boxes, then right's.
-template <class T, int kDepth>
+template <class T, int kDepth, int kHeight = 128>
 struct WgradMaps {
   explicit WgradMaps(const Wgrad<T>& wgrad)
       : left(tensor_map(wgrad.left, wgrad.rows, wgrad.left_width, kDepth, 0, false)),
@@ -21,10 +21,10 @@ struct WgradMaps {
                       uint64_t* arrived) const {
     constexpr int kColumns = 128 / sizeof(T), kBytes = kDepth * 128;
     Barrier::arrive_and_expect_tx(arrived, (left_boxes + right_boxes) * kBytes);
-    KF_LANES (box, 128 / kColumns) {
+    KF_LANES (box, kHeight / kColumns) {
       char* to = stage + box * kBytes;
       if (box < left_boxes) copy_box(to, left, top, tile.left + kColumns * box, arrived);
-      to += 128 / kColumns * kBytes;
+      to += kHeight / kColumns * kBytes;
       if (box < right_boxes) copy_box(to, right, top, tile.right + kColumns * box, arrived);
     }
   }
@@ -33,15 +33,18 @@ struct WgradMaps {
 };
 
 // For 16-bit operands, which wgmma can read transposed. The threads have nothing else to do while
-// it runs, so they add up the columns.
-template <class T, int kTileWidth, bool kShifted>
+// it runs, so they add up the columns. Two warpgroups share the right operand, and so read less of
+// it from L2.
+template <class T, int kTileWidth, bool kShifted, int kGroups = 1>
 struct HopperWgrad {
   static constexpr int kFirstArchitecture = 900, kLastArchitecture = 900;
-  static constexpr int kWidth = kTileWidth, kStages = kWidth == 128 ? 3 : 4, kDepth = 64;
+  static constexpr int kWidth = kTileWidth, kWarpgroups = kGroups, kDepth = 64;
+  static constexpr int kStages = kWidth == 128 && kGroups == 1 ? 3 : 4;
   static constexpr bool kOneBlockSaturates = !kShifted;
-  static constexpr int kBoxBytes = kDepth * 128, kStageBytes = (2 + kWidth / 64) * kBoxBytes;
+  static constexpr int kBoxBytes = kDepth * 128, kLeftBytes = 2 * kGroups * kBoxBytes;
+  static constexpr int kStageBytes = kLeftBytes + kWidth / 64 * kBoxBytes;
   static constexpr int kFewestStages = kStages, kMostStages = kStages, kSpareBytes = kSharedSlack;
-  using Maps = WgradMaps<T, kDepth>;
+  using Maps = WgradMaps<T, kDepth, 128 * kGroups>;
 
   // Shifts one piece of every eighth row, in place.
   KF_INLINE static void subtract(char* first, const Packed<T, 8>& shift, int64_t rows_left) {
@@ -58,11 +61,11 @@ struct HopperWgrad {
     __shared__ uint64_t arrived[kStages];
     init_barriers<kStages>(arrived);
     char* const memory = shared_memory();
-    const WgradTile tile(wgrad.left_width, kWidth);
+    const WgradTile tile(wgrad.left_width, kWidth, 128 * kGroups);
     const int stride = gridDim.y * kDepth;
     // A Gram matrix's diagonal tiles read one operand twice.
     const bool diagonal = kShifted && tile.left == tile.right;
-    const int left_boxes = wgrad.left_width - tile.left > 64 ? 2 : 1;
+    const int left_boxes = min(2 * kGroups, (wgrad.left_width - tile.left + 63) / 64);
     const int right_boxes = diagonal                                             ? 0
                             : kWidth > 64 && wgrad.right_width - tile.right > 64 ? 2
                                                                                  : 1;
@@ -72,7 +75,8 @@ struct HopperWgrad {
     };
     KF_LANES (stage, kStages) fill_stage(stage, blockIdx.y * kDepth + stage * stride);
 
-    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, piece = threadIdx.x / 8;
+    const int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, piece = threadIdx.x / 8;
+    const int group = kGroups == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / kMatrixThreads, 0);
     const int own = piece / 8 * kBoxBytes + lane % 8 * 128 + (piece % 8 ^ lane % 8) * 16;
     // This thread's columns in the left tile and, if it is wide enough, the right.
     Packed<T, 8> shifts[2] = {};
@@ -89,6 +93,8 @@ struct HopperWgrad {
       constants = wgrad.prologue.prepare(tile.right + threadIdx.x % kPieces * 8);
     float acc[2][kWidth / 2] = {};
     Lanes<float, 8> sums = {};
+    if constexpr (kGroups > 1) await_wgmma(acc);
+    const bool adds_columns = tile.right == 0 && wgrad.has_sums;
     int stage = 0, phase = 0;
     for (int64_t top = blockIdx.y * kDepth; top < wgrad.rows; top += stride) {
       char* from = memory + stage * kStageBytes;
@@ -96,37 +102,45 @@ struct HopperWgrad {
       if (shifts_any) {
         subtract(from + own, shifts[0], wgrad.rows - top - lane % 8);
         if (piece / 8 < right_boxes)
-          subtract(from + 2 * kBoxBytes + own, shifts[1], wgrad.rows - top - lane % 8);
+          subtract(from + kLeftBytes + own, shifts[1], wgrad.rows - top - lane % 8);
         publish_to_wgmma();
       }
       if constexpr (kHasPrologue<Problem>) {
-        constexpr int kRowsAtOnce = kMatrixThreads / kPieces;
+        constexpr int kRowsAtOnce = kGroups * kMatrixThreads / kPieces;
         const int row = threadIdx.x / kPieces, side = threadIdx.x % kPieces;
-        char* first = from + (2 + side / 8) * kBoxBytes + row * 128 + (side % 8 ^ row % 8) * 16;
+        char* first =
+            from + kLeftBytes + side / 8 * kBoxBytes + row * 128 + (side % 8 ^ row % 8) * 16;
         if (side / 8 < right_boxes) {
           wgrad.prologue.template rewrite<kDepth / kRowsAtOnce, kRowsAtOnce>(
               first, kRowsAtOnce * 128, constants, top + row);
         }
         publish_to_wgmma();
       }
-      start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from,
-                                                            diagonal ? from : from + 2 * kBoxBytes);
-      if (tile.right == 0) {
+      start_wgmma<T, cute::GMMA::Major::MN, kWidth, kDepth>(acc, from + 2 * group * kBoxBytes,
+                                                            diagonal ? from : from + kLeftBytes);
+      if (adds_columns) {
         KF_LANES (i, kDepth / 8) {
           const auto row =
               unpack(Packed<T, 8>{*reinterpret_cast<uint4*>(from + own + i * 8 * 128)});
           KF_LANES (c, 8) sums[c] += row[c];
         }
       }
-      await_wgmma(acc);
+      // A block that is alone on its multiprocessor refills a stage during the next one's products.
+      kGroups == 1 ? await_wgmma(acc) : cute::warpgroup_wait<1>();
       __syncthreads();
-      fill_stage(stage, top + kStages * stride);
+      if (kGroups == 1) {
+        fill_stage(stage, top + kStages * stride);
+      } else if (top >= stride) {
+        fill_stage((stage + kStages - 1) % kStages, top + (kStages - 1) * stride);
+      }
       if (++stage == kStages) stage = 0, phase ^= 1;
     }
+    await_wgmma(acc);
 
     KF_LANES (m, 2) {
       KF_LANES (n, kWidth / 8) {
-        parts.store_fragment(tile.left + 64 * m + 16 * warp, tile.right + 8 * n, &acc[m][4 * n]);
+        parts.store_fragment(tile.left + 128 * group + 64 * m + 16 * warp, tile.right + 8 * n,
+                             &acc[m][4 * n]);
       }
     }
     KF_LANES (c, 8) {
@@ -146,6 +160,7 @@ template <int kTileWidth, bool kShifted>
 struct HopperWgrad<float, kTileWidth, kShifted> {
   static constexpr int kFirstArchitecture = 900, kLastArchitecture = 900;
   static constexpr int kWidth = kTileWidth, kStages = kWidth == 128 ? 3 : 4, kDepth = 32;
+  static constexpr int kWarpgroups = 1;
   static constexpr bool kOneBlockSaturates = false;
   static constexpr int kBoxBytes = kDepth * 128, kStageBytes = (4 + kWidth / 32) * kBoxBytes;
   static constexpr int kFewestStages = kStages, kMostStages = kStages, kSpareBytes = kSharedSlack;
