@@ -48,6 +48,12 @@ class Drawing:
     def own_activation(self, x):
         return [self.convolved(x, activation=self.rng.choice(ACTIVATIONS))]
 
+    def bare_activation(self, x):
+        x = layers.Activation(self.rng.choice(ACTIVATIONS))(x)
+        if self.rng.random() < 0.5:
+            x = layers.DepthwiseConv2D(self.rng.choice([3, 5]), padding="same", use_bias=False)(x)
+        return [norm(self.convolved(x))]
+
     def concatenation(self, x):
         parts = [x, *self.others(x, slice(1, 3))]
         self.rng.shuffle(parts)
@@ -93,6 +99,7 @@ class Drawing:
             self.conv_block,
             self.pre_activation,
             self.own_activation,
+            self.bare_activation,
             self.concatenation,
         ]
         steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]

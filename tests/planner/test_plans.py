@@ -58,6 +58,14 @@ def inverted(x):
     return layers.Add(name="sum")([x, conv_block(y, "project", 64, 1, activation=None)])
 
 
+def separable(x):
+    for name in ("a", "b"):
+        y = layers.ReLU(name=f"{name}_relu")(x)
+        y = layers.SeparableConv2D(128, 3, padding="same", use_bias=False, name=f"{name}_conv")(y)
+        x = layers.Add(name=f"{name}_sum")([x, layers.BatchNormalization(name=f"{name}_norm")(y)])
+    return x
+
+
 def shuffle_branch(x):
     return conv_block(
         conv_block(conv_block(x, "a", 58, 1), "b", None, 3, activation=None), "c", 58, 1
@@ -91,6 +99,7 @@ CASES = {
     "bottleneck_cpu": (bottleneck, IMAGE, "float32", planner.Target(onednn=True)),
     "stem_h100": (stem, (224, 224, 3), "mixed_bfloat16", H100),
     "inverted_h100": (inverted, IMAGE, "mixed_bfloat16", H100),
+    "separable_h100": (separable, (28, 28, 128), "mixed_bfloat16", H100),
     "shuffle_branch_h100": (shuffle_branch, (28, 28, 58), "mixed_bfloat16", H100),
     "gated_mlp_h100": (gated_mlp, (128, 1024), "mixed_bfloat16", H100),
     "denoising_h100": (denoising, (64, 64, 128), "mixed_bfloat16", H100),

@@ -43,6 +43,7 @@ _TILE, _RECTIFIER_PROLOGUE, _SMOOTH_PROLOGUE = 128, 0.8, 1.6
 # Not keeping a tensor for the backward pass is worth the time of moving it this often.
 _MOVES_FOR_MEMORY = 2
 _MOVES_FOR_A_CUT = 4  # a store and a load, of the tensor and of its gradient
+_SAVED_MOVES, _EXTRA_LAUNCHES = 6, 2
 
 
 def card_of(target: Target) -> Card:
@@ -82,6 +83,14 @@ _GEMMS = ("gemm", "folded_gemm", "gemm_wgrad")
 def seconds_for_memory(x: Value, target: Target) -> float:
     """Returns how much time it is worth not to keep a tensor."""
     return _MOVES_FOR_MEMORY * bytes_of([x], target.batch) / card_of(target).bandwidth
+
+
+def is_bound_by_launches(x: Value, target: Target) -> bool:
+    """Returns whether the passes that fusing a batch norm saves take less than its launches."""
+    card = card_of(target)
+    return (
+        _SAVED_MOVES * bytes_of([x], target.batch) / card.bandwidth < _EXTRA_LAUNCHES * card.launch
+    )
 
 
 def seconds_for_a_cut(target: Target) -> float:

@@ -16,6 +16,7 @@ from keras_fused.ir.nodes import (
     Value,
 )
 from keras_fused.planner.cost.convolution import algorithm, gemm_gains, outruns
+from keras_fused.planner.cost.model import is_bound_by_launches
 from keras_fused.planner.patterns.blocks import Block
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
 from keras_fused.planner.target import Target
@@ -63,7 +64,7 @@ class Gains:
     def _starts(self, group: Group, reader: Block | None = None) -> bool:
         """Most convolutions are worth starting with only for a batch norm after them."""
         if isinstance(group, MemoryBound):
-            return False
+            return group.kind == "activation" and reader in self.around_depthwise
         if group.main.norm or group.pool:
             return self._gains(group)
         if self._gains_without_a_norm(group):
@@ -84,7 +85,7 @@ class Gains:
             block = self.blocks.get(group.inputs[0])
             return bool(block and block.main.norm and not block.shortcut)
         # XLA merges these into their readers.
-        return group.kind not in ("split", "subsampling", "upsampling", "scale")
+        return group.kind not in ("activation", "split", "subsampling", "upsampling", "scale")
 
     def _gains(self, block: Block) -> bool:
         """Returns whether a block saves more passes than it keeps XLA from saving."""
@@ -101,6 +102,8 @@ class Gains:
             return False
         if not (main.measures if main.norm else target.training):
             return False  # XLA too applies frozen statistics in one pass
+        if len(block.output.shape) == 2 and is_bound_by_launches(block.output, target):
+            return False  # XLA sums a few rows in the same launch that normalises them
         readers = (
             node for node in self.graph.readers[block.output] if node not in self.memory_bound
         )

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from keras_fused.ir.graph import inputs_of
-from keras_fused.ir.nodes import Concat, Value
+from keras_fused.ir.nodes import Activation, Concat, Value
 from keras_fused.ir.settings import LINEAR, Function
 from keras_fused.planner.cost import convolution as cost
 from keras_fused.planner.emitter import Emitter
@@ -49,7 +49,7 @@ def _network(network: Network, e: Emitter) -> None:
         e.node = group.anchor
         if isinstance(group, Block):
             e.values[group.output] = lowering.lower(group)
-        else:
+        elif not lowering.hands_on_activation(group):
             memory_bound.LOWERINGS[group.kind](e, group)
     (output,) = groups[-1].outputs
     trimmed = e.resize(e[output], (*e[output].shape[:-1], output.shape[axis]))
@@ -124,6 +124,14 @@ class _Blocks:
         if folds:
             return folded.lower(self.e, block, function)
         return self._direct(block, algorithms, function)
+
+    def hands_on_activation(self, group: MemoryBound) -> bool:
+        """Leaves a lone activation to the depthwise convolution that reads it, if one does."""
+        node, reader = group.nodes[0], self._only_convolution(group.outputs[0])
+        if not (isinstance(node, Activation) and reader and reader.is_small_depthwise):
+            return False
+        self.e.values[node.output], self.functions[node.output] = self.e[node.input], node.function
+        return True
 
     def _only_convolution(self, x: Value) -> Branch | None:
         """Returns the main branch whose convolution is all that reads a value."""

@@ -9,7 +9,7 @@ from keras_fused.ir.settings import LINEAR
 from keras_fused.planner.emitter import Emitter, Tape
 from keras_fused.planner.lowerings import batch_norm
 from keras_fused.planner.lowerings.convolution import through_rectifier
-from keras_fused.planner.lowerings.normalize import view_of
+from keras_fused.planner.lowerings.normalize import Normalization, view_of
 from keras_fused.planner.lowerings.tables import gradient
 from keras_fused.planner.patterns.memory_bound import MemoryBound
 
@@ -46,6 +46,12 @@ def _sum_grad(t: Tape, op: Op, grad: Value) -> None:
     grad = through_rectifier(t, op, grad)
     for x in op.operands.values():
         t.give(x, grad)
+
+
+@_lowers("activation")
+def _activation(e: Emitter, group: MemoryBound, node: Any, x: Value) -> Value:
+    view = {"x": x, "norm": batch_norm.identity(e, x.width, x), "function": node.function}
+    return e.op("normalize", x.like(), Normalization([batch_norm.BatchNorm()]), **view)
 
 
 @_lowers("concatenation")

@@ -2,13 +2,13 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from keras_fused.ir import nodes
 from keras_fused.ir.graph import Graph
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Window
-from keras_fused.planner.patterns.blocks import MOST_TAPS, Block, can_pick, is_tiling
+from keras_fused.planner.patterns.blocks import MOST_TAPS, Block, Branch, can_pick, is_tiling
 from keras_fused.planner.target import MULTIPLE, Target
 
 
@@ -38,17 +38,19 @@ Group = Block | MemoryBound
 
 
 def find_memory_bound(graph: Graph, target: Target, blocks: Sequence[Block]) -> list[MemoryBound]:
-    """Returns all that read a block, or another of them."""
+    """Returns all that read a block or another of them, and those that a depthwise one loads."""
     axes = {block.output: block.axis for block in blocks}
     taken = {node for block in blocks for node in block.nodes}
+    convolved = {block.main.source: block.main for block in blocks if block.main.conv}
     found = []
     for node in graph.nodes:
-        x = next((x for x in node.inputs if x in axes), None)
-        if not x or node in taken or axes[x] not in (1, len(x.shape) - 1) or len(x.shape) < 2:
+        if node in taken:
             continue
-        group = getattr(node, "axis", axes[x]) == axes[x] and _group_at(
-            graph, target, node, axes[x]
-        )
+        group = _activation_at(graph, node, convolved, axes)
+        x = next((x for x in node.inputs if x in axes), None)
+        if x and not group and axes[x] in (1, len(x.shape) - 1) and len(x.shape) > 1:
+            is_along = getattr(node, "axis", axes[x]) == axes[x]
+            group = _group_at(graph, target, node, axes[x]) if is_along else None
         if group and all(_is_served(target, y.shape[group.axis]) for y in _tensors(group)):
             found.append(group)
             taken.update(group.nodes)
@@ -63,6 +65,18 @@ def _tensors(group: MemoryBound) -> tuple[Value, ...]:
 def _is_served(target: Target, width: int | None) -> bool:
     """A GPU reads any other width by single elements, and a region would pad it."""
     return bool(width and (width % MULTIPLE == 0 or not (target.gpu or target.generations)))
+
+
+def _activation_at(
+    graph: Graph, node: Node, convolved: Mapping[Value, Branch], axes: Mapping[Value, int]
+) -> MemoryBound | None:
+    """Returns an activation that no block ends with, and that only a convolution reads."""
+    if not isinstance(node, nodes.Activation) or not node.function.is_basic:
+        return None
+    if not (graph.after(node.output) and (branch := convolved.get(node.output))):
+        return None
+    gains = branch.is_small_depthwise or axes.get(node.input) == branch.axis
+    return MemoryBound("activation", (node,), node.inputs, branch.axis) if gains else None
 
 
 def _group_at(graph: Graph, target: Target, node: Node, axis: int) -> MemoryBound | None:
