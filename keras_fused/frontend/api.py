@@ -73,7 +73,7 @@ def _has_nothing_to_fuse(model: keras.Model, options: Options) -> bool:
         return False
     if any(heads.is_large(x.shape) for x in getattr(model, "outputs", None) or ()):
         return False
-    dry = survey(model, options, planner.Target(), is_eager=True)
+    dry = survey(model, options, _target_of(model), is_eager=True)
     return not any(plan.regions or plan.segments for plan in dry.plans)
 
 
@@ -112,15 +112,20 @@ def fusion_report(
         return FusionReport([], [], [_NEW_KERAS])
     if fused_with := options_of(model):
         options = options.joined(fused_with)
-    target, has_kernels, is_eager = planner.Target(), native.enabled(), _steps_eagerly(model)
-    if has_kernels:
-        compiling = not is_eager and bool(not model.compiled or model.jit_compile)
-        target = runtime.current_target(True, (), compiling)
-    report = report_on(model, survey(model, options, target, is_eager), options)
-    if not has_kernels:
+    dry = survey(model, options, _target_of(model), _steps_eagerly(model))
+    report = report_on(model, dry, options)
+    if not native.enabled():
         is_split = isinstance(keras.distribution.distribution(), keras.distribution.ModelParallel)
         report.remarks.append(_SPLIT_MODEL if is_split else _NO_KERNELS)
     return dataclasses.replace(report, active=fused_with is not None)
+
+
+def _target_of(model: keras.Model) -> planner.Target:
+    """Returns that of a training step on this machine, or without kernels on a CPU."""
+    if not native.enabled():
+        return planner.Target()
+    compiling = not _steps_eagerly(model) and bool(not model.compiled or model.jit_compile)
+    return runtime.current_target(True, (), compiling)
 
 
 def _steps_eagerly(model: keras.Model) -> bool:
