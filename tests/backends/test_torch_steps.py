@@ -48,6 +48,28 @@ def test_later_steps_are_neither_lowered_nor_interpreted_again(build):
     assert nodes["Norm"] == 2
 
 
+def test_a_replayed_function_reads_views_where_they_lie_in_each_call():
+    def function(tensors):
+        (x,) = tensors
+        rows = x.T[1:].T.unbind()
+        return [rows[1] * rows[2], (x * 2)[:, ::2].T[1], x[1:].reshape(-1).double()]
+
+    replayed = kf.native.backend().replayed(mock.Mock(wraps=function))
+    memory = torch.randn(100)
+    for start in (0, 4, 8, 12, 1, 16):  # of which one is misaligned
+        x = memory[start : start + 15].view(3, 5)
+        torch.testing.assert_close(replayed([x]), function([x]), rtol=0, atol=0)
+    assert replayed._function.call_count == 3
+
+
+def test_a_replayed_view_shares_the_version_of_its_base():
+    replayed = kf.native.backend().replayed(lambda x: [y := x[0] + 1, y[1:]])
+    for _ in range(3):
+        y, view = replayed([torch.ones(3)])
+    view.zero_()
+    assert (y.tolist(), y._version) == ([2, 0, 0], 1)
+
+
 CHANGES = {
     "a number": lambda model, step: setattr(model.router, "gain", 1.0 + step % 3),
     "a setting": lambda model, step: setattr(model.norms[0], "momentum", 0.1 * step),

@@ -104,7 +104,7 @@ def shards(rows: Sequence[Tensor], whole: Sequence[Tensor]) -> int:
 
 
 def fresh_seed() -> Tensor:
-    return keras.ops.convert_to_tensor(torch.randint(2**31 - 1, (2,), dtype=torch.int32))
+    return torch.randint(2**31 - 1, (2,), dtype=torch.int32, device=modes.keras_device())
 
 
 def scan(step: Callable[[Any, Any], Any], state: Any, chunks: Any) -> Any:

@@ -12,7 +12,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from keras_fused.native.adapter import GRADIENT_RULES, KernelsUnavailableError, Tensor
-from keras_fused.native.torch import modes, recorder, replay
+from keras_fused.native.torch import modes, recorder, replay, tape
 from keras_fused.native.torch.kinds import DTYPE_NAMES
 
 _KEPT_LAUNCHES = 1 << 14
@@ -104,7 +104,7 @@ def _launch(
         for result, shape, dtype in needed
     }
     run(*inputs.values(), *results.values())
-    replay.note(run, [*inputs.values(), *results.values()])
+    tape.note(run, [*inputs.values(), *results.values()])
     return tuple(map(results.get, updates))
 
 

@@ -1,5 +1,6 @@
 """PyTorch's functions in the terms of `native.recording`, and which of them can be deferred."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any
@@ -82,9 +83,14 @@ def dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
 
 
 def resolved(device: str | torch.device) -> torch.device:
+    return _with_index(device, torch.cuda.is_initialized() and torch._C._cuda_getDevice())
+
+
+@functools.cache
+def _with_index(device: str | torch.device, current: int) -> torch.device:
     device = torch.device(device)
     is_current = device.type == "cuda" and device.index is None
-    return torch.device("cuda", torch.cuda.current_device()) if is_current else device
+    return torch.device("cuda", int(current)) if is_current else device
 
 
 def describe(step: Step, function: Any, args: Any, kwargs: Any, number: Callable[..., Var]) -> None:

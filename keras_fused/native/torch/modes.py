@@ -3,6 +3,7 @@
 import concurrent.futures
 import contextlib
 import contextvars
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -51,6 +52,12 @@ def on(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     return keras.device(device.type if is_current else str(device))
 
 
+@functools.cache
+def _stream(number: int, device: int, kind: int) -> torch.cuda.Stream:
+    """`torch.cuda.current_stream` makes a new object each time, which is slow to compare too."""
+    return torch.cuda.Stream(stream_id=number, device_index=device, device_type=kind)
+
+
 class Modes(NamedTuple):
     """An op that is deferred must run under the same modes as when it was called.
 
@@ -76,7 +83,9 @@ class Modes(NamedTuple):
             torch._C._is_fwd_grad_enabled(),
             rewrites_ops(),
             torch._C._autograd._top_saved_tensors_default_hooks(True),
-            torch.cuda.current_stream(device) if device.type == "cuda" else None,
+            _stream(*torch._C._cuda_getCurrentStream(device.index))
+            if device.type == "cuda"
+            else None,
             [each.fp32_precision for each in PRECISION_SWITCHES],
         )
 

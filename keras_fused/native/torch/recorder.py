@@ -264,7 +264,10 @@ class Recorder(overrides.TorchFunctionMode):
         """The mask comes from PyTorch's own generator, and so is drawn in its turn."""
         if not (training and isinstance(p, float) and 0 < p < 1):
             return None
-        kept = functional.dropout(self._blank(x).fill_(1), p) != 0
+        if x.is_cuda:  # where this is all that `dropout` calls
+            kept = torch.native_dropout(self._blank(x), p, True)[1]
+        else:
+            kept = functional.dropout(self._blank(x).fill_(1), p) != 0
         function = torch.ops.aten.native_dropout_backward
         return self._record(function, (x, kept, 1 / (1 - p)), {}, [x, kept], kept.stride())
 
