@@ -6,6 +6,7 @@ choice.
 
 import collections
 
+import keras
 import pytest
 import tensorflow as tf
 from fusing import assert_same, batch_for, model_of, results
@@ -66,6 +67,7 @@ def counted(model, training):
     return {kind: count for kind, count in found.items() if kind not in ("Identity", "Const")}
 
 
+@pytest.mark.filterwarnings("ignore:.*nothing to fuse")
 @pytest.mark.parametrize("target", TARGETS)
 def test_what_is_left_runs_as_in_stock(target, pretend):
     """A model in which nothing is fused has the very ops of the stock one, and not one more."""
@@ -93,6 +95,22 @@ def test_the_report_accounts_for_what_xla_keeps(name, pretend):
     assert bool(report.fused) == bool(kernels_in(traced(model, True)))
     kept = layers_in(everything.fused) - layers_in(report.fused)
     assert kept <= layers_in(entry for entry in report.left if "XLA" in entry.note)
+
+
+@pytest.mark.parametrize(("batch", "gains"), [(256, False), (16384, True)])
+def test_a_dense_layers_norm_is_fused_only_if_it_is_large(batch, gains, pretend):
+    pretend(gpu=True, xla=True, onednn=False)
+    x = keras.Input((64,), batch)
+    model = keras.Model(x, ops.relu(norm(layers.Dense(256)(x))))
+    assert bool(kf.fusion_report(model).fused) == gains
+
+
+@pytest.mark.filterwarnings("error:.*nothing to fuse")
+def test_no_warning_is_given_for_what_only_a_gpu_fuses(pretend):
+    pretend(gpu=True, xla=True, onednn=False, generations=frozenset({90}))
+    x = keras.Input((16, 16, 3), dtype="bfloat16")
+    y = layers.Conv2D(64, 3, activation="relu", dtype="mixed_bfloat16")(x)
+    assert kf.fusion_report(kf.fuse(keras.Model(x, y))).fused
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without a GPU")
