@@ -136,7 +136,6 @@ struct ConvolveBlock {
     // The previous kernel packs the weights. It lets this one start early, but not before the one
     // before it has ended. So only the warp that reads the weights need wait.
     if (warp == 0) await_previous_kernel();
-    if (Epilogue::kSums > 0) start_next_kernel();
     const int steps = job.steps.of_tile();
     const char* own_weights = job.weights + uint64_t{blockIdx.x * steps} * kStepBytes;
     Weights weights(barriers().weights, memory, job.weight_stages, own_weights, steps, own_tiles(),

@@ -62,6 +62,7 @@ struct PackPiece {
 
   // Neighbouring threads read neighbouring weights.
   KF_INLINE void operator()(int64_t index) const {
+    start_next_kernel();
     const int block = index / 8 / width, within = index - int64_t{block} * 8 * width;
     const int own = widths.transposed ? within / 8 : within % width;
     const int side = widths.transposed ? within % 8 : within / width;

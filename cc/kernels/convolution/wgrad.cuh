@@ -47,7 +47,6 @@ struct ConvWgradBlock {
     init_pipeline(barriers(), job.stages, kLoaders, kMultipliers);
     __syncthreads();
     await_previous_kernel();
-    start_next_kernel();
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group < kWarpgroups) {
       Cores::template set_registers<136, true>();

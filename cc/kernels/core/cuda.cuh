@@ -34,9 +34,7 @@ KF_INLINE void await_previous_kernel() {
 #endif
 }
 
-// Lets the next kernel start before this one ends, once every block has called this or is done. It
-// is for a short kernel, or the one before it. Between two long ones, the later one's blocks would
-// crowd the multiprocessors that come free first.
+// Lets the next kernel start before this one ends, once every block has called this or is done.
 KF_INLINE void start_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -72,7 +70,6 @@ KF_INLINE int64_t thread_index() { return int64_t{blockIdx.x} * kThreads + threa
 template <class Body>
 __global__ void __launch_bounds__(kThreads) each_kernel(int64_t count, Body body) {
   await_previous_kernel();
-  start_next_kernel();
   if (thread_index() < count) body(thread_index());
 }
 
@@ -80,7 +77,6 @@ __global__ void __launch_bounds__(kThreads) each_kernel(int64_t count, Body body
 template <class Body>
 __global__ void __launch_bounds__(kThreads) columns_kernel(int count, Body body) {
   await_previous_kernel();
-  start_next_kernel();
   const int column = blockIdx.x * Team::kTeams + threadIdx.x % Team::kTeams;
   body(Team{static_cast<int>(threadIdx.x / Team::kTeams)}, min(column, count - 1));
 }
@@ -118,7 +114,6 @@ template <class A, int V, class Functor>
 __global__ void __launch_bounds__(Blocks<Functor>::kSize, Blocks<Functor>::kResident)
     channels_kernel(int64_t rows, int channels, Functor functor, A* partials) {
   await_previous_kernel();
-  if (Functor::kSums > 1) start_next_kernel();
   const int channel = (blockIdx.x * blockDim.x + threadIdx.x) * V;
   const int64_t block_rows = blockDim.y * Functor::kRows;
   Lanes<A, V> sums[Functor::kSums + 1] = {};
@@ -173,7 +168,6 @@ __global__ void __launch_bounds__(Blocks<Functor>::kSize, Blocks<Functor>::kResi
 template <int S, class A, class Body>
 __global__ void __launch_bounds__(kThreads) finish_kernel(Partials<A> partials, Body body) {
   await_previous_kernel();
-  start_next_kernel();
   __shared__ Lanes<CompensatedSum<A>, S> shared[kThreads];
   const int64_t channel = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;

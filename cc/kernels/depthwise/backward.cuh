@@ -26,8 +26,6 @@ struct DepthwiseBackward : DepthwiseGradient<T> {
   using Row = Lanes<Lanes<float, 4>, 2>;
   using TapSums = Lanes<float, 4>[K][(K + 1) / 2];
 
-  KF_INLINE bool is_summed() const { return kForWeight; }
-
   KF_INLINE void run(const Pipeline& walk, const Packing& packing, float* partials) const {
     const int lane = threadIdx.x % 32, left = blockIdx.y * kCells;
     const int top = packing.top() - (kOpen - 1), steps = packing.bottom() - top;

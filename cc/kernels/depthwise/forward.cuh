@@ -25,8 +25,6 @@ struct DepthwiseForward : DepthwiseInput<T> {
   DepthwiseForward(const Call& call, T* sample)
       : Input(call), out(call.data<T>("out")), sample(call.has("norm") ? sample : nullptr) {}
 
-  KF_INLINE bool is_summed() const { return sample; }
-
   KF_INLINE void run(const Pipeline& walk, const Packing& packing, float* partials) const {
     const int lane = threadIdx.x % 32, left = blockIdx.y * kOutputs;
     const int top = packing.top(), cells = packing.bottom() - top + kOpen - 1;

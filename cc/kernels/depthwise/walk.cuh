@@ -137,7 +137,6 @@ __global__ void __maxnreg__(Pass::kRegisters)
 #if __CUDA_ARCH__ >= 800
   const typename Pass::Pipeline walk(packing);
   await_previous_kernel();
-  if (pass.is_summed()) start_next_kernel();
   const int64_t part = blockIdx.z * gridDim.y + blockIdx.y;
   pass.run(walk, packing, partials + part * Pass::kSums * pass.channels);
 #else

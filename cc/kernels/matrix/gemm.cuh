@@ -60,7 +60,6 @@ __global__ void __launch_bounds__(kMatrixThreads, (kBlocksByRegisters<Mainloop, 
                 Epilogue epilogue, float* partials, int stages) {
   if constexpr (kCompiles<Mainloop>) {
     await_previous_kernel();
-    if (Epilogue::kSums > 0) start_next_kernel();
     Mainloop mainloop(problem, maps, stages);
     multiply_tiles<510 / kBlocksByRegisters<Mainloop, Epilogue>>(mainloop, problem, epilogue,
                                                                  partials);
@@ -76,7 +75,6 @@ __global__ void __launch_bounds__(Mainloop::kConsumers + kMatrixThreads, 1)
   if constexpr (kCompiles<Mainloop>) {
     Mainloop mainloop(problem.steps);
     await_previous_kernel();
-    if (Epilogue::kSums > 0) start_next_kernel();
     if (threadIdx.x < Mainloop::kConsumers) {
       cutlass::arch::warpgroup_reg_alloc<240>();
       multiply_tiles<240>(mainloop, problem, epilogue, partials);

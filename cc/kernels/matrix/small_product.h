@@ -17,7 +17,6 @@ static __global__ void __launch_bounds__(kThreads)
   constexpr int kSide = 32, kDepth = 128, kWarps = kThreads / 32;
   __shared__ float4 tiles[2][kSide][kDepth / 4 + 1];
   await_previous_kernel();
-  start_next_kernel();
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
   const int top = blockIdx.y * kSide, left = blockIdx.x * kSide;
   float4 next[2][kSide / kWarps];

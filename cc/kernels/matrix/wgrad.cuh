@@ -13,7 +13,6 @@ __global__ void __launch_bounds__(Method::kWarpgroups* kMatrixThreads, 2 / Metho
                  WgradParts parts, int stages) {
   if constexpr (kCompiles<Method>) {
     await_previous_kernel();
-    start_next_kernel();
     Method::run(maps, wgrad, parts, stages);
   } else {
     __trap();
