@@ -19,6 +19,7 @@ import keras_fused as kf
 from keras_fused import planner
 from keras_fused.native.torch import recorder
 from keras_fused.runtime import plan_cache
+from keras_fused.runtime.lru import LruCache
 
 
 @both
@@ -111,7 +112,9 @@ def test_two_forward_passes_keep_their_own_tensors(build):
 @both
 @pytest.mark.skipif(recorder.trees_leave_cycles(), reason="this Keras leaves some itself")
 @pytest.mark.parametrize("recompute", [False, True])
-def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
+def test_a_step_leaves_no_tensor_to_the_collector(build, recompute, monkeypatch):
+    """A new plan's second step still calls `empty`. A GPU's autograd thread may let go late."""
+    monkeypatch.setattr(plan_cache, "plans", LruCache(8))
     model, made, empty = twin(build, X, lambda m: kf.fuse(m, recompute=recompute)), [], torch.empty
 
     def noted(*args, **kwargs):
@@ -121,9 +124,12 @@ def test_a_step_leaves_no_tensor_to_the_collector(build, recompute):
     step(model, X)
     gc.disable()
     try:
-        with mock.patch.object(torch, "empty", noted):
+        with (
+            mock.patch.object(torch, "empty", noted),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             step(model, noted(X.shape, device=ops.array(X).device).copy_(ops.array(X)))
-        assert made
+        assert len(made) > 1
         assert not [each for each in made if each() is not None]
     finally:
         gc.enable()
