@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._C._dynamo import guards
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,6 +14,7 @@ from keras_fused.native.adapter import ListFunction, Tensor
 from keras_fused.native.torch.forms import mapped
 
 _aten = torch.ops.aten
+_guards: Any = torch._C._dynamo.guards  # whose stubs lack what Inductor takes from it
 _LARGEST_SHARED = 32 << 20  # bytes of a workspace that is held from the first launch to the last
 
 # Such an op gives something else at the next call, or lets Python see the elements of a tensor.
@@ -36,7 +36,7 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     _aten.convolution.default: torch.convolution,
 }
 # Inductor's generated code allocates with these, on the current device.
-_ALLOCATORS = {"cpu": guards._empty_strided_cpu, "cuda": guards._empty_strided_cuda}
+_ALLOCATORS = {"cpu": _guards._empty_strided_cpu, "cuda": _guards._empty_strided_cuda}
 
 
 def note(launch: Callable[..., None], tensors: Sequence[Tensor]) -> None:
@@ -120,7 +120,7 @@ class Tape(TorchDispatchMode):
         if offset is None or (for_address and not offset):
             return node
         form = node, tuple(x.shape), x.stride(), offset
-        return self._graph.call_function(view or guards._reinterpret_tensor, form)
+        return self._graph.call_function(view or _guards._reinterpret_tensor, form)
 
     def _name(self, found: Any, node: fx.Node) -> None:
         if isinstance(found, torch.Tensor):
