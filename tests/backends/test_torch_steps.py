@@ -61,6 +61,8 @@ def test_a_replayed_function_reads_views_where_they_lie_in_each_call():
         x = memory[start : start + 15].view(3, 5)
         torch.testing.assert_close(replayed([x]), function([x]), rtol=0, atol=0)
     assert replayed._function.call_count == 3
+    x = memory[:15].view(5, 3).T
+    torch.testing.assert_close(replayed([x]), function([x]), rtol=0, atol=0)
 
 
 def test_a_replayed_view_shares_the_version_of_its_base():

@@ -19,16 +19,17 @@ class Replayed:
     """A function that is recorded once it gets tensors of the same forms twice in a row."""
 
     def __init__(self, function: ListFunction) -> None:
-        self._function = self._replay = function
+        self._function = function
         self._latest: _Forms | None = None
-        self._recorded: _Forms | None = None
+        self._recorded: tuple[_Forms | None, ListFunction] = None, function
 
     def __call__(self, tensors: list[Tensor]) -> list[Tensor]:
         if modes.is_traced():
             return self._function(tensors)
-        if self._recorded and self._recorded.describes(tensors):
-            return self._replay(tensors)
-        if not (self._latest and self._latest.describes(tensors)):
+        (recorded, replay), latest = self._recorded, self._latest  # which another thread may change
+        if recorded and recorded.describes(tensors):
+            return replay(tensors)
+        if not (latest and latest.describes(tensors)):
             self._latest = _Forms(tensors)
             return self._function(tensors)
         # One tensor may stand for two inputs now, and not at the next call.
@@ -36,8 +37,7 @@ class Replayed:
         tensors[:] = [x if lasts.get(id(x), i) == i else x.detach() for i, x in enumerate(tensors)]
         with Tape(tensors) as tape:
             results = self._function(tensors)
-        self._recorded, self._latest = self._latest, None
-        self._replay = tape.function(results) or self._function
+        self._recorded = latest, tape.function(results) or self._function
         return results
 
 
