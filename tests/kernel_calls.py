@@ -36,6 +36,7 @@ def dtype_of(operand, dtype):
     return dtype if operand in _VALUES else _OTHERS.get(operand, wide)
 
 
+SMALL_WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]  # depthwise sizes and strides
 RELU = {"ceiling": real(math.inf)}
 EPSILON = {"epsilon": real(1e-3)}
 PLAIN_GELU = {"gate": 1, "plain": 1, "want_grad_bias": 1}

@@ -5,6 +5,7 @@ import pytest
 import tensorflow as tf
 from helpers import assert_close, graph_ops, kernels_in, normal, with_gradients
 from keras.layers import LeakyReLU
+from kernel_calls import SMALL_WINDOWS
 from portable import seeds
 from twin import compare_with_stock, make_block
 
@@ -12,7 +13,6 @@ import keras_fused as kf
 from keras_fused.planner import Target
 from keras_fused.runtime import execution
 
-WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]
 INVERTED = {"filters": [72, 72, 24], "kernel_size": [1, 3, 1], "depthwise": [False, True, False]}
 SHAPE = (7, 9, 10, 24)
 
@@ -31,7 +31,7 @@ def kernels_of(block, x):
 
 
 @pytest.mark.parametrize("width", [7, 40, 58])
-@pytest.mark.parametrize(("size", "stride"), WINDOWS)
+@pytest.mark.parametrize(("size", "stride"), SMALL_WINDOWS)
 def test_accuracy(size, stride, width, dtype):
     shape = (4, 17, 16, width)
     compare_with_stock(separable(dtype, shape, size, stride, "silu"), normal(shape, dtype), dtype)
@@ -48,7 +48,7 @@ def test_activations(activation, training):
 
 
 @pytest.mark.parametrize("padding", ["valid", ((0, 1), (2, 0)), 6])
-@pytest.mark.parametrize(("size", "stride"), WINDOWS)
+@pytest.mark.parametrize(("size", "stride"), SMALL_WINDOWS)
 def test_paddings(size, stride, padding):
     shape = (3, 14, 15, 24)
     block = separable("float64", shape, size, stride, padding=[padding] * 2)

@@ -7,12 +7,11 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import assert_accurate, f64
-from kernel_calls import EPSILON, dtype_of, real
+from kernel_calls import EPSILON, SMALL_WINDOWS, dtype_of, real
 from portable import seeds
 
 from keras_fused import native
 
-WINDOWS = [(3, 1), (3, 2), (5, 1), (5, 2), (7, 1), (7, 2)]
 # The identity, ReLU, ReLU6, a leaky ReLU, SiLU and hard SiLU, as kind, slope and ceiling.
 ACTIVATIONS = [(0, 1, np.inf), (0, 0, np.inf), (0, 0, 6), (0, 0.25, np.inf), (1, 0, 0), (2, 0, 0)]
 
@@ -74,7 +73,7 @@ def test_any_images_and_operands(seed, limits):
     rng, dtype = np.random.default_rng(seed), ("float16", "bfloat16")[seed // 6 % 2]
     limits(0, (0, 2)[seed // 12 % 2])  # so that a block walks through many images
     for kernel, arguments in zip(
-        ("Depthwise", "DepthwiseGrad"), random_calls(rng, *WINDOWS[seed % 6]), strict=True
+        ("Depthwise", "DepthwiseGrad"), random_calls(rng, *SMALL_WINDOWS[seed % 6]), strict=True
     ):
         ours, exact = both(kernel, arguments, dtype)
         for name in exact:
@@ -82,7 +81,7 @@ def test_any_images_and_operands(seed, limits):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize(("size", "stride"), WINDOWS)
+@pytest.mark.parametrize(("size", "stride"), SMALL_WINDOWS)
 def test_a_bad_element_reaches_only_its_windows(size, stride, dtype):
     """Other channels share its matrix, and other images its tile."""
     forward, backward = random_calls(np.random.default_rng(size), size, stride)

@@ -82,15 +82,20 @@ def dtype_of_cast(function: Any, args: Any, kwargs: Any) -> torch.dtype | None:
     return dtype
 
 
+def current_gpu() -> int:
+    """Unlike `torch.cuda.current_device`, it is quick and does not start CUDA."""
+    return torch._C._cuda_getDevice() if torch.cuda.is_initialized() else 0
+
+
 def resolved(device: str | torch.device) -> torch.device:
-    return _with_index(device, torch.cuda.is_initialized() and torch._C._cuda_getDevice())
+    return _with_index(device, current_gpu())
 
 
 @functools.cache
 def _with_index(device: str | torch.device, current: int) -> torch.device:
     device = torch.device(device)
     is_current = device.type == "cuda" and device.index is None
-    return torch.device("cuda", int(current)) if is_current else device
+    return torch.device("cuda", current) if is_current else device
 
 
 def describe(step: Step, function: Any, args: Any, kwargs: Any, number: Callable[..., Var]) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch._C._dynamo.guards import TensorGuards
 
 from keras_fused.native.adapter import ListFunction, Tensor
-from keras_fused.native.torch import modes
+from keras_fused.native.torch import kinds, modes
 from keras_fused.native.torch.tape import Tape
 
 _ALIGNMENT = 16  # bytes, of a kernel's operands
@@ -60,14 +60,13 @@ def _split(given: list[Any]) -> tuple[list[Tensor], list[Any]]:
         [] if len(tensors) == len(given) else [None if torch.is_tensor(x) else [x] for x in given]
     )
     offsets = [address % _ALIGNMENT for address in map(torch.Tensor.data_ptr, tensors)]
-    device = torch.cuda.is_initialized() and torch._C._cuda_getDevice()
     # These decide on a convolution's library, and that on the layout of its result.
     switches = (
         torch._C._get_cudnn_enabled(),
         torch._C._get_mkldnn_enabled(),
         torch.get_num_threads(),
     )
-    return tensors, [others, offsets, device, switches]
+    return tensors, [others, offsets, kinds.current_gpu(), switches]
 
 
 def is_addressable(x: Tensor) -> bool:

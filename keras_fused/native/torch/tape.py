@@ -12,6 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from keras_fused.native.adapter import ListFunction, Tensor
 from keras_fused.native.torch.forms import mapped
+from keras_fused.native.torch.kinds import current_gpu
 
 _aten = torch.ops.aten
 _guards: Any = torch._C._dynamo.guards  # whose stubs lack what Inductor takes from it
@@ -140,7 +141,7 @@ class Tape(TorchDispatchMode):
 
 
 def _is_on_current_device(x: Tensor) -> bool:
-    return bool(x.is_cpu or (x.is_cuda and x.get_device() == torch._C._cuda_getDevice()))
+    return bool(x.is_cpu or (x.is_cuda and x.get_device() == current_gpu()))
 
 
 def _watched_view(x: Tensor, shape: Sequence[int], strides: Sequence[int], offset: int) -> Tensor:

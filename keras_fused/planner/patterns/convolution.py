@@ -94,7 +94,8 @@ def match_of(graph: Graph, groups: Sequence[Group]) -> Match:
         }
     )
     counts.update(group.kind for group in others)
-    counts["activation"] += sum(isinstance(x, Activation) for g in others for x in g.nodes[1:][-1:])
+    sums = (group for group in others if group.kind == "sum")
+    counts["activation"] += sum(isinstance(group.nodes[-1], Activation) for group in sums)
     pattern = ", ".join(f"{n} {name}s" if n > 1 else name for name, n in counts.items() if n)
     nodes = graph.ordered(*(node for group in groups for node in group.nodes))
     return Match(pattern, nodes, (Network(groups),), groups[-1].anchor)
