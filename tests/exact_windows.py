@@ -3,7 +3,16 @@
 import math
 
 import numpy as np
-from kernel_calls import lanes, operand, run_directly, shapes_in, slide, unreal, widened
+from kernel_calls import (
+    lanes,
+    operand,
+    output_shape,
+    run_directly,
+    shapes_in,
+    slide,
+    unreal,
+    widened,
+)
 
 UNIT = {"bfloat16": 2**-8, "float16": 2**-11, "float32": 2**-11}
 
@@ -30,7 +39,10 @@ def random_convolution(seed, dtype, most_pixels=1500):
     # The narrowest group whose widths add up to whole vectors.
     least = lanes(dtype) // math.gcd(groups, lanes(dtype))
     depth, width = (n * pick(*range(1, 2 + 160 // groups // n)) for n in (least, max(least, 2)))
-    return (batch, *lengths, groups * depth), (*size, depth, groups * width), slides
+    x, weight = (batch, *lengths, groups * depth), (*size, depth, groups * width)
+    if groups == 1 and rng.random() < 0.4:
+        x, slides = output_shape(x, weight, slides), slides | {"transposed": 1}
+    return x, weight, slides
 
 
 class Convolution:
@@ -79,6 +91,12 @@ class Convolution:
         return found
 
 
+class Transposed:
+    def __init__(self, x, weight, arguments):
+        plain = Convolution(output_shape(x, weight.shape, arguments), weight, arguments)
+        self.forward, self.backward = plain.backward, plain.forward
+
+
 def normalized(x, norm):
     return x if norm is None else (x - norm[0]) * norm[1] + norm[2]
 
@@ -100,17 +118,18 @@ def exact_forward(convolution, arguments, *, x, x_norm=None, x2=None, norm2=None
     if "grad" in rest:
         return {"grad_weight": convolution.weight_grad(x, rest["grad"])}
     y = convolution.forward(x)
-    if "norm" in rest:
-        z = normalized(y, rest["norm"]) + (0 if x2 is None else normalized(x2, norm2))
+    if "ceiling" in arguments or "activation" in arguments:
+        z = normalized(y, rest.get("norm")) + (0 if x2 is None else normalized(x2, norm2))
         return {"out": activated(z, arguments)[0]}
     return {"out": y}
 
 
-def exact_coefficients(y, gamma, beta, epsilon):
+def check_coefficients(found, y, gamma, beta, epsilon):
     rows = y.reshape(-1, y.shape[-1])
     mean, variance = rows.mean(0), rows.var(0)
     inv_std = (variance + epsilon) ** -0.5
-    return np.stack([mean, gamma * inv_std, beta, 0 * mean, inv_std, variance])
+    table = np.stack([mean, gamma * inv_std, beta, 0 * mean, inv_std, variance])
+    np.testing.assert_allclose(found, table, 1e-4, 1e-4 * abs(mean).max())
 
 
 def exact_backward(convolution, arguments, *, grad, x, y=None, y_norm=None, addend=0, **rest):
@@ -137,15 +156,21 @@ def exact_backward(convolution, arguments, *, grad, x, y=None, y_norm=None, adde
 def check(module, kernel, arguments, dtype, tilings=({},), xp=np):
     """Runs a call with each tiling, and holds its results to the accuracy rule's floor."""
     given = {n: widened(operand(n, shape, dtype)) for n, shape in shapes_in(arguments).items()}
-    convolution = Convolution(arguments["x"], given.pop("weight"), arguments)
+    given["x"] = given["x"][..., arguments.get("x_start", 0) :]
+    kind = Transposed if arguments.get("transposed") else Convolution
+    convolution = kind(given["x"].shape, given.pop("weight"), arguments)
     is_backward = kernel in ("ConvDgrad", "ConvDgradSums")
     exact = (exact_backward if is_backward else exact_forward)(convolution, arguments, **given)
     for tiling in tilings:
         found = run_directly(module, kernel, arguments | tiling, dtype, guard=64, xp=xp)
+        if "into" in given:
+            rest, found["out"] = np.split(found["out"], [start := arguments["into_start"]], -1)
+            np.testing.assert_array_equal(rest, given["into"][..., :start])
+            zeros = np.zeros(found["out"].shape[-1])
+            check_coefficients(found.pop("moments"), found["out"], zeros, zeros, 1)
         if "gamma" in given:
             norm = given["gamma"], given["beta"], unreal(arguments["epsilon"])
-            table = exact_coefficients(found["out"], *norm)
-            np.testing.assert_allclose(found.pop("norm"), table, 1e-4, 1e-4 * abs(table[0]).max())
+            check_coefficients(found.pop("norm"), found["out"], *norm)
         assert set(found) == set(exact)
         for name, wanted in exact.items():
             summed = wanted.reshape(-1, *found[name].shape).sum(0)

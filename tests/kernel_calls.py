@@ -237,25 +237,42 @@ def matrix_calls(size, depth, width, dtype):
 def window_calls(x, weight, dtype, **slides):
     """Yields the calls of the window kernels. `slides` holds the unusual attributes."""
     slides = {f"{name}{i}": 1 for name in ("stride", "dilation") for i in range(3)} | slides
-    y = (x[0], *(slide(x, weight, slides, i)[0] for i in range(len(x) - 2)), weight[-1])
+    y, transposed = output_shape(x, weight, slides), slides.get("transposed")
     x_norm, y_norm, vector = (6, x[-1]), (6, y[-1]), y[-1:]
     plain = {"x": x, "weight": weight, "x_slope": real(1), "x_ceiling": real(math.inf), **slides}
     rectified = {**plain, "x_norm": x_norm, "x_slope": 0}
+    sliced = {"x": (*x[:-1], 8 + x[-1]), "x_start": 8, "x_width": x[-1]}
+    into = {"into": (*y[:-1], 8 + y[-1]), "into_start": 8, "want_moments": 1}
     yield "ConvFprop", plain
     yield "ConvFprop", {**rectified, "gamma": vector, "beta": vector, **EPSILON}
     yield "ConvFpropNormalize", {**rectified, "x_activation": 1, "norm": y_norm, "activation": 2}
+    yield "ConvFpropNormalize", {**rectified, **sliced, **into, "x2": y, **RELU}
     yield "ConvFpropNormalize", {**plain, "norm": y_norm, "x2": y, "norm2": y_norm, **RELU}
     backward = {"grad": y, "x": x, "weight": weight, **slides}
-    yield "ConvDgrad", {**backward, "addend": x, **RELU}
-    if all(slides[f"stride{i}"] == 1 and y[1 + i] <= n for i, n in enumerate(x[1:-1])):
+    yield "ConvDgrad", {**backward, **sliced, "addend": x, **RELU}
+    if not transposed or all(n >= slides[f"stride{i}"] for i, n in enumerate(weight[:-2])):
         yield "ConvDgrad", {**backward, "y_norm": y_norm, **RELU}
         backward |= {"y": y, "y_norm": y_norm, "y_grad_beta": vector, "y_grad_gamma": vector}
     summed = {**backward, "norm": x_norm, "want_grad_z": 1}
     yield "ConvDgradSums", {**summed, "activation": 1, "want_activated": 1}
     yield "ConvDgradSums", {**summed, "addend": x, "x2": x, "norm2": x_norm, **RELU}
-    if lanes(dtype) == 8:
-        yield "ConvWgrad", {**plain, "grad": y}
+    if lanes(dtype) == 8 and not transposed:
+        yield "ConvWgrad", {**plain, **sliced, "grad": y}
         yield "ConvWgrad", {**rectified, "grad": y}
+
+
+def output_shape(x, weight, arguments):
+    """Returns that of a convolution, which may be transposed."""
+    axes = range(len(x) - 2)
+    if not arguments.get("transposed"):
+        return (x[0], *(slide(x, weight, arguments, i)[0] for i in axes), weight[-1])
+
+    def length(i):
+        stride, span = arguments[f"stride{i}"], (weight[i] - 1) * arguments[f"dilation{i}"] + 1
+        zeros = arguments.get(f"before{i}", 0) + arguments.get(f"after{i}", 0)
+        return x[1 + i] * stride + (0 if arguments.get("same") else max(span - stride, 0) - zeros)
+
+    return (x[0], *map(length, axes), weight[-2])
 
 
 def slide(x, weight, arguments, axis):

@@ -24,12 +24,12 @@ import networkx as nx
 # Where a kernel can be launched, by a part of its name. Any other can be launched on every GPU.
 # This is stated apart from the sources, so that a mistake in their own conditions shows.
 LAUNCHED_ON = {
-    "WarpgroupCores|HopperMainloop|HopperWgrad|paired_kernel|dense_kernel": range(90, 91),
-    "WarpCores|Ampere|depthwise_kernel": range(80, 1000),
+    "Hopper|dense_kernel": range(90, 91),
+    "Ampere|depthwise_kernel": range(80, 1000),
     r"attention_\w*kernel<.*, 256, ": range(90, 1000),
     r"attention_\w*kernel<.*Tiling<(__nv_bfloat16|float.*, false>)": range(80, 1000),
 }
-MATRIX_KERNEL = re.compile(r"\b(gemm|paired|wgrad|dense|convolve|conv_wgrad|depthwise)_kernel<")
+MATRIX_KERNEL = re.compile(r"\b(gemm|wgrad|dense|convolution|depthwise)_kernel<")
 ATTENTION_KERNEL = re.compile(r"\battention_\w*kernel<.*, false>")  # but for the exact one
 MATRIX = re.compile(r"HG?MMA")
 FLOAT64 = re.compile(r"(DADD|DMUL|DFMA|DSETP|DMNMX|DMMA)\b|(F2F|I2F|F2I|FRND).*\.F64|MUFU.*64H")

@@ -86,6 +86,14 @@ class Drawing:
     def upsampling(self, x):
         return [layers.UpSampling2D()(x)] if x.shape[1] < 4 else []
 
+    def transposed(self, x):
+        strides, size = 1 + (x.shape[1] < 4), self.rng.choice([2, 3, 4])
+        y = layers.Conv2DTranspose(self.rng.choice([8, 16]), size, strides, "same")(x)
+        return [self.activated(y) if self.rng.random() < 0.7 else y]
+
+    def strided(self, x):
+        return [self.activated(conv(x, 16, strides=2))] if x.shape[1] > 2 else []
+
     def dropout(self, x):
         noise = self.rng.choice([None, (None, 1, 1, 1), (None, 1, 1, None)])
         return [layers.Dropout(0.25, noise, seed=len(self.tensors))(x)]
@@ -104,6 +112,7 @@ class Drawing:
         ]
         steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]
         steps += [self.dropout, self.excitation, self.overlapping_pool, self.scale]
+        steps += [self.transposed, self.strided]
         self.tensors, read = [ops.silu(norm(conv(x, 16, use_bias=False)))], set()
         for step in self.rng.choices(steps, k=self.rng.randint(4, 12)):
             made = step(x := self.pick())

@@ -22,12 +22,13 @@ from kernel_calls import (
     window_calls,
 )
 
-# Empty, in each rank, and with weights that stay and that stream.
+# Empty, in each rank, transposed, and with weights that stay and that stream.
 WINDOWS = [
     ((0, 3, 3, 8), (3, 3, 8, 8), {}),
     ((3, 64, 8), (5, 8, 24), {"dilation0": 2}),
     ((2, 9, 15, 72), (3, 3, 72, 136), {}),
     ((1, 5, 6, 7, 16), (3, 2, 3, 4, 8), {"stride0": 2, "stride2": 2}),
+    ((2, 5, 9, 24), (4, 3, 16, 24), {"stride0": 2, "stride1": 2, "transposed": 1}),
 ]
 
 

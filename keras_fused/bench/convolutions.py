@@ -47,18 +47,22 @@ class Convolution(NamedTuple):
             )
             padding = "same" if attributes["same"] else tuple(zip(*zeros, strict=True))
             window = Window.of(shapes["weight"][:-2], strides, padding, dilation)
-            return cls(result, shapes["x"], shapes["weight"], window, dtype)
+            x = (*rows[:-1], attributes["x_width"] or rows[-1])
+            window = window._replace(transposed=bool(attributes["transposed"]))
+            return cls(result, x, shapes["weight"], window, dtype)
         matrix = shapes.get("weight") or (rows[-1], shapes["grad"][-1])
         window = Window.of([1 for _ in axes], 1, "valid")
         return cls(result, (*rows[:-1], matrix[0]), (*window.size, *matrix), window, dtype)
 
     @property
     def output(self) -> tuple[int, ...]:
-        return tuple(size or 0 for size in self.window.output_shape(self.x, self.kernel[-1]))
+        width = self.window.output_width(self.kernel, depthwise=False)
+        return tuple(size or 0 for size in self.window.output_shape(self.x, width))
 
     @property
     def multiply_adds(self) -> int:
-        return math.prod(self.output[:-1]) * math.prod(self.kernel)
+        positions = self.x if self.window.transposed else self.output
+        return math.prod(positions[:-1]) * math.prod(self.kernel)
 
     def backend_ms(self) -> float:
         """Times the pass alone, with no batch norm, as XLA compiles it."""
@@ -66,7 +70,7 @@ class Convolution(NamedTuple):
         form: dict[str, Any] = {
             "window": self.window,
             "depthwise": False,
-            "form": "plain" if is_plain else "even",
+            "form": "plain" if is_plain or self.window.transposed else "even",
         }
 
         def run(x: Tensor, kernel: Tensor, grad: Tensor) -> Tensor:

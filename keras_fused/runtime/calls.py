@@ -103,6 +103,7 @@ def _attributes(name: str, setting: Any, declared: set[str]) -> Iterator[tuple[s
 
 def _slides(window: Window) -> Iterator[tuple[str, int]]:
     """An implicit GEMM takes any rank, and has the window's size from its weight."""
+    yield from [("transposed", 1)] * window.transposed
     for axis, (before, after) in enumerate(window.zeros):
         yield from {f"stride{axis}": window.strides[axis], f"before{axis}": before}.items()
         yield from {f"dilation{axis}": window.dilation[axis], f"after{axis}": after}.items()
@@ -119,6 +120,8 @@ def _launch(call: Op, attributes: dict[str, Any], donated: Set[str], /, **operan
     if "width" in call.settings and "into" not in operands and native.backend().checks_numerics():
         # The channels that later calls write would hold whatever the memory did.
         batch, *pixels = ops.shape(x := operands["x"])[:-1]
+        if window := call.settings.get("window"):
+            pixels = [window.positions(axis, length) for axis, length in enumerate(pixels)]
         pixels = list(map(operator.mul, pixels, call.settings.get("cells", [1] * len(pixels))))
         operands["into"] = ops.zeros((batch, *pixels, call.settings["width"]), x.dtype)
     if "like" in operands and "like" not in _declared(call.name)[0]:

@@ -12,8 +12,8 @@ SOURCE = """
 #include <mma.h>
 
 using namespace nvcuda::wmma;
-struct WarpCores;
-struct WarpgroupCores;
+struct Ampere;
+struct Hopper;
 
 __device__ void multiply(const half* x, float* out) {
   fragment<matrix_a, 16, 16, 16, half, row_major> a;
@@ -26,7 +26,7 @@ __device__ void multiply(const half* x, float* out) {
 }
 
 // Before sm_90 this wait is a trap, and the compiler drops what follows.
-template <class Cores> __global__ void convolve_kernel(const half* x, float* out) {
+template <class Cores> __global__ void convolution_kernel(const half* x, float* out) {
   __shared__ __mbarrier_t barrier;
   while (!__mbarrier_test_wait_parity(&barrier, 0)) continue;
   multiply(x, out);
@@ -53,8 +53,8 @@ template <class T> __global__ void wide_total(const T* x, int count, T* out) {
   *out = total;
 }
 
-void* kernels[] = {(void*)convolve_kernel<WarpCores>, (void*)convolve_kernel<WarpgroupCores>,
-                   (void*)wgrad_kernel<WarpCores>, (void*)wide_sum<float>, (void*)wide_sum<double>,
+void* kernels[] = {(void*)convolution_kernel<Ampere>, (void*)convolution_kernel<Hopper>,
+                   (void*)wgrad_kernel<Ampere>, (void*)wide_sum<float>, (void*)wide_sum<double>,
                    (void*)wide_total<float>};
 """
 
@@ -66,7 +66,7 @@ def test_each_kind_of_fault(tmp_path):
     counts, faults = machine_code.read(tmp_path / "kernels.o")
     assert counts == {80: 6}
     assert sorted(re.sub(r"\(.*\)|void ", "", each) for each in faults) == [
-        "sm_80: convolve_kernel<WarpCores> has a trap",
-        "sm_80: convolve_kernel<WarpCores> has no matrix instruction",
+        "sm_80: convolution_kernel<Ampere> has a trap",
+        "sm_80: convolution_kernel<Ampere> has no matrix instruction",
         "sm_80: wide_sum<float> has float64 arithmetic in an inner loop",
     ]

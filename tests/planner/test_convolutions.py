@@ -99,10 +99,35 @@ def line_with_a_projection(x):
     return y + conv_block(x, layers.Conv1D(24, 1, 2), activation=None)
 
 
+def decoder(x):
+    x = conv_block(conv_block(x, conv(24, 1)), layers.Conv2DTranspose(16, 4, 2, "same"))
+    return conv_block(x, layers.Conv2DTranspose(3, (3, 2), (1, 2)), activation=None)
+
+
+def pre_activations(x):
+    for bias in (True, False):
+        x = x + conv(use_bias=bias)(conv_block(conv()(conv_block(x))))
+    return conv_block(x)
+
+
+def growing(x):
+    x = conv_block(x, conv())
+    for _ in range(2):
+        x = layers.Concatenate()([x, conv(8)(conv_block(x))])
+    return conv_block(x)
+
+
+def halves(x):
+    first, second = ops.split(conv_block(x, conv(32, 1)), 2, -1)
+    return conv_block(layers.Concatenate()([conv_block(second, conv()), first]), conv(16, 1))
+
+
+NETWORKS = [pre_activation, two_readers, gated, separable, line_with_a_projection]
+NETWORKS += [decoder, pre_activations, growing, halves]
+
+
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize(
-    "network", [pre_activation, two_readers, gated, separable, line_with_a_projection]
-)
+@pytest.mark.parametrize("network", NETWORKS)
 def test_a_network_on_the_implicit_gemm(network, training, generation, pretend):
     """Its activations are smooth, so that the accuracy rule holds for all of it."""
     pretend(xla=True, onednn=False)

@@ -88,6 +88,23 @@ def denoising(x):
     return layers.GroupNormalization(name="next_norm")(layers.Add(name="sum")([x, y]))
 
 
+def decoder(x):
+    for name, filters in [("a", 64), ("b", 32)]:
+        x = layers.Conv2DTranspose(filters, 4, 2, "same", use_bias=False, name=f"{name}_conv")(x)
+        x = layers.ReLU(name=f"{name}_relu")(layers.BatchNormalization(name=f"{name}_norm")(x))
+    return x
+
+
+def pre_activation(x):
+    def activated(x, name):
+        return layers.ReLU(name=f"{name}_relu")(layers.BatchNormalization(name=f"{name}_norm")(x))
+
+    y = layers.Conv2D(64, 3, padding="same", name="a_conv")(activated(x, "a"))
+    x = layers.Add(name="sum")([x, y])
+    y = layers.Conv2D(32, 3, padding="same", use_bias=False, name="b_conv")(activated(x, "b"))
+    return activated(layers.Concatenate(name="concat")([x, y]), "c")
+
+
 IMAGE = (56, 56, 64)
 CASES = {
     "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
@@ -102,6 +119,8 @@ CASES = {
     "separable_h100": (separable, (28, 28, 128), "mixed_bfloat16", H100),
     "shuffle_branch_h100": (shuffle_branch, (28, 28, 58), "mixed_bfloat16", H100),
     "gated_mlp_h100": (gated_mlp, (128, 1024), "mixed_bfloat16", H100),
+    "decoder_h100": (decoder, (32, 32, 64), "mixed_bfloat16", H100),
+    "pre_activation_h100": (pre_activation, IMAGE, "mixed_bfloat16", H100),
     "denoising_h100": (denoising, (64, 64, 128), "mixed_bfloat16", H100),
 }
 

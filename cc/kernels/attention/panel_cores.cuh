@@ -8,7 +8,7 @@
 #pragma once
 
 #include "kernels/attention/tile_mask.h"
-#include "kernels/matrix/cores.cuh"
+#include "kernels/matrix/generation.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -57,9 +57,9 @@ struct MmaCores : SynchronousCores {
     KF_LANES (i, kThreadScores) acc[i] = adds ? acc[i] : 0;
     KF_LANES (k, 4) {
       Fragment a;
-      load_fragments<cute::SM75_U32x4_LDSM_N>(a, left + swizzled(row, 2 * k + lane / 16));
+      load_fragment(a, left + swizzled(row, 2 * k + lane / 16));
       const char* at = right + swizzled(lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
-      KF_LANES (n, 4) multiply<cute::SM75_U32x4_LDSM_N>(acc + 8 * n, a, at + n * 16 * 128);
+      KF_LANES (n, 4) multiply<false>(acc + 8 * n, a, at + n * 16 * 128);
     }
   }
 
@@ -69,7 +69,7 @@ struct MmaCores : SynchronousCores {
       KF_LANES (n, 4) {
         if constexpr (sizeof(T) == 2) {
           const char* at = right + k * 16 * 128 + swizzled(lane % 16, 2 * n + lane / 16);
-          multiply<cute::SM75_U16x8_LDSM_T>(acc + 8 * n, weights.words[k], at);
+          multiply<true>(acc + 8 * n, weights.words[k], at);
         } else {
           auto read = [&](int row) {
             const int at = k * 8 * 128 + swizzled(row, 2 * n + lane / 16) + lane / 4 % 4 * 4;
@@ -82,12 +82,11 @@ struct MmaCores : SynchronousCores {
   }
 
  private:
-  template <class Load>
+  template <bool kByDepth>
   KF_INLINE static void multiply(float* acc, const Fragment& left, const char* right) {
     Fragment b;
-    load_fragments<Load>(b, right);
-    Generation::template mma<T>(acc, left, b[0], b[1]);
-    Generation::template mma<T>(acc + 4, left, b[2], b[3]);
+    load_fragment<kByDepth>(b, right);
+    Generation::template mma<T>(acc, left, b);
   }
 };
 

@@ -6,7 +6,8 @@
 
 #include "kernels/attention/panel_cores.cuh"
 #include "kernels/attention/problem.h"
-#include "kernels/matrix/sm90.cuh"
+#include "kernels/matrix/generation.cuh"
+#include "kernels/matrix/tma.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -33,9 +34,16 @@ struct Rows {
 };
 
 class TmaLoader {
+  using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
  public:
   KF_INLINE explicit TmaLoader(char* barrier) : barrier_(reinterpret_cast<uint64_t*>(barrier)) {
-    init_barriers<1>(barrier_);
+    if (threadIdx.x == 0) {
+      Barrier::init(barrier_, 1);
+      cutlass::arch::fence_barrier_init();
+      Hopper::see_writes();
+    }
+    __syncthreads();
   }
 
   template <class Copies>

@@ -15,20 +15,19 @@ struct ConvDgrad {
   }
 
   static void infer(Call& call) {
-    Denormalizing<float>::infer(call, Convolution(call, "x"));
-    AddAndMask<float>::infer(call, call.shape("x"));
+    const Convolution convolution(call);
+    Denormalizing<float>::infer(call, convolution);
+    AddAndMask<float>::infer(call, convolution.input_shape);
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) {
-      convolve<T>(call, device, Walk::backward(Convolution(call, "x")), Denormalizing<T>(call),
-                  AddAndMask<T>(call));
-    }
+    convolve<T>(call, device, Walk::of(Convolution(call), /*is_gradient=*/true),
+                Denormalizing<T>(call), AddAndMask<T>(call));
   }
 };
 
-const Register<ConvDgrad> conv_dgrad;
+const Register<ConvDgrad, 4> conv_dgrad;
 
 }  // namespace
 }  // namespace kf

@@ -8,35 +8,33 @@ namespace {
 
 struct ConvDgradSums {
   static Kernel declare() {
-    std::vector<Operand> outputs = kSumsOutputs;
-    outputs.push_back({"grad_y"});
-    return {"ConvDgradSums", Denormalizing<float>::with(kSumsInputs), outputs,
-            with_slides(kSumsAttributes)};
+    return {"ConvDgradSums", Denormalizing<float>::with(kSumsInputs),
+            joined(kSumsOutputs, {Operand{"grad_y"}}), with_slides(kSumsAttributes)};
   }
 
   static void infer(Call& call) {
-    Denormalizing<float>::infer(call, Convolution(call, "x"));
+    const Convolution convolution(call);
+    Denormalizing<float>::infer(call, convolution);
+    call.expect("x", convolution.input_shape);
     infer_sums(call);
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) {
-      joins(call) ? run_with<T, true>(call, device) : run_with<T, false>(call, device);
-    }
+    joins(call) ? run_with<T, true>(call, device) : run_with<T, false>(call, device);
   }
 
   template <class T, bool kJoins>
   static void run_with(const Call& call, Device& device) {
     using Epilogue = GradientSums<T, kJoins, QuickActivation<float>>;
-    const Walk walk = Walk::backward(Convolution(call, "x"));
+    const Walk walk = Walk::of(Convolution(call), /*is_gradient=*/true);
     device.finish<Epilogue::kSums>(
         convolve<T>(call, device, walk, Denormalizing<T>(call), Epilogue(call)),
         FinishSums<float>(call));
   }
 };
 
-const Register<ConvDgradSums> conv_dgrad_sums;
+const Register<ConvDgradSums, 4> conv_dgrad_sums;
 
 }  // namespace
 }  // namespace kf

@@ -18,36 +18,24 @@ struct ConvFprop {
   }
 
   static void infer(Call& call) {
-    const Convolution convolution(call, "x");
-    expect_norm(call, "x_norm", convolution.channels);
+    const Convolution convolution(call);
+    expect_norm(call, "x_norm", convolution.input_shape.back());
     call.produce("out", convolution.output_shape);
     require(call.has("gamma") == call.has("beta"), "`gamma` and `beta` come together");
-    if (call.has("gamma")) NormWriter<float>::infer(call, convolution.filters);
+    if (call.has("gamma")) NormWriter<float>::infer(call, call.shape("out").back());
   }
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) measure<T>(call, device);
-  }
-
-  template <class T>
-  static void measure(const Call& call, Device& device) {
-    const Convolution convolution(call, "x");
-    const Measure<T> epilogue = {nullptr, 0, call.data<T>("out"), convolution.filters};
-    const auto partials =
-        convolve<T>(call, device, Walk::forward(convolution), Activating<T>(call), epilogue);
-    if (!call.has("gamma")) return;
-    const NormWriter<float> write(call);
-    const double rows = std::max<int64_t>(convolution.output_shape.rows(), 1);
-    auto normalize = KF_LAMBDA(int channel, const Lanes<double, 2>& totals) {
-      const double mean = totals[0] / rows;
-      write(channel, mean, totals[1] / rows - mean * mean);
-    };
-    device.finish<2>(partials, normalize);
+    const int width = call.shape("out").back();
+    const Storing<T, Unchanged, true> epilogue = {{}, call.data<T>("out"), width};
+    const Walk walk = Walk::of(Convolution(call));
+    const auto partials = convolve<T>(call, device, walk, Activating<T>(call), epilogue);
+    if (call.has("gamma")) write_statistics(call, device, partials, NormWriter<float>(call));
   }
 };
 
-const Register<ConvFprop> convolve_and_measure;
+const Register<ConvFprop, 4> convolve_and_measure;
 
 }  // namespace
 }  // namespace kf

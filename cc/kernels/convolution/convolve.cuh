@@ -7,7 +7,6 @@
 #include "kernels/convolution/direct.h"
 #include "kernels/convolution/epilogue.cuh"
 #include "kernels/convolution/steps.cuh"
-#include "kernels/convolution/stream.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -55,9 +54,10 @@ struct ConvolveJob {
   Staging staging;
   Steps steps;
   int stages, weight_stages;
+  int staged_phases;  // after which each stage already holds the chunk that a phase needs
   int stage_bytes, rows_start, stages_start, barriers_start, tables_start;
   const char* weights;
-  double *partials, *warp_totals;
+  double* partials;            // a part for each warp
   bool has_zero_weights;       // which the convolution itself lacks
   int tiles_each, tiles_over;  // the tiles divided by gridDim.y, and the remainder
   // For each step of a chunk, its pairs of pieces: where they are from a corner, in units of 16
@@ -65,26 +65,24 @@ struct ConvolveJob {
   uint32_t pairs[4 * kMostSteps + 1];
 };
 
-template <class T, class Cores, int kWidth, class Prologue, class Epilogue>
+template <class T, class Gpu, int kWidth, class Prologue, class Epilogue>
 struct ConvolveBlock {
-  static constexpr int kFirstArchitecture = Cores::kFirstArchitecture;
-  static constexpr int kLastArchitecture = Cores::kLastArchitecture;
+  using Generation = Gpu;
   static constexpr int kThreads = 2 * kTilePositions, kStepBytes = kWidth * 128;
   // A wide tile takes registers from the loaders.
-  static constexpr bool kWide = kWidth > 64, kMayBeInPlace = Cores::kAsynchronous && !kWide;
-  using Weights = WeightStream<Cores, kStepBytes>;
+  static constexpr bool kWide = kWidth > 64, kMayBeInPlace = Gpu::kAsynchronous && !kWide;
+  using Weights = WeightStream<Gpu, kStepBytes>;
 
   KF_INLINE void run() const {
     init_pipeline(barriers().pixels, job.stages, kWarps, kWarps);
     init_pipeline(barriers().weights, job.weight_stages, 1, kWarps);
-    Cores::see_writes();
-    __syncthreads();
+    publish<Gpu>();
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp < kWarps) {
-      if constexpr (kWide) Cores::template set_registers<176, true>();
+      if constexpr (kWide) Gpu::template set_registers<176, true>();
       in_place() ? multiply<kMayBeInPlace>(warp) : multiply<false>(warp);
     } else {
-      if constexpr (kWide) Cores::template set_registers<80, false>();
+      if constexpr (kWide) Gpu::template set_registers<80, false>();
       load();
     }
   }
@@ -102,13 +100,12 @@ struct ConvolveBlock {
       const Tiling::Tile tile = staging.tiling.tile(index);
       loader.list(tile);
       for (int phase = 0; phase < job.steps.phases; ++phase) {
-        const bool has_taps = job.steps.first_step[phase] < job.steps.first_step[phase + 1];
         // The blocks that stage the same chunks take turns to write the prologue's output.
         for (int chunk = 0, writer = 0; chunk < job.steps.chunks; ++chunk, state.advance()) {
           char* stage = pixels(state.stage);
-          if (has_taps) {
+          if (phase < job.staged_phases) {
             loader.fill(state, stage + job.kPositionBytes, tile, chunk,
-                        has_groups || writer == blockIdx.x);
+                        phase == 0 && (has_groups || writer == blockIdx.x));
           } else {
             state.await_emptied();
           }
@@ -171,27 +168,10 @@ struct ConvolveBlock {
       }
     }
     if constexpr (Epilogue::kSums > 0) {
-      warp_epilogue.write_totals(totals_of(warp));
-      asm volatile("barrier.sync 3, %0;" ::"n"(kTilePositions) : "memory");
-      add_totals();
+      const int part = blockIdx.y * kWarps + warp;
+      warp_epilogue.write_totals(job.partials +
+                                 part * Epilogue::kSums * job.staging.widths.columns);
     }
-  }
-
-  // The warps' totals meet in global memory. In shared memory they would be a microsecond faster,
-  // but racecheck now and then misses the barrier between their writing and their reading.
-  KF_INLINE double* totals_of(int warp) const {
-    const int part = blockIdx.y * kWarps + warp;
-    return job.warp_totals + part * Epilogue::kSums * job.staging.widths.columns;
-  }
-
-  KF_INLINE void add_totals() const {
-    const int columns = job.staging.widths.columns;
-    static_assert(Epilogue::kSums * kWidth <= kTilePositions);
-    const int sum = threadIdx.x / kWidth, column = blockIdx.x * kWidth + threadIdx.x % kWidth;
-    if (sum >= Epilogue::kSums || column >= columns) return;
-    double total = 0;
-    KF_LANES (warp, kWarps) total += totals_of(warp)[sum * columns + column];
-    job.partials[(blockIdx.y * Epilogue::kSums + sum) * columns + column] = total;
   }
 
   // Replaces the rows that are not finite by those of direct.h. Each lane takes a row.
@@ -224,14 +204,14 @@ struct ConvolveBlock {
     const int end = job.steps.first_step[phase + 1] * kRounds;
     const int half = threadIdx.x % 32 < 16 ? 0x4410 : 0x4432;
     Fragment left[kBeats][kBlocks];
-    Cores::settle(acc);
+    Gpu::settle(acc);
     for (int chunk = 0; chunk < job.steps.chunks; ++chunk, state.advance()) {
       const char *stage = pixels(state.stage), *right;
       auto load = [&](int round, int beat) {
         const int offset = 16 * __byte_perm(job.pairs[round * kDepth + beat / kRounds], 0, half);
         KF_LANES (m, kBlocks) {
           const char* from = stage + corners[beat % kRounds + m] + offset;
-          load_fragments<cute::SM75_U32x4_LDSM_N>(left[beat][m], from);
+          load_fragment(left[beat][m], from);
         }
       };
       state.await_filled();
@@ -242,19 +222,18 @@ struct ConvolveBlock {
         KF_LANES (beat, kBeats) {
           load(round + (beat + 1) / kBeats, (beat + 1) % kBeats);
           if (beat == 0 && part == 0) right = weights.await();
-          Cores::start();
-          Cores::template multiply<T, false>(kBlocks, acc + beat % kRounds, left[beat], right,
-                                             part * kDepth + beat / kRounds);
-          Cores::commit();
-          Cores::template await<2>();
+          Gpu::start();
+          Gpu::template multiply<T, false>(kBlocks, acc + beat % kRounds, left[beat], right,
+                                           part * kDepth + beat / kRounds);
+          Gpu::commit();
+          Gpu::template await<2>();
           if (beat == 1 && part == 0) weights.release_previous();
         }
         if (part == kRounds - 1) weights.advance();
       }
       state.mark_emptied();
     }
-    Cores::template await<0>();
-    Cores::settle(acc);
+    drain<Gpu>(acc);
   }
 
   // With a regular tiling, wgmma reads the pixels itself, which spares shared memory's bandwidth.
@@ -263,31 +242,31 @@ struct ConvolveBlock {
   KF_INLINE void accumulate_in_place(float (&acc)[2][kWidth / 2], const int (&corners)[2],
                                      int phase, PipelineState& state, Weights& weights) const {
     const int first = job.steps.first_step[phase], end = job.steps.first_step[phase + 1];
-    Cores::settle(acc);
+    Gpu::settle(acc);
     for (int chunk = 0; chunk < job.steps.chunks; ++chunk, state.advance()) {
       const uint32_t stage = cute::cast_smem_ptr_to_uint(pixels(state.stage));
       // All lanes agree, but only after a reduction does the compiler know it.
       const uint32_t starts[] = {__reduce_max_sync(~0u, (stage + corners[0]) / 16),
                                  __reduce_max_sync(~0u, (stage + corners[1]) / 16)};
       state.await_filled();
-      Cores::see_writes();
+      Gpu::see_writes();
       KF_UNROLL_BY(1)
       for (int step = first; step < end; ++step, weights.advance()) {
         const char* right = weights.await();
-        Cores::start();
+        Gpu::start();
         KF_LANES (i, 8) {
-          Cores::template multiply_in_place<T>(acc[i % 2],
-                                               starts[i % 2] + job.pairs[4 * step + i / 2],
-                                               job.staging.tiling.run_pitch, right, i / 2);
+          Gpu::template multiply_in_place<T>(acc[i % 2],
+                                             starts[i % 2] + job.pairs[4 * step + i / 2],
+                                             job.staging.tiling.run_pitch, right, i / 2);
         }
-        Cores::commit();
-        Cores::template await<1>();
+        Gpu::commit();
+        Gpu::template await<1>();
         weights.release_previous();
       }
-      Cores::template await<0>();
+      Gpu::template await<0>();
       state.mark_emptied();
     }
-    Cores::settle(acc);
+    Gpu::settle(acc);
   }
 
   KF_INLINE int own_tiles() const { return job.tiles_each + (blockIdx.y < job.tiles_over); }
@@ -305,21 +284,8 @@ struct ConvolveBlock {
   const Prologue& prologue;
   const Epilogue& epilogue;
   const Direct<T>& direct;
-  char* const memory;
+  char* const memory = held_shared_memory();
 };
-
-template <class T, class Block, class Prologue, class Epilogue>
-__global__ void __launch_bounds__(Block::kThreads, 1)
-    convolve_kernel(const __grid_constant__ ConvolveJob job,
-                    const __grid_constant__ Prologue prologue,
-                    const __grid_constant__ Epilogue epilogue,
-                    const __grid_constant__ Direct<T> direct) {
-  if constexpr (kCompiles<Block>) {
-    Block{job, prologue, epilogue, direct, held_shared_memory()}.run();
-  } else {
-    __trap();
-  }
-}
 
 }  // namespace on_cuda
 }  // namespace kf

@@ -1,12 +1,12 @@
 // convolve<T>(call, device, walk, prologue, epilogue) computes a walk with the call's `weight`.
 //
-// The prologue is one of prologues.h, and the epilogue one that gemm.h takes. It returns the
-// epilogue's partial sums. Those of Measure are of the values themselves, without a shift.
+// The prologue is one of prologues.h, and the epilogue that of storing.h or one that gemm.h takes.
+// It returns the epilogue's partial sums.
 #pragma once
 
 #include "kernels/convolution/direct.h"
 #include "kernels/convolution/prologues.h"
-#include "kernels/norm/measure.h"
+#include "kernels/convolution/storing.h"
 
 #ifdef __CUDACC__
 #include "kernels/convolution/launch.cuh"
@@ -61,14 +61,17 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
   const Direct<T> direct(walk, call.data<float>("weight"));
 
   auto finish = [&](int row, int column, const Lanes<float, V>& values, double* totals) {
-    Lanes<float, V> sums[kSums + 1] = {};
-    if constexpr (std::is_same_v<Epilogue, Measure<T> >) {
-      epilogue.template apply<V>(row, column, {}, true, values, sums);
-      for (int i = 0; i < V; ++i) totals[i] += values[i];
-      for (int i = 0; i < V; ++i) totals[columns + i] += double(values[i]) * values[i];
+    const auto constants = epilogue.template prepare<V>(column);
+    const auto operands = epilogue.template read<V>(row, column);
+    if constexpr (kStores<Epilogue>) {
+      const auto result = epilogue.result(constants, operands, pack<T>(values));
+      put(epilogue.first + int64_t{row} * epilogue.pitch + column, result);
+      for (int i = 0; i < kSums * V; ++i) {
+        totals[i / V * columns + i % V] += std::pow(double{widen(result[i % V])}, 1 + i / V);
+      }
     } else {
-      epilogue.template apply<V>(row, column, epilogue.template prepare<V>(column),
-                                 epilogue.template read<V>(row, column), values, sums);
+      Lanes<float, V> sums[kSums + 1] = {};
+      epilogue.template apply<V>(row, column, constants, operands, values, sums);
       for (int i = 0; i < kSums * V; ++i) totals[i / V * columns + i % V] += sums[i / V][i % V];
     }
   };

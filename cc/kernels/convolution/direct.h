@@ -40,7 +40,7 @@ class Direct {
       const Source source = source_of(row, tap);
       KF_UNROLL_BY(1)
       for (int channel = first / V * V; channel < first + source.channels; channel += V) {
-        const auto operands = prologue.read(int64_t{source.row} * widths_.channels + channel);
+        const auto operands = prologue.read(int64_t{source.row} * prologue.pitch + channel);
         const auto x = unpack(prologue.apply(prologue.prepare(channel), operands));
         KF_UNROLL
         for (int i = 0; i < V; ++i) {

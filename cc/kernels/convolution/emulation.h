@@ -27,7 +27,7 @@ __attribute__((noinline)) std::vector<float> stage_tile(const Tiling& tiling,
     for (int pixel = 0; pixel < tile.pixels; ++pixel) {
       const Origin origin = tiling.origin(tile, pixel);
       if (!origin.exists()) continue;
-      const int64_t at = int64_t{origin.row()} * channels + channel;
+      const int64_t at = int64_t{origin.row()} * prologue.pitch + channel;
       const auto vector = prologue.apply(constants, prologue.read(at));
       if (prologue.written && origin.owned()) put(prologue.written + at, vector);
       for (int i = 0; i < kLanes<T>; ++i) {

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "kernels/convolution/loader.cuh"
-#include "kernels/norm/measure.h"
+#include "kernels/convolution/storing.h"
 
 namespace kf {
 inline namespace on_cuda {
@@ -52,7 +52,7 @@ class WarpEpilogue {
   static constexpr int kBatch =
       std::min(32 / kDown, sizeof(Operands) <= (kWidth > 64 ? 20 : 8) ? 8 : 4);
   // Statistics are shifted by the first row that the warp meets.
-  static constexpr bool kShifts = std::is_same_v<Epilogue, Measure<T>>;
+  static constexpr bool kShifts = kStores<Epilogue> && kSums > 0;
 
  public:
   KF_INLINE WarpEpilogue(const Epilogue& epilogue, int columns, WarpRows<T, kWidth>& shared)
@@ -70,9 +70,15 @@ class WarpEpilogue {
   KF_INLINE void finish(int count) {
     const int own = threadIdx.x % kAcross * V, column = blockIdx.x * kWidth + own;
     if (count == 0 || column >= columns_) return;
-    if (kShifts && rows_ == 0) shift_ = fetch<V>(shared_.at(0, own));
+    const auto constants = epilogue_.template prepare<V>(column);
+    if constexpr (kShifts) {
+      if (rows_ == 0) {
+        const Operands operands = epilogue_.template read<V>(shared_.rows[0], column);
+        shift_ = epilogue_.result(constants, operands, fetch<V>(shared_.at(0, own)));
+      }
+    }
     rows_ += count;
-    const auto constants = prepare(column);
+    [[maybe_unused]] const auto shift = unpack(shift_);
     int index = threadIdx.x % 32 / kAcross;
     auto run = [&](const Epilogue& epilogue, auto batch) {
       constexpr int kCount = decltype(batch)::value;
@@ -86,9 +92,10 @@ class WarpEpilogue {
         }
         KF_LANES (b, kCount) {
           const auto values = fetch<V>(shared_.at(index + b * kDown, own));
-          if constexpr (kShifts) {
-            put(epilogue.out + int64_t{rows[b]} * columns_ + column, values);
-            Epilogue::add(constants, unpack(values), sums_);
+          if constexpr (kStores<Epilogue>) {
+            const auto result = epilogue.result(constants, operands[b], values);
+            put(epilogue.first + int64_t{rows[b]} * epilogue.pitch + column, result);
+            if constexpr (kShifts) Measure<T>::add(shift, unpack(result), sums_);
           } else {
             epilogue.template apply<V>(rows[b], column, constants, operands[b], unpack(values),
                                        sums_);
@@ -121,14 +128,6 @@ class WarpEpilogue {
   }
 
  private:
-  KF_INLINE auto prepare(int column) const {
-    if constexpr (kShifts) {
-      return unpack(shift_);
-    } else {
-      return epilogue_.template prepare<V>(column);
-    }
-  }
-
   const Epilogue& epilogue_;
   const int columns_;
   WarpRows<T, kWidth>& shared_;

@@ -32,7 +32,8 @@ ConvolveJob size_job(const Walk& walk, int width, int rows_bytes, bool in_place)
       auto spare = [&] { return shared_room() - job.lay_out(width, rows_bytes); };
       const bool all_fit = steps.of_tile() <= std::min(spare() / stage, kLongestPipeline);
       job.weight_stages = all_fit ? steps.of_tile() : std::min(spare() / stage, kStreamStages);
-      job.stages += spare() >= job.stage_bytes;
+      job.stages += spare() >= job.stage_bytes && (steps.phases == 1 || steps.chunks > 2);
+      job.staged_phases = job.stages % steps.chunks ? steps.phases : job.stages / steps.chunks;
       job.list_pairs(walk);
       return job;
     }
@@ -73,45 +74,43 @@ Partials<double> convolve(const Call& call, Device& device, const Walk& walk,
   const int columns = walk.widths.columns;
   T* packed = device.take<T>(most_packed<T>(walk));
   const int most = std::clamp(kMostBlocks * 128 / columns, 1, kMostBlocks);
-  Partials<double> partials = {device.take<double>(most * Epilogue::kSums * columns), 0, columns};
-  double* warp_totals = device.take<double>(most * kWarps * Epilogue::kSums * columns);
+  auto* totals = device.take<double>(most * kWarps * Epilogue::kSums * columns);
+  Partials<double> partials = {totals, 0, columns};
   if (device.planning() || walk.positions() == 0) return partials;
-  expect_convolution_kernels(call);
 
-  auto launch = [&](auto cores, auto tile) {
+  auto launch = [&](auto gpu, auto tile) {
     constexpr int kWidth = decltype(tile)::value;
-    using Block = ConvolveBlock<T, decltype(cores), kWidth, Prologue, Epilogue>;
+    using Block = ConvolveBlock<T, decltype(gpu), kWidth, Prologue, Epilogue>;
     ConvolveJob job = size_job<T>(walk, kWidth, sizeof(WarpRows<T, kWidth>), Block::kMayBeInPlace);
     const int bytes = job.lay_out(kWidth, sizeof(WarpRows<T, kWidth>)) + kSharedSlack;
     const PackPiece<T> pack(walk, job.steps, kWidth, call.data<float>("weight"), packed);
     device.for_each(pack.count(), pack);
     const int across = ceil_div(columns, kWidth);
     const int filling = std::max(1, current_limits().multiprocessors / across);
-    const int down = partials.parts = std::min({filling, most, job.staging.tiling.tiles});
-    job.weights = reinterpret_cast<const char*>(packed), job.partials = partials.data;
-    job.warp_totals = warp_totals;
+    const int down = std::min({filling, most, job.staging.tiling.tiles});
+    partials.parts = down * kWarps;
+    job.weights = reinterpret_cast<const char*>(packed), job.partials = totals;
     job.tiles_each = job.staging.tiling.tiles / down;
     job.tiles_over = job.staging.tiling.tiles % down;
     job.has_zero_weights =
         walk.convolution.groups > 1 || walk.convolution.halved_axis >= 0 || job.steps.has_fillers();
-    device.launch(convolve_kernel<T, Block, Prologue, Epilogue>, dim3(across, down),
-                  Block::kThreads, bytes, job, prologue, epilogue,
-                  Direct<T>(walk, call.data<float>("weight")));
+    auto members =
+        cute::make_tuple(job, prologue, epilogue, Direct<T>(walk, call.data<float>("weight")));
+    device.launch(convolution_kernel<Block, decltype(members)>, dim3(across, down), Block::kThreads,
+                  bytes, members);
   };
-  const bool hopper = generation_for(call) == Generation::kHopper;
-  // A third sum needs the registers that a wide tile would take.
-  constexpr bool kWidens = sizeof(T) == 2 && Epilogue::kSums <= 2;
-  int widest = hopper && kWidens ? 128 : 64;
-  // The warps' rows may take a third of the shared memory.
-  while (widest > 32 && 3 * kTilePositions * widest * int{sizeof(T)} > shared_room()) widest /= 2;
-  const int width = choose_width(call, walk, widest);
-  if (!hopper) {
-    width > 32 ? launch(WarpCores{}, Width<64>{}) : launch(WarpCores{}, Width<32>{});
-  } else if (width > 64) {
-    if constexpr (kWidens) launch(WarpgroupCores{}, Width<128>{});
-  } else {
-    width > 32 ? launch(WarpgroupCores{}, Width<64>{}) : launch(WarpgroupCores{}, Width<32>{});
-  }
+  with_generation</*kHasTuring=*/false>(call, [&](auto gpu) {
+    // A third sum needs the registers that a wide tile would take.
+    constexpr bool kWidens = decltype(gpu)::kAsynchronous && sizeof(T) == 2 && Epilogue::kSums <= 2;
+    int widest = kWidens ? 128 : 64;
+    // The warps' rows may take a third of the shared memory.
+    while (widest > 32 && 3 * kTilePositions * widest * int{sizeof(T)} > shared_room()) widest /= 2;
+    const int width = choose_width(call, walk, widest);
+    if constexpr (kWidens) {
+      if (width > 64) return launch(gpu, Width<128>{});
+    }
+    width > 32 ? launch(gpu, Width<64>{}) : launch(gpu, Width<32>{});
+  });
   return partials;
 }
 

@@ -1,13 +1,15 @@
 // Stages a tile's pixels in shared memory, a chunk of the channels at a time.
 #pragma once
 
+#include "kernels/convolution/pipeline.cuh"
 #include "kernels/convolution/tiling.h"
-#include "kernels/matrix/cores.cuh"
 
 namespace kf {
 inline namespace on_cuda {
 
 constexpr int kMostBlocks = 192;  // more than any GPU has multiprocessors
+// Products from registers are issued in beats, and a beat's registers are loaded one beat early.
+constexpr int kBeats = 4;
 
 // A stage holds 2^log_planes planes, each with one 16-byte vector of every staged pixel.
 struct Staging {
@@ -141,7 +143,7 @@ class Loader {
   // Padding reads the first row, so that there is no branch.
   KF_INLINE int64_t offset_of(Origin origin, unsigned channel) const {
     const uint64_t row = origin.exists() ? origin.row() : 0;
-    return row * unsigned(staging_.widths.channels) + channel;
+    return row * unsigned(prologue_.pitch) + channel;
   }
 
   KF_INLINE static Packed<T, V> as_operand(const Packed<T, V>& vector, bool exists) {
@@ -160,9 +162,14 @@ class Loader {
   const int thread_, first_vector_;
 };
 
-inline void expect_convolution_kernels(const Call& call) {
-  require(generation_for(call) != Generation::kTuring,
-          "The convolution kernels need sm_80 or later");
+template <class Block, class Members>
+__global__ void __launch_bounds__(Block::kThreads, 1)
+    convolution_kernel(const __grid_constant__ Members members) {
+  if constexpr (kCompiles<typename Block::Generation>) {
+    cute::apply(members, [](const auto&... each) { Block{each...}.run(); });
+  } else {
+    __trap();
+  }
 }
 
 }  // namespace on_cuda

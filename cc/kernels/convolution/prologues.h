@@ -4,6 +4,7 @@
 //
 //   copies()                         whether it leaves the values as they are
 //   prepare(channel)                 returns the constants of a vector's channels
+//   pitch                            the elements from one row of its operands to the next
 //   read(at)                         returns the operands at an offset, the source's vector first
 //   apply(constants, operands)       returns the vector
 //   written                          if not null, receives each vector too
@@ -22,14 +23,14 @@ struct Activating {
   static constexpr T* written = nullptr;
 
   explicit Activating(const Call& call)
-      : source(call.data<T>("x")),
+      : source(Slice<T>(call, "x").data),
         norm(call.data<float>("x_norm")),
-        channels(call.shape("x").back()),
+        channels(width_of_x(call)),
+        pitch(call.shape("x").back()),
         activation(call, "x_") {}
 
   static std::vector<const char*> with(std::vector<const char*> attributes) {
-    attributes.insert(attributes.end(), {"x_activation", "x_slope", "x_ceiling", "x_passes_zero"});
-    return attributes;
+    return joined(attributes, {"x_activation", "x_slope", "x_ceiling", "x_passes_zero"});
   }
 
   KF_INLINE bool copies() const { return !norm && activation.is_identity(); }
@@ -46,15 +47,13 @@ struct Activating {
                                const Lanes<Packed<T, V>, 1>& operands) const {
     auto z = unpack(operands[0]);
     KF_LANES (i, V) z[i] = std::fma(z[i], terms[0][i], terms[1][i]);
-    if (activation.kind == activation.kRectifier && activation.rectifier.slope == 0) {
-      return rectify(pack<T>(z), activation.rectifier.ceiling);
-    }
+    if (activation.only_clamps()) return rectify(pack<T>(z), activation.rectifier.ceiling);
     return pack<T>(activation.forward(z));
   }
 
   const T* source;
   const float* norm;
-  int channels;
+  int channels, pitch;
   QuickActivation<float> activation;
 };
 
@@ -68,17 +67,17 @@ struct Denormalizing {
       : source(call.data<T>("grad")),
         y(call.data<T>("y")),
         written(call.data<T>("grad_y")),
+        pitch(call.shape("grad").back()),
         gradient(call, call.shape("grad"), "y_") {}
 
   static std::vector<Operand> with(const std::vector<Operand>& rest) {
-    std::vector<Operand> all = {{"grad"},
-                                {"weight", Role::kWide},
-                                optional("y"),
-                                optional("y_norm", Role::kWide),
-                                optional("y_grad_beta", Role::kWide),
-                                optional("y_grad_gamma", Role::kWide)};
-    all.insert(all.end(), rest.begin(), rest.end());
-    return all;
+    return joined({{"grad"},
+                   {"weight", Role::kWide},
+                   optional("y"),
+                   optional("y_norm", Role::kWide),
+                   optional("y_grad_beta", Role::kWide),
+                   optional("y_grad_gamma", Role::kWide)},
+                  rest);
   }
 
   static void infer(Call& call, const Convolution& convolution) {
@@ -89,8 +88,10 @@ struct Denormalizing {
     require(call.has("y") == call.has("y_grad_beta") && call.has("y_norm") >= call.has("y"),
             "`y` comes with the sums, and needs `y_norm`");
     if (!call.has("y_norm")) return;
-    require(convolution.keeps_pixels(),
-            "`y_norm` needs strides of 1, and no more outputs than inputs");
+    auto is_whole = [](const Slide& axis) { return axis.span() >= axis.stride; };
+    require(!convolution.transposed ||
+                std::all_of(convolution.axes, convolution.axes + kAxes, is_whole),
+            "`y_norm` needs a transposed window that is no smaller than its stride");
     call.produce("grad_y", shape);
   }
 
@@ -116,6 +117,7 @@ struct Denormalizing {
 
   const T *source, *y;
   T* written;
+  int pitch;
   NormGradient<float> gradient;
 };
 

@@ -18,7 +18,7 @@ inline namespace KF_PLATFORM {
 
 constexpr int kTilePositions = 256;
 
-// A staged pixel's row in the source. Of all the tiles that stage a pixel, one owns it.
+// A staged pixel's row in the source. A tile writes a prologue's output for those it owns.
 struct Origin {
   static constexpr uint32_t kPadding = ~0u, kOwned = 1u << 31;
 
@@ -49,6 +49,7 @@ class Tiling {
       strips_[i] = Divisor(ceil_div(axis.positions, width));
       const int staged = (width - 1) * axis.step + std::max(axis.span, axis.step);
       widths_[i] = Divisor(width), staged_[i] = Divisor(staged);
+      shares_ |= axis.step * axis.pitch > 1 || axis.source > axis.positions;
       count *= int64_t{width} * strips_[i].divisor, volume *= staged;
       anchor = anchor * staged - axis.origin, last = last * staged + axis.span - 1;
     }
@@ -119,8 +120,7 @@ class Tiling {
     return exists ? row : -1;
   }
 
-  // A tile owns the pixels that lie under its positions. With Convolution::keeps_pixels, that is
-  // each pixel of a backward walk once.
+  // Where each pixel lies under a position of its own, that one's tile owns it. Otherwise all do.
   KF_INLINE Origin origin(const Tile& tile, int pixel) const {
     const Place place = split(tile.start + pixel, staged_);
     const Place strip = first_position(tile.strip + place.strip);
@@ -134,7 +134,7 @@ class Tiling {
       owned &= unsigned(place.at[i] + axis.origin) < unsigned(widths_[i].divisor);
       row = row * axis.source + at;
     }
-    return {exists ? row | (owned ? Origin::kOwned : 0) : Origin::kPadding};
+    return {exists ? row | (owned | shares_ ? Origin::kOwned : 0) : Origin::kPadding};
   }
 
   int rows, positions, tiles, most_pixels;
@@ -217,6 +217,7 @@ class Tiling {
   int volume_;  // of a staged strip
   int reach_;   // from a window's first staged pixel past its last
   int anchor_;  // from the first to the one under the position
+  bool shares_ = false;
 };
 
 }  // namespace KF_PLATFORM

@@ -3,6 +3,7 @@
 //
 // The data gradient walks over the output's gradient with the weights transposed. With a stride of
 // 2, a position stands for two results along that axis. Each of them is a phase, with its own taps.
+// A transposed convolution has the same two walks, the other way round.
 #pragma once
 
 #include "kernels/convolution/convolution.h"
@@ -58,7 +59,24 @@ struct Widths {
 };
 
 struct Walk {
-  static Walk forward(const Convolution& c) {
+  static Walk of(const Convolution& c, bool is_gradient = false) {
+    return is_gradient == c.transposed ? over_inputs(c) : over_outputs(c);
+  }
+
+  int phases() const { return axes[0].phases * axes[1].phases * axes[2].phases; }
+  int taps_of(int phase) const { return first_tap[phase + 1] - first_tap[phase]; }
+  int64_t positions() const {
+    return int64_t{convolution.batch} * axes[0].positions * axes[1].positions * axes[2].positions;
+  }
+
+  Convolution convolution;
+  Widths widths;
+  Course axes[kAxes];
+  std::vector<Tap> taps;  // sorted by phase, and then by offset
+  int first_tap[kMostPhases + 1];
+
+ private:
+  static Walk over_inputs(const Convolution& c) {
     Walk walk = {c, {c.channels, c.filters, c.channels / c.groups, c.filters / c.groups}};
     for (int i = 0; i < kAxes; ++i) {
       const Slide& s = c.axes[i];
@@ -70,7 +88,7 @@ struct Walk {
     return walk;
   }
 
-  static Walk backward(const Convolution& c) {
+  static Walk over_outputs(const Convolution& c) {
     Walk walk = {c, {c.filters, c.channels, c.filters / c.groups, c.channels / c.groups, true}};
     for (int i = 0; i < kAxes; ++i) {
       const Slide& s = c.axes[i];
@@ -87,19 +105,6 @@ struct Walk {
     return walk;
   }
 
-  int phases() const { return axes[0].phases * axes[1].phases * axes[2].phases; }
-  int taps_of(int phase) const { return first_tap[phase + 1] - first_tap[phase]; }
-  int64_t positions() const {
-    return int64_t{convolution.batch} * axes[0].positions * axes[1].positions * axes[2].positions;
-  }
-
-  Convolution convolution;
-  Widths widths;
-  Course axes[kAxes];
-  std::vector<Tap> taps;  // sorted by phase, and then by offset
-  int first_tap[kMostPhases + 1];
-
- private:
   // offset(axis, tap, phase) is negative where a tap has no part in a phase.
   template <class Offset>
   void list_taps(const Convolution& c, const Offset& offset) {

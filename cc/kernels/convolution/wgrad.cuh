@@ -36,10 +36,9 @@ struct ConvWgradJob {
   uint16_t distances[kMostTaps];
 };
 
-template <class T, class Cores, int kWidth, class Prologue>
+template <class T, class Gpu, int kWidth, class Prologue>
 struct ConvWgradBlock {
-  static constexpr int kFirstArchitecture = Cores::kFirstArchitecture;
-  static constexpr int kLastArchitecture = Cores::kLastArchitecture;
+  using Generation = Gpu;
   static constexpr int V = kLanes<T>, kLoaders = 4, kMultipliers = 4 * kWarpgroups;
   static constexpr int kThreads = 32 * (kMultipliers + kLoaders);
 
@@ -49,11 +48,11 @@ struct ConvWgradBlock {
     await_previous_kernel();
     const int group = __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (group < kWarpgroups) {
-      Cores::template set_registers<136, true>();
+      Gpu::template set_registers<136, true>();
       const int bands = ((job.taps << job.staging.log_planes) + 7) / 8;
       multiply_bands<bands_at(kWidth)>((bands + kWarpgroups - 1 - group) / kWarpgroups, group);
     } else {
-      Cores::template set_registers<104, false>();
+      Gpu::template set_registers<104, false>();
       load();
     }
   }
@@ -152,8 +151,8 @@ struct ConvWgradBlock {
   template <int kBands>
   KF_INLINE void accumulate(float (&acc)[kBands][kWidth / 2], const int (&offsets)[kBands],
                             const char* stage) const {
-    constexpr int kBlocks = Cores::kAsynchronous ? 1 : kBands, kEach = kBands / kBlocks;
-    constexpr int kAhead = Cores::kAsynchronous ? 1 : 0, kLength = 4 * kEach;
+    constexpr int kBlocks = Gpu::kAsynchronous ? 1 : kBands, kEach = kBands / kBlocks;
+    constexpr int kAhead = Gpu::kAsynchronous ? 1 : 0, kLength = 4 * kEach;
     const int lane = threadIdx.x % 32, passes = job.depth / 64;
     const int* listed =
         reinterpret_cast<const int*>(stage + job.corners_start()) + (lane / 16 * 8 + lane % 8) * 4;
@@ -164,28 +163,27 @@ struct ConvWgradBlock {
     auto load = [&](int beat, const Lanes<int, 4>& corners) {
       KF_LANES (m, kBlocks) {
         const char* from = stage + corners[beat / kEach] + offsets[beat % kEach + m];
-        load_fragments<cute::SM75_U16x8_LDSM_T>(left[beat % kBeats][m], from);
+        load_fragment<true>(left[beat % kBeats][m], from);
       }
     };
     auto corners = corners_of(0);
-    Cores::see_writes();
-    Cores::settle(acc);
+    Gpu::see_writes();
+    Gpu::settle(acc);
     KF_LANES (beat, kAhead) load(beat, corners);
     KF_UNROLL_BY(1)
     for (int pass = 0; pass < passes; ++pass) {
       const auto next = corners_of(pass + 1);
       KF_LANES (beat, kLength) {
         load((beat + kAhead) % kLength, beat + kAhead < kLength ? corners : next);
-        Cores::start();
-        Cores::template multiply<T, true>(kBlocks, acc + beat % kEach, left[beat % kBeats], stage,
-                                          4 * pass + beat / kEach);
-        Cores::commit();
-        Cores::template await<1>();
+        Gpu::start();
+        Gpu::template multiply<T, true>(kBlocks, acc + beat % kEach, left[beat % kBeats], stage,
+                                        4 * pass + beat / kEach);
+        Gpu::commit();
+        Gpu::template await<1>();
       }
       corners = next;
     }
-    Cores::template await<0>();
-    Cores::settle(acc);
+    drain<Gpu>(acc);
   }
 
   // Stores this thread's pairs of columns for one channel of a piece, where a weight joins the two.
@@ -209,19 +207,8 @@ struct ConvWgradBlock {
 
   const ConvWgradJob& job;
   const Prologue& prologue;
-  char* const memory;
+  char* const memory = held_shared_memory();
 };
-
-template <class Block, class Prologue>
-__global__ void __launch_bounds__(Block::kThreads, 1)
-    conv_wgrad_kernel(const __grid_constant__ ConvWgradJob job,
-                      const __grid_constant__ Prologue prologue) {
-  if constexpr (kCompiles<Block>) {
-    Block{job, prologue, held_shared_memory()}.run();
-  } else {
-    __trap();
-  }
-}
 
 // The widest chunks whose bands fit in the registers, and the longest tiles of which two fit.
 template <class T>
@@ -261,27 +248,24 @@ Partials<float> conv_wgrad(const Call& call, Device& device, const Walk& walk,
       std::min({ceil_div(walk.positions(), 64), (5 << 20) / size + 1, int64_t{kMostBlocks}});
   Partials<float> partials = {device.take<float>(most * size), 0, size};
   if (device.planning() || walk.positions() == 0) return partials;
-  expect_convolution_kernels(call);
 
-  auto launch = [&](auto cores, auto tile) {
+  auto launch = [&](auto gpu, auto tile) {
     constexpr int kWidth = decltype(tile)::value;
-    using Block = ConvWgradBlock<T, decltype(cores), kWidth, Prologue>;
+    using Block = ConvWgradBlock<T, decltype(gpu), kWidth, Prologue>;
     ConvWgradJob job = size_wgrad<T>(walk, kWidth);
     const int across = ceil_div(walk.widths.columns, kWidth) * job.chunks;
     const int filling = std::max(1, current_limits().multiprocessors / across);
     partials.parts = std::min({filling, most, job.staging.tiling.tiles});
     job.grad = call.data<T>("grad"), job.partials = partials;
     const int bytes = job.lay_out() + kSharedSlack;
-    device.launch(conv_wgrad_kernel<Block, Prologue>, dim3(across, partials.parts), Block::kThreads,
-                  bytes, job, prologue);
+    auto members = cute::make_tuple(job, prologue);
+    device.launch(convolution_kernel<Block, decltype(members)>, dim3(across, partials.parts),
+                  Block::kThreads, bytes, members);
   };
   const int wanted = call.integer("tile") ? call.integer("tile") : walk.widths.group_columns;
   const bool wide = wanted > 32 && walk.taps.size() <= 8 * kWarpgroups * bands_at(64);
-  if (generation_for(call) == Generation::kHopper) {
-    wide ? launch(WarpgroupCores{}, Width<64>{}) : launch(WarpgroupCores{}, Width<32>{});
-  } else {
-    wide ? launch(WarpCores{}, Width<64>{}) : launch(WarpCores{}, Width<32>{});
-  }
+  with_generation</*kHasTuring=*/false>(
+      call, [&](auto gpu) { wide ? launch(gpu, Width<64>{}) : launch(gpu, Width<32>{}); });
   return partials;
 }
 

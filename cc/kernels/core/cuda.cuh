@@ -173,9 +173,16 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(Partials<A> partials, 
   const int thread = threadIdx.y * blockDim.x + threadIdx.x;
   Lanes<CompensatedSum<A>, S> totals = {};
   if (channel < partials.channels) {
-    KF_UNROLL_BY(8)
-    for (int part = threadIdx.y; part < partials.parts; part += blockDim.y) {
-      KF_LANES (s, S) totals[s] += partials.data[(part * S + s) * partials.channels + channel];
+    // A thread has few parts, and so waits for all of a batch at once.
+    constexpr int kBatch = 8;
+    for (int first = threadIdx.y; first < partials.parts; first += kBatch * blockDim.y) {
+      A terms[kBatch][S];
+      KF_LANES (i, kBatch * S) {
+        const int part = first + i / S * blockDim.y;
+        const A* term = partials.data + (part * S + i % S) * partials.channels + channel;
+        terms[i / S][i % S] = part < partials.parts ? *term : 0;
+      }
+      KF_LANES (i, kBatch * S) totals[i % S] += terms[i / S][i % S];
     }
   }
   for (int half = blockDim.y / 2; half > 0; half /= 2) {
@@ -275,8 +282,9 @@ class Device : public Workspace {
   template <int S, class A, class Body>
   void finish(const Partials<A>& partials, const Body& body) {
     // Threads share a channel's parts only as far as it takes to fill the GPU.
+    const int most = partials.parts > 512 ? kThreads : 64;
     int height = 1;
-    while (height < 64 && height * 4 < partials.parts && height * partials.channels < 1 << 17)
+    while (height < most && height * 4 < partials.parts && height * partials.channels < 1 << 17)
       height *= 2;
     const int width = kThreads / height;
     launch(finish_kernel<S, A, Body>, ceil_div(partials.channels, width), dim3(width, height), 0,

@@ -31,8 +31,9 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// Adds Op to kernels(). Op has static declare(), infer(call) and run<T>(call, device).
-template <class Op>
+// Adds Op to kernels(). Op has static declare(), infer(call) and run<T>(call, device). Its
+// infer() must refuse any dtype of more than kWidest bytes.
+template <class Op, int kWidest = 8>
 struct Register {
   Register() {
     Kernel declared = Op::declare();
@@ -45,8 +46,12 @@ struct Register {
     Device device(context);
     if (call.dtype() == DType::kFloat16) Op::template run<Half>(call, device);
     if (call.dtype() == DType::kBFloat16) Op::template run<BFloat16>(call, device);
-    if (call.dtype() == DType::kFloat32) Op::template run<float>(call, device);
-    if (call.dtype() == DType::kFloat64) Op::template run<double>(call, device);
+    if constexpr (kWidest >= 4) {
+      if (call.dtype() == DType::kFloat32) Op::template run<float>(call, device);
+    }
+    if constexpr (kWidest >= 8) {
+      if (call.dtype() == DType::kFloat64) Op::template run<double>(call, device);
+    }
     return device.taken();
   }
 };

@@ -69,6 +69,13 @@ inline Operand update_of(const char* name, const char* input) {
   return {name, Role::kValue, false, nullptr, input};
 }
 
+// Some operands or attributes, and then some more.
+template <class Item>
+std::vector<Item> joined(std::vector<Item> first, const std::vector<Item>& rest) {
+  first.insert(first.end(), rest.begin(), rest.end());
+  return first;
+}
+
 enum class Platform { kCpu, kCuda };
 
 // Where a kernel runs. The caller owns all of it.

@@ -52,6 +52,16 @@ inline void expect_slice(const Call& call, const std::string& name, const Shape&
   expect_room(call, name, shape, pitch);
 }
 
+// Produces `out`, of which a slice has this shape. It updates `into`, or else has `width` channels.
+inline void produce_slice(Call& call, const Shape& shape) {
+  expect_slice(call, "into", shape);
+  if (call.has("into")) return call.produce("out", call.shape("into"));
+  const int64_t width = call.integer("width");
+  require(width >= 0 && width < 1 << 24, "`width` cannot be ", width);
+  call.produce("out", width ? shape.with_width(width) : shape);
+  expect_room(call, "into", shape, call.shape("out").back());
+}
+
 // The checked width of the slice of x, for a kernel with the attribute `x_width`. Zero is all of x.
 inline int64_t width_of_x(const Call& call) {
   const Shape& shape = call.shape_with_channels("x");
@@ -66,7 +76,10 @@ template <class T>
 bool slices_are_aligned(const Call& call) {
   bool aligned = call.aligned();
   for (const auto* tensors : {&call.inputs, &call.outputs}) {
-    for (const Tensor& t : *tensors) aligned &= t.shape.empty() || t.shape.back() % kLanes<T> == 0;
+    for (const Tensor& t : *tensors) {
+      const bool has_rows = !t.shape.empty() && t.dtype != DType::kInt64;  // which a seed is
+      aligned &= !has_rows || t.shape.back() % kLanes<T> == 0;
+    }
   }
   for (const std::string_view name : call.kernel.attributes) {
     if (name.find("_start") != name.npos) aligned &= call.integer(name) % kLanes<T> == 0;

@@ -179,7 +179,7 @@ struct DepthwiseBackward : DepthwiseGradient<T> {
   KF_INLINE Rows through_activation(const Rows& x, const Affine<float, 2>& affine,
                                     Lanes<Lanes<float, 8>, S>& g) const {
     auto z = normalize(bit_cast<Fragments<T, 4 * S>>(x), affine);
-    if (only_clamps(activation)) {
+    if (activation.only_clamps()) {
       const Rectifier<float>& rectifier = activation.rectifier;
       KF_LANES (n, 8 * S) g[n / 8][n % 8] = rectifier.passes(z[n]) ? g[n / 8][n % 8] : 0;
       return bit_cast<Rows>(rectify(pack<T>(z), rectifier.ceiling));

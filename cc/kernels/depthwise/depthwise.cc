@@ -158,7 +158,7 @@ struct Depthwise {
     const Shape& shape = call.shape("out");
     const int channels = shape[3];
     T* sample = device.take<T>(channels);
-    const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
+    const Measure<T> measure = {{}, sample, 0, call.data<T>("out"), channels};
     const auto partials = by_any_cores(call, device, ConvolveStrip<T, K, S>(call, measure), sample);
     if (!call.has("norm")) return;
     device.finish<2>(partials,

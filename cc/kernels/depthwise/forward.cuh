@@ -105,7 +105,7 @@ struct DepthwiseForward : DepthwiseInput<T> {
   KF_INLINE Rows activate(const Rows& rows, const Affine<float, 2>& affine) const {
     auto z = unpack(bit_cast<Packed<T, 8 * kInputRows>>(rows));
     KF_LANES (n, 8 * kInputRows) z[n] = std::fma(z[n], affine.scale[n % 2], affine(0, n % 2));
-    if (only_clamps(activation)) {
+    if (activation.only_clamps()) {
       return bit_cast<Rows>(rectify(pack<T>(z), activation.rectifier.ceiling));
     }
     activation.evaluate(z);

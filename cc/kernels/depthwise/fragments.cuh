@@ -7,7 +7,7 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/matrix/pipeline.cuh"
+#include "kernels/matrix/mma_sync.cuh"
 #include "kernels/norm/norm.h"
 
 namespace kf {
@@ -21,14 +21,12 @@ using Fragments = Lanes<Packed<T, 2>, N>;
 // Lane l gives the address of pixel l % 8 of fragment l / 8.
 template <class T, int N, bool kTransposes = false>
 KF_INLINE Fragments<T, N> load_matrices(const char* from) {
-  const auto& pixel = *reinterpret_cast<const cute::uint128_t*>(from);
   Lanes<uint32_t, N> to;
   if constexpr (N == 2) {
     using Atom = std::conditional_t<kTransposes, cute::SM75_U16x4_LDSM_T, cute::SM75_U32x2_LDSM_N>;
-    Atom::copy(pixel, to[0], to[1]);
+    Atom::copy(*reinterpret_cast<const cute::uint128_t*>(from), to[0], to[1]);
   } else {
-    using Atom = std::conditional_t<kTransposes, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
-    Atom::copy(pixel, to[0], to[1], to[2], to[3]);
+    load_fragment<kTransposes>(to.lane, from);
   }
   return bit_cast<Fragments<T, N>>(to);
 }
@@ -51,6 +49,7 @@ KF_INLINE void store_matrices(char* to, const Fragments<T, N>& fragments) {
     cute::SM90_U32x4_STSM_N::copy(from[0], from[1], from[2], from[3], pixel);
   }
 #else
+  __syncwarp();  // as stmatrix does, since other lanes may just have loaded these bytes
   const int lane = threadIdx.x % 32, own = to - dynamic_shared_memory();
   KF_LANES (j, N) {
     char* pixel = dynamic_shared_memory() + __shfl_sync(~0u, own, 8 * j + lane / 4);
@@ -85,11 +84,6 @@ class Presence {
  private:
   Lanes<int, N> ends_;
 };
-
-// ReLU and ReLU6, which can work on two rounded values at once.
-KF_INLINE bool only_clamps(const Activation<float>& activation) {
-  return activation.kind == activation.kRectifier && activation.rectifier.slope == 0;
-}
 
 // Tells whether any value that a warp has seen is a NaN or an infinity.
 template <class T>

@@ -32,11 +32,6 @@ struct FoldStatistics {
     call.produce("covariance", shape);
   }
 
-  template <class T>
-  static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) fold<T>(call, device);
-  }
-
   // A channel whose mean dwarfs its spread would lose its variance in x.T @ x, so it is shifted by
   // the mean of some rows. The others are not, and stay exact.
   template <class T>
@@ -62,7 +57,7 @@ struct FoldStatistics {
   }
 
   template <class T>
-  static void fold(const Call& call, Device& device) {
+  static void run(const Call& call, Device& device) {
     const T* x = call.data<T>("x");
     const float* weight = call.data<float>("weight");
     float *mean = call.data<float>("mean"), *covariance = call.data<float>("covariance");
@@ -154,18 +149,12 @@ struct FoldGrad {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) unfold<T>(call, device);
-  }
-
-  template <class T>
-  static void unfold(const Call& call, Device& device) {
     expect_aligned(call);
     auto data = [&](const char* name) { return call.data<float>(name); };
     const float *wgrad = data("wgrad"), *grad_beta = data("grad_beta"), *weight = data("weight");
     const float *norm = data("norm"), *mean = data("mean"), *covariance = data("covariance");
     float *grad_weight = data("grad_weight"), *grad_gamma = data("grad_gamma");
-    float *scaled = data("scaled"), *grad_mean = data("grad_mean"),
-          *correction = data("correction");
+    float *scaled = data("scaled"), *grad_mean = data("grad_mean");
     const int width = call.shape("weight")[0], columns = call.shape("weight")[1];
     const float share = 1.0 / std::max<int64_t>(call.shape("x").rows(), 1);
 
@@ -204,12 +193,12 @@ struct FoldGrad {
     if (!call.has("mean")) return;
 
     // Built on `scaled` as rounded, so that the two products cancel wherever exact ones would.
-    multiply_rows(device, scaled, pull, correction, width, width, columns);
+    multiply_rows(device, scaled, pull, data("correction"), width, width, columns);
   }
 };
 
-const Register<FoldStatistics> fold_statistics;
-const Register<FoldGrad> fold_grad;
+const Register<FoldStatistics, 4> fold_statistics;
+const Register<FoldGrad, 4> fold_grad;
 
 }  // namespace
 }  // namespace kf

@@ -3,20 +3,31 @@
 //
 // It either has a prologue for x, or gives the `moments` of its output for a later batch norm.
 #include "kernels/matrix/gemm.h"
-#include "kernels/matrix/mask.h"
+#include "kernels/gemm/rectifier_grad.h"
 #include "kernels/norm/measure.h"
 
 namespace kf {
 namespace {
 
-template <class T>
-struct AddAndRectify {
-  static constexpr int kSums = 0;
+// With kMeasures it has no rectifier, and takes the sums of Measure about the row `sample`.
+template <class T, bool kMeasures>
+struct AddAndRectify : BareEpilogue {
+  static constexpr int kSums = 2 * kMeasures;
   static constexpr bool kRescales = true;
 
+  explicit AddAndRectify(const Call& call, const T* sample = nullptr)
+      : residual(call.has("weight2") ? nullptr : call.data<T>("x2")),
+        sample(sample),
+        out(call.data<T>("out")),
+        mask(call.data<uint8_t>("mask")),
+        channels(call.shape("out").back()),
+        rectifier(call) {}
+
   template <int V>
-  KF_INLINE bool prepare(int) const {
-    return true;
+  KF_INLINE auto prepare(int channel) const {
+    Lanes<float, kMeasures ? V : 1> shift = {};
+    if constexpr (kMeasures) shift = load<V>(sample + channel);
+    return shift;
   }
 
   KF_INLINE void hint(int64_t row, int channel) const {
@@ -28,47 +39,25 @@ struct AddAndRectify {
     return residual ? fetch<V>(residual + row * channels + channel) : Packed<T, V>{};
   }
 
-  template <int V>
-  KF_INLINE Lanes<float, V> plus(const Packed<T, V>& shortcut, Lanes<float, V> z) const {
+  template <int V, class Shift>
+  KF_INLINE void apply(int64_t row, int channel, const Shift& shift, const Packed<T, V>& shortcut,
+                       Lanes<float, V> z, Lanes<float, V>* sums) const {
     const auto extra = unpack(shortcut);
     KF_LANES (i, V) z[i] += extra[i];
-    return z;
+    T* to = out + row * channels + channel;
+    if constexpr (kMeasures) {
+      Measure<T>::store_and_add(to, shift, z, sums);
+    } else {
+      store(to, rectifier.forward(z));
+      if (mask) mask[mask_index<T>(row, channel, channels)] = rectifier.passing(z);
+    }
   }
 
-  template <int V>
-  KF_INLINE void apply(int64_t row, int channel, bool, const Packed<T, V>& shortcut,
-                       Lanes<float, V> z, Lanes<float, V>*) const {
-    z = plus(shortcut, z);
-    store(out + row * channels + channel, rectifier.forward(z));
-    if (mask) mask[mask_index<T>(row, channel, channels)] = rectifier.passing(z);
-  }
-
-  const T* residual;
+  const T *residual, *sample;
   T* out;
   uint8_t* mask;
   int channels;
   Rectifier<float> rectifier;
-};
-
-// The same without a rectifier, and with the sums of Measure.
-template <class T>
-struct AddAndMeasure : AddAndRectify<T> {
-  static constexpr int kSums = 2;
-
-  template <int V>
-  KF_INLINE Lanes<float, V> prepare(int channel) const {
-    return load<V>(sample + channel);
-  }
-
-  template <int V>
-  KF_INLINE void apply(int64_t row, int channel, const Lanes<float, V>& shift,
-                       const Packed<T, V>& shortcut, Lanes<float, V> z,
-                       Lanes<float, V>* sums) const {
-    T* to = this->out + row * this->channels + channel;
-    Measure<T>::store_and_add(to, shift, this->plus(shortcut, z), sums);
-  }
-
-  const T* sample;
 };
 
 struct Gemm {
@@ -110,26 +99,23 @@ struct Gemm {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) {
-      const int channels = call.shape("out").back();
-      Factors<T> factors = {first_factor<T>(call), factor<T>(call, "x2", "weight2"),
-                            call.shape("x").rows(), channels, false};
-      factors.first.norm = call.data<float>("norm");
-      factors.second.norm = call.data<float>("norm2");
-      const AddAndRectify<T> epilogue = {call.has("weight2") ? nullptr : call.data<T>("x2"),
-                                         call.data<T>("out"), call.data<uint8_t>("mask"), channels,
-                                         Rectifier<float>(call)};
-      if (!call.has("moments"))
-        return void(multiply_with_any_prologue(call, device, factors, epilogue));
-      factors.sample = device.take<T>(channels), factors.addend = epilogue.residual;
-      const auto partials =
-          multiply(call, device, factors, AddAndMeasure<T>{epilogue, factors.sample});
-      finish_moments(call, device, partials, factors.sample, factors.rows);
+    const int channels = call.shape("out").back();
+    Factors<T> factors = {first_factor<T>(call), factor<T>(call, "x2", "weight2"),
+                          call.shape("x").rows(), channels, false};
+    factors.first.norm = call.data<float>("norm");
+    factors.second.norm = call.data<float>("norm2");
+    if (!call.has("moments")) {
+      return void(multiply_with_any_prologue(call, device, factors, AddAndRectify<T, false>(call)));
     }
+    factors.sample = device.take<T>(channels);
+    const AddAndRectify<T, true> epilogue(call, factors.sample);
+    factors.addend = epilogue.residual;
+    const auto partials = multiply(call, device, factors, epilogue);
+    finish_moments(call, device, partials, factors.sample, factors.rows);
   }
 };
 
-const Register<Gemm> gemm;
+const Register<Gemm, 4> gemm;
 
 }  // namespace
 }  // namespace kf

@@ -23,28 +23,16 @@ struct GemmWgrad {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) multiply<T>(call, device);
-  }
-
-  template <class T>
-  static void multiply(const Call& call, Device& device) {
     const Shape& shape = call.shape("grad_weight");
     const Slice<T> x(call, "x");
-    const Wgrad<T> wgrad = {call.data<T>("grad"),
-                            x.data,
-                            call.shape("x").rows(),
-                            int(shape[1]),
-                            int(shape[0]),
-                            x.pitch,
-                            nullptr,
-                            call.has("grad_bias")};
-    float *grad_weight = call.data<float>("grad_weight"),
-          *grad_bias = call.data<float>("grad_bias");
-    const int64_t size = shape.count();
-    const bool has_sums = wgrad.has_sums;
+    const int rows = call.shape("x").rows(), width = shape[0], columns = shape[1];
+    float* grad_weight = call.data<float>("grad_weight");
+    float* grad_bias = call.data<float>("grad_bias");
+    Wgrad<T> wgrad = {call.data<T>("grad"), x.data, rows, columns, width, x.pitch};
+    wgrad.has_sums = call.has("grad_bias");
+    const int64_t size = shape.count(), end = wgrad.has_sums ? wgrad.size() : size;
     auto write = KF_LAMBDA(int64_t at, const Lanes<double, 1>& total) {
-      if (at < size) grad_weight[at] = total[0];
-      if (at >= size && has_sums) grad_bias[at - size] = total[0];
+      if (at < end) (at < size ? grad_weight[at] : grad_bias[at - size]) = total[0];
     };
     auto sum = [&](const auto& problem) { return sum_wgrad<false>(call, device, problem); };
     if constexpr (sizeof(T) == 4) {
@@ -55,7 +43,7 @@ struct GemmWgrad {
   }
 };
 
-const Register<GemmWgrad> gemm_wgrad;
+const Register<GemmWgrad, 4> gemm_wgrad;
 
 }  // namespace
 }  // namespace kf

@@ -25,22 +25,20 @@ struct RectifierGrad {
 
   template <class T>
   static void run(const Call& call, Device& device) {
-    if constexpr (kHasMatrixKernels<T>) {
-      const Shape& shape = call.shape("grad_z");
-      const int channels = shape.back();
-      const AddAndMask<T> epilogue(call);
-      if (call.has("weight")) {
-        GradientSource::multiply<T>(call, device, epilogue);
-      } else {
-        expect_aligned(call);
-        const FromTensor<T, AddAndMask<T>> functor = {call.data<T>("grad"), channels, epilogue};
-        device.for_channels_by<T, kLanes<T>>(shape.rows(), channels, functor);
-      }
+    const Shape& shape = call.shape("grad_z");
+    const int channels = shape.back();
+    const AddAndMask<T> epilogue(call);
+    if (call.has("weight")) {
+      GradientSource::multiply<T>(call, device, epilogue);
+    } else {
+      expect_aligned(call);
+      const FromTensor<T, AddAndMask<T>> functor = {call.data<T>("grad"), channels, epilogue};
+      device.for_channels_by<T, kLanes<T>>(shape.rows(), channels, functor);
     }
   }
 };
 
-const Register<RectifierGrad> rectifier_grad;
+const Register<RectifierGrad, 4> rectifier_grad;
 
 }  // namespace
 }  // namespace kf

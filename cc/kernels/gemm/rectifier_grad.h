@@ -2,11 +2,28 @@
 // wrote `mask`.
 #pragma once
 
-#include "kernels/matrix/mask.h"
+#include "kernels/matrix/operand.h"
+#include "kernels/norm/from_tensor.h"
 #include "kernels/norm/norm.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
+
+// A mask has a bit for each element of a rectifier's output, which says whether its gradient
+// passes. A byte serves one vector. Eight rows of four vectors, what a warp holds of a GEMM at
+// once, make one 32-byte sector.
+template <class T>
+KF_INLINE int64_t mask_index(int64_t row, int channel, int channels) {
+  constexpr unsigned V = kLanes<T>;
+  const unsigned vector = channel / V, sectors = (channels + 4 * V - 1) / (4 * V);
+  return (row >> 3) * (sectors * 32) + (vector / 4 * 32 + vector % 4 + unsigned(row & 7) * 4);
+}
+
+inline Shape mask_shape(const Call& call, const Shape& shape) {
+  if (shape.count() == kUnknown) return {kUnknown};
+  const int group = call.dtype() == DType::kFloat32 ? 16 : 32;
+  return {ceil_div(shape.rows(), 8) * ceil_div(shape.back(), group) * 32};
+}
 
 // The gradient of a shortcut of stride 2 holds only the image's even rows and columns.
 struct Halving {
@@ -23,10 +40,7 @@ struct Halving {
 };
 
 template <class T>
-struct AddAndMask {
-  static constexpr int kSums = 0, kRows = 4;
-  static constexpr bool kRescales = false;
-
+struct AddAndMask : BareEpilogue {
   explicit AddAndMask(const Call& call)
       : addend(call.data<T>("addend")),
         mask(call.data<uint8_t>("mask")),
@@ -54,11 +68,6 @@ struct AddAndMask {
     Packed<T, V> addend;
     unsigned bits;
   };
-
-  template <int V>
-  KF_INLINE bool prepare(int) const {
-    return true;
-  }
 
   KF_INLINE void hint(int64_t row, int channel) const {
     if (addend && halved.width.divisor == 0) prefetch(addend + row * channels + channel);

@@ -7,7 +7,8 @@
 
 #include <cute/arch/copy_sm90.hpp>
 
-#include "kernels/matrix/sm90.cuh"
+#include "kernels/matrix/generation.cuh"
+#include "kernels/matrix/tma.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -17,14 +18,17 @@ struct DenseKernel {
   static constexpr bool kForward = Epilogue::kForward;
   static constexpr int V = kLanes<T>, kColumns = kForward ? 64 : 128;
   static constexpr int kStages = 6, kBoxBytes = 64 * 128, kStageBytes = 4 * kBoxBytes;
-  static constexpr int kStagingBytes = 16 * 256, kThreads = 2 * kMatrixThreads + 32;
+  static constexpr int kStagingBytes = 16 * 256, kThreads = 2 * kWarpgroupThreads + 32;
   static constexpr int kPanelBytes = 6 << 20;
   static constexpr int kSharedBytes = kStages * kStageBytes + 8 * kStagingBytes + kSharedSlack;
+  using Pipeline = cutlass::PipelineTmaAsync<kStages>;
+  using HalfTiles = TensorMap<T, 64>;
 
   DenseKernel(const Dense<T>& dense, const Epilogue& epilogue, float* partials)
-      : inputs(tensor_map(dense.x, dense.rows, dense.depth, 128)),
-        matrix(kForward ? tensor_map(dense.matrix, dense.depth, 2 * dense.width, 64)
-                        : tensor_map(dense.matrix, dense.width, dense.depth, 64)),
+      : inputs(dense.x, dense.rows, dense.depth, dense.depth, false),
+        matrix(kForward
+                   ? HalfTiles(dense.matrix, dense.depth, 2 * dense.width, 2 * dense.width, false)
+                   : HalfTiles(dense.matrix, dense.width, dense.depth, dense.depth, false)),
         dense(dense),
         epilogue(epilogue),
         partials(partials),
@@ -47,58 +51,45 @@ struct DenseKernel {
             int(first + inner.remainder) * kColumns};
   }
 
-  struct Pipeline {
-    KF_INLINE void advance(int count) {
-      stage += count;
-      phase ^= stage / kStages & 1;
-      stage %= kStages;
-    }
-    KF_INLINE char* memory() const { return shared_memory() + stage * kStageBytes; }
-
-    uint64_t *filled, *emptied;
-    int stage = 0, phase = 0;
-  };
-
   KF_INLINE void produce(Pipeline pipeline) const {
     const int half = blockIdx.x % 2;
+    auto state = cutlass::make_producer_start_state<Pipeline>();
     for (int64_t index = blockIdx.x / 2; index < tiles; index += gridDim.x / 2) {
       const auto [top, left] = tile(index);
-      for (int step = 0; step < steps; ++step, pipeline.advance(1)) {
-        Barrier::wait(pipeline.emptied + pipeline.stage, pipeline.phase ^ 1);
-        uint64_t* filled = pipeline.filled + pipeline.stage;
-        Barrier::arrive_and_expect_tx(filled, kStageBytes);
-        copy_box(pipeline.memory(), inputs, top, 64 * step, filled);
+      for (int step = 0; step < steps; ++step, ++state) {
+        char* stage = shared_memory() + state.index() * kStageBytes;
+        uint64_t* filled = pipeline.producer_get_barrier(state);
+        pipeline.producer_acquire(state);
+        inputs.copy(stage, top, 64 * step, filled);
         const int row = kForward ? 64 * step : left + 64 * half;
         const int column = kForward ? left + dense.width * half : 64 * step;
-        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(
-            &matrix, filled, /*both blocks*/ 0b11, uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-            pipeline.memory() + (2 + half) * kBoxBytes, column, row);
+        cute::SM90_TMA_LOAD_MULTICAST_2D::copy(&matrix.map, filled, /*both blocks*/ 0b11,
+                                               matrix.kCacheHint, stage + (2 + half) * kBoxBytes,
+                                               column, row);
       }
     }
   }
 
   KF_INLINE void consume(Pipeline pipeline, int group) const {
-    using cute::GMMA::Major, cutlass::arch::NamedBarrier;
-    const int lane = threadIdx.x % 32, clusters = gridDim.x / 2;
-    auto release = [&](int stage) { Barrier::arrive(pipeline.emptied + stage, lane, lane < 2); };
-    pipeline.advance(group * steps);
+    using cutlass::arch::NamedBarrier;
+    const int clusters = gridDim.x / 2;
+    typename Pipeline::PipelineState state, previous;
+    state += group * steps;
     for (int64_t index = blockIdx.x / 2 + group * clusters; index < tiles; index += 2 * clusters) {
       const Tile at = tile(index);
       float acc[2][64] = {};
-      if (index >= clusters) NamedBarrier::sync(2 * kMatrixThreads, group);
-      int previous = 0;
-      for (int step = 0; step < steps; ++step, pipeline.advance(1)) {
-        Barrier::wait(pipeline.filled + pipeline.stage, pipeline.phase);
-        start_wgmma<T, Major::K, 128, 64, kForward ? Major::MN : Major::K>(
-            acc, pipeline.memory(), pipeline.memory() + 2 * kBoxBytes);
-        cute::warpgroup_wait<1>();
-        if (step > 0) release(previous);
-        previous = pipeline.stage;
+      if (index >= clusters) NamedBarrier::sync(2 * kWarpgroupThreads, group);
+      for (int step = 0; step < steps; ++step, previous = state, ++state) {
+        char* stage = shared_memory() + state.index() * kStageBytes;
+        pipeline.consumer_wait(state);
+        Hopper::multiply_tiles<T, false, kForward>(acc, stage, stage + 2 * kBoxBytes);
+        Hopper::await<1>();
+        if (step > 0) pipeline.consumer_release(previous);
       }
-      if (index + clusters < tiles) NamedBarrier::arrive(2 * kMatrixThreads, 1 - group);
-      await_wgmma(acc);
-      release(previous);
-      pipeline.advance(steps);
+      if (index + clusters < tiles) NamedBarrier::arrive(2 * kWarpgroupThreads, 1 - group);
+      drain<Hopper>(acc);
+      pipeline.consumer_release(previous);
+      state += steps;
       Packed<T, 8> rounded[2][8];
       KF_LANES (i, 16) {
         Lanes<float, 8> values;
@@ -121,8 +112,8 @@ struct DenseKernel {
   KF_INLINE void add_up(const Lanes<float, V>& sums, const Tile& at, int group) const {
     __syncwarp();
     store(reinterpret_cast<float*>(staging_of(threadIdx.x / 32)) + threadIdx.x % 32 * V, sums);
-    cutlass::arch::NamedBarrier::sync(kMatrixThreads, 2 + group);
-    const int column = threadIdx.x % kMatrixThreads;
+    cutlass::arch::NamedBarrier::sync(kWarpgroupThreads, 2 + group);
+    const int column = threadIdx.x % kWarpgroupThreads;
     float total = 0;
     KF_LANES (i, 8) {
       total += reinterpret_cast<float*>(staging_of(4 * group + i / 2))[i % 2 * kColumns + column];
@@ -137,9 +128,7 @@ struct DenseKernel {
     constexpr int kPieces = kColumns / V, kRowsAtOnce = 32 / kPieces, kRounds = 16 / kRowsAtOnce;
     const int lane = threadIdx.x % 32, column = left + lane % kPieces * V;
     char* staging = staging_of(threadIdx.x / 32);
-    auto staged = [&](int row, int piece) {
-      return staging + row * 256 + (piece ^ (row & 7)) * 16;
-    };
+    auto staged = [&](int row, int piece) { return staging + row * 128 + swizzled(row, piece); };
     __syncwarp();
     KF_LANES (n, 8) {
       const uint4 bits = rounded[n].unit[0];
@@ -164,7 +153,8 @@ struct DenseKernel {
     }
   }
 
-  CUtensorMap inputs, matrix;
+  TensorMap<T, 128> inputs;
+  HalfTiles matrix;
   Dense<T> dense;
   Epilogue epilogue;
   float* partials;  // one part for every 128 rows
@@ -176,19 +166,15 @@ template <class Method>
 __global__ void __launch_bounds__(Method::kThreads, 1)
     dense_kernel(const __grid_constant__ Method method) {
 #if __CUDA_ARCH__ == 900
-  __shared__ uint64_t filled[Method::kStages], emptied[Method::kStages];
-  // A stage is empty once a warpgroup's four warps, in both blocks, have read it.
-  if (threadIdx.x == 0) {
-    KF_LANES (i, Method::kStages) Barrier::init(emptied + i, 8);
-  }
-  init_barriers<Method::kStages>(filled);
+  const auto pipeline =
+      make_tma_pipeline<Method::kStages, 2>(Method::kStageBytes, kWarpgroupThreads);
   cute::cluster_sync();
   await_previous_kernel();
-  const int group = __shfl_sync(~0u, threadIdx.x / kMatrixThreads, 0);
+  const int group = __shfl_sync(~0u, threadIdx.x / kWarpgroupThreads, 0);
   if (group < 2) {
-    method.consume({filled, emptied}, group);
+    method.consume(pipeline, group);
   } else if (cute::elect_one_sync()) {
-    method.produce({filled, emptied});
+    method.produce(pipeline);
   }
   __syncwarp();
   cute::cluster_sync();  // the other block may still signal this one

@@ -33,7 +33,7 @@ using DenseVectors = Lanes<Packed<T, kLanes<T>>, 1 + Epilogue::kForward>;
 namespace kf {
 inline namespace on_cpu {
 
-// Like FromProduct, this is the GPU's arithmetic with no claim to speed.
+// As in gemm.h, this is the GPU's arithmetic with no claim to speed.
 template <class T, class Epilogue>
 Partials<double> multiply(const Call&, Device& device, const Dense<T>& dense,
                           const Epilogue& epilogue) {

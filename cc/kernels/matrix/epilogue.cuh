@@ -1,7 +1,7 @@
 // Runs an epilogue on a warpgroup's accumulators, straight from the registers.
 #pragma once
 
-#include "kernels/matrix/mainloops.cuh"
+#include "kernels/matrix/mainloop.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -31,25 +31,26 @@ template <class T, class Mainloop, class Epilogue, int kRegisters>
 class TileEpilogue {
   static constexpr int kWidth = Mainloop::kWidth;
   static constexpr int V = kLanes<T>, kGroups = kWidth / (4 * V), kSums = Epilogue::kSums;
+  static constexpr bool kSharesConstants = Mainloop::Gpu::kAsynchronous;
   using Operands = decltype(std::declval<Epilogue>().template read<V>(0, 0));
-  static constexpr int kSpare = kRegisters - kWidth - Mainloop::kHeldRegisters - 40 - 16 * kSums -
-                                36 * kHasPrologue<Epilogue> - 16 * kHasLowPart<Epilogue>;
+  static constexpr int kSpare = kRegisters - kWidth - Mainloop::Pipeline::kHeldRegisters - 40 -
+                                16 * kSums - 36 * kHasPrologue<Epilogue> -
+                                16 * kHasLowPart<Epilogue>;
   static constexpr int kTilesAhead =
       std::clamp<int>(kSpare / int(kGroups * sizeof(Operands)), 0, Mainloop::kWarpgroups);
 
-  struct Constants {
+  struct alignas(16) Constants {
     Lanes<float, V> scale, bias;
     decltype(std::declval<Epilogue>().template prepare<V>(0)) own;
   };
-  struct alignas(16) Column : Constants {};
 
  public:
   KF_INLINE TileEpilogue(const GemmProblem<T>& problem, const Epilogue& epilogue, int left)
       : problem_(problem), epilogue_(epilogue), left_(left) {
     epilogue_.channels = problem.factors.columns;
     // L1 answers in order, so even a hit would wait for the operands that are on their way.
-    if constexpr (Mainloop::kSharesConstants) {
-      if (thread() < 4 * kGroups) columns()[thread()] = {constants(column(thread() / 4))};
+    if constexpr (kSharesConstants) {
+      if (thread() < 4 * kGroups) columns()[thread()] = constants(column(thread() / 4));
       Mainloop::sync();
     }
     if constexpr (kTilesAhead == 2) read(blockIdx.y * kTileRows, ahead_);
@@ -75,7 +76,7 @@ class TileEpilogue {
       if constexpr (kTilesAhead == 0) operands[group] = read(top, group);
       if (const int at = column(group); at < problem_.factors.columns) {
         const Constants c =
-            Mainloop::kSharesConstants ? columns()[4 * group + threadIdx.x % 4] : constants(at);
+            kSharesConstants ? columns()[4 * group + threadIdx.x % 4] : constants(at);
         Lanes<float, V> values[4];
         KF_LANES (n, 4 * V) {
           const int r = n / V, i = n % V;
@@ -94,7 +95,8 @@ class TileEpilogue {
   // Adds the four warps' totals in the mainloop's memory, which is free by now.
   KF_INLINE void write_sums(float* partials) const {
     using Totals = float[4][kSums][kWidth];
-    auto& shared = reinterpret_cast<Totals*>(dynamic_shared_memory())[threadIdx.x / kMatrixThreads];
+    auto& shared =
+        reinterpret_cast<Totals*>(dynamic_shared_memory())[threadIdx.x / kWarpgroupThreads];
     const int lane = threadIdx.x % 32, i = thread();
     Mainloop::sync();
     KF_LANES (n, kSums * kGroups) {
@@ -113,7 +115,7 @@ class TileEpilogue {
   }
 
  private:
-  KF_INLINE static int thread() { return threadIdx.x % kMatrixThreads; }
+  KF_INLINE static int thread() { return threadIdx.x % kWarpgroupThreads; }
   KF_INLINE static int row(int top, int r) {
     return top + r / 2 * 64 + thread() / 32 * 16 + r % 2 * 8 + threadIdx.x % 32 / 4;
   }
@@ -122,9 +124,9 @@ class TileEpilogue {
   }
   KF_INLINE int column(int group) const { return left_ + (4 * group + threadIdx.x % 4) * V; }
 
-  KF_INLINE static Column* columns() {
-    __shared__ Column shared[Mainloop::kWarpgroups][4 * kGroups];
-    return shared[threadIdx.x / kMatrixThreads];
+  KF_INLINE static Constants* columns() {
+    __shared__ Constants shared[Mainloop::kWarpgroups][4 * kGroups];
+    return shared[threadIdx.x / kWarpgroupThreads];
   }
 
   KF_INLINE Constants constants(int at) const {

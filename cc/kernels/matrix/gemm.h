@@ -15,62 +15,45 @@ inline namespace KF_PLATFORM {
 #ifndef __CUDACC__
 
 // The same arithmetic as on a GPU, with no claim to speed: it serves a graph that was traced for a
-// GPU and placed on a CPU, and the tests.
-template <class T, class Epilogue>
-struct FromGemm {
-  static constexpr int kSums = Epilogue::kSums;
-
-  template <int V>
-  auto prepare(int channel) const {
-    return epilogue.template prepare<V>(channel);
-  }
-  template <int V>
-  auto read(int64_t row, int channel) const {
-    return epilogue.template read<V>(row, channel);
-  }
-  template <int V, class Constants, class Read>
-  void apply(int64_t row, int channel, const Constants& constants, const Read& operands,
-             Lanes<float, V>* sums) const {
-    Lanes<float, V> values;
-    const auto [wide_row, part] = divide(row, problem.factors.together);
-    const int column = part * problem.channels.divisor + channel;
-    for (int i = 0; i < V; ++i) values[i] = element(wide_row, column + i);
-    epilogue.template apply<V>(row, channel, constants, operands, values, sums);
-  }
-
-  __attribute__((noinline)) float element(int64_t row, int column) const {
-    const Factors<T>& f = problem.factors;
-    const int position = packed_position<T>(column);
-    const T* weights = problem.weights + int64_t{position} * problem.steps * kStep<T>;
-    auto consume = [&](const Factor<T>& factor, auto rounded) {
-      float dot = 0;
-      for (int k = 0; k < factor.width; ++k) {
-        dot += rounded(widen(factor.input[row * factor.pitch + k])) * widen(weights[k]);
-      }
-      weights += factor.steps() * kStep<T>;
-      return dot;
-    };
-    float total = consume(f.first, as_multiplied<T, kHasLowPart<Epilogue>>);
-    total *= problem.ratio ? problem.ratio[position] : 1;
-    for (int half = 0; half <= f.backward; ++half) total += consume(f.second, round_operand<T>);
-    return std::fma(total, problem.scale[column], problem.bias[column]);
-  }
-
-  GemmProblem<T> problem;
-  Epilogue epilogue;
-};
+// GPU and placed on a CPU, and the tests. Its tensors are no workspace, which JAX would give a GPU
+// too.
+template <class T, bool kSplit>
+__attribute__((noinline)) float emulated_element(const GemmProblem<T>& problem, int64_t row,
+                                                 int column) {
+  const Factors<T>& f = problem.factors;
+  const int position = packed_position<T>(column);
+  const T* weights = problem.weights + int64_t{position} * problem.steps * kStep<T>;
+  auto consume = [&](const Factor<T>& factor, auto rounded) {
+    float dot = 0;
+    for (int k = 0; k < factor.width; ++k) {
+      dot += rounded(widen(factor.input[row * factor.pitch + k])) * widen(weights[k]);
+    }
+    weights += factor.steps() * kStep<T>;
+    return dot;
+  };
+  float total = consume(f.first, as_multiplied<T, kSplit>);
+  total *= problem.ratio ? problem.ratio[position] : 1;
+  for (int half = 0; half <= f.backward; ++half) total += consume(f.second, round_operand<T>);
+  return std::fma(total, problem.scale[column], problem.bias[column]);
+}
 
 template <class T, class Epilogue>
 Partials<double> multiply_packed(const Call&, Device& device, GemmProblem<T> problem,
                                  const Epilogue& epilogue) {
+  Factors<T>& f = problem.factors;
+  std::vector<T> activated;
   if constexpr (kHasPrologue<Epilogue>) {
-    Factor<T>& f = problem.factors.backward ? problem.factors.second : problem.factors.first;
-    f.input = epilogue.prologue.written(device, f.input, problem.factors.rows, f.pitch);
-    f.pitch = f.width;
+    Factor<T>& own = f.backward ? f.second : f.first;
+    activated = epilogue.prologue.written(device, own.input, f.rows, own.pitch);
+    own.input = activated.data(), own.pitch = own.width;
   }
-  return device.for_channels_by<T, kLanes<T>>(problem.factors.rows * problem.factors.together,
-                                              problem.channels.divisor,
-                                              FromGemm<T, Epilogue>{problem, epilogue});
+  std::vector<float> values(device.planning() ? 0 : f.rows * f.columns);
+  device.for_each(f.rows * f.columns, [&](int64_t at) {
+    values[at] =
+        emulated_element<T, kHasLowPart<Epilogue>>(problem, at / f.columns, at % f.columns);
+  });
+  const FromTensor<float, Epilogue> functor = {values.data(), problem.channels.divisor, epilogue};
+  return device.for_channels_by<T, kLanes<T>>(f.rows * f.together, functor.pitch, functor);
 }
 
 #endif
@@ -124,11 +107,13 @@ auto multiply_with_any_prologue(const Call& call, Device& device, const Factors<
 // With the others it is (grad - center) @ weight.T + (second - center2) @ weight2.T.
 struct GradientSource {
   static std::vector<Operand> with(const std::vector<Operand>& rest) {
-    std::vector<Operand> all = {
-        {"grad"},           optional("weight", Role::kWide),  optional("center", Role::kWide),
-        optional("second"), optional("weight2", Role::kWide), optional("center2", Role::kWide)};
-    all.insert(all.end(), rest.begin(), rest.end());
-    return all;
+    return joined({{"grad"},
+                   optional("weight", Role::kWide),
+                   optional("center", Role::kWide),
+                   optional("second"),
+                   optional("weight2", Role::kWide),
+                   optional("center2", Role::kWide)},
+                  rest);
   }
 
   static Shape shape(const Call& call) {

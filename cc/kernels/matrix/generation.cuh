@@ -1,7 +1,7 @@
-// Which instructions a matrix kernel uses on the GPU at hand, and how much of that GPU it takes.
+// Which tensor cores a matrix kernel uses on the GPU at hand, and what all generations share.
 #pragma once
 
-#include "kernels/matrix/operand.h"
+#include "kernels/matrix/wgmma.cuh"
 
 namespace kf {
 inline namespace on_cuda {
@@ -12,47 +12,37 @@ constexpr int kArchitecture = __CUDA_ARCH__;
 constexpr int kArchitecture = 0;
 #endif
 
-// Whether the architecture that is being compiled for has a method's instructions.
-template <class Method>
+// Whether the architecture that is being compiled for has a generation's instructions.
+template <class Gpu>
 constexpr bool kCompiles =
-    kArchitecture >= Method::kFirstArchitecture && kArchitecture <= Method::kLastArchitecture;
+    kArchitecture >= Gpu::kFirstArchitecture && kArchitecture <= Gpu::kLastArchitecture;
 
-// Most matrix kernels are one warpgroup a block. Two or three blocks share a multiprocessor, so
-// that one's epilogue overlaps another's products.
-constexpr int kMatrixThreads = 128;
+constexpr int kWarpgroupThreads = 128;
 
-enum class Generation { kTuring, kAmpere, kHopper };
-
-// It is chosen at each launch, so two different GPUs in one process each get their own.
-inline Generation generation_for(const Call& call) {
+// Calls body(gpu). It chooses at each launch, so two GPUs in one process each get their own.
+template <bool kHasTuring, class Body>
+void with_generation(const Call& call, const Body& body) {
   expect_aligned(call);
   const int code = current_gpu().code_architecture;
-  if (code < 80 || call.integer("turing")) {
-    require(call.dtype() == DType::kFloat16,
-            "The matrix kernels of sm_75 take only float16. Received: ", name_of(call.dtype()));
-    return Generation::kTuring;
+  if (code >= 80 && !call.integer("turing")) {
+    return call.integer("hopper") && code == 90 ? body(Hopper{}) : body(Ampere{});
   }
-  return call.integer("hopper") && code == 90 ? Generation::kHopper : Generation::kAmpere;
+  require(kHasTuring, "`", call.kernel.name, "` needs sm_80 or later in ", name_of(call.dtype()));
+  if constexpr (kHasTuring) body(Turing{});
 }
 
-// The stages in a block's pipeline, and how many such blocks run on one multiprocessor.
-struct Fit {
-  int stages, shared_bytes, resident;
-};
+// Waits until the accumulators hold every product so far.
+template <class Gpu, class Accumulators>
+KF_INLINE void drain(Accumulators& acc) {
+  Gpu::template await<0>();
+  Gpu::settle(acc);
+}
 
-// A method has kWarpgroups, kFewestStages, kMostStages, kStageBytes and kSpareBytes. A block that
-// is alone idles in its epilogue, which costs more than a stage gains. So this gives the deepest
-// pipeline that leaves two.
-template <class Method, class Function>
-Fit fit_pipeline(Function kernel, int most_blocks) {
-  for (int stages = Method::kMostStages;; --stages) {
-    const int bytes = stages * Method::kStageBytes + Method::kSpareBytes;
-    const int resident =
-        std::min(most_blocks, resident_blocks(kernel, Method::kWarpgroups * kMatrixThreads, bytes));
-    if (resident >= std::min(most_blocks, 2) || stages == Method::kFewestStages) {
-      return {stages, bytes, resident};
-    }
-  }
+// Shows the tensor cores what the block's threads have written to shared memory.
+template <class Gpu>
+KF_INLINE void publish() {
+  Gpu::see_writes();
+  __syncthreads();
 }
 
 }  // namespace on_cuda

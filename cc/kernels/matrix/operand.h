@@ -1,13 +1,17 @@
 // What tensor cores ask of their operands.
 #pragma once
 
-#include "kernels/core/device.h"
+#include "kernels/core/slice.h"
 
 namespace kf {
 inline namespace KF_PLATFORM {
 
 template <class T>
 constexpr bool kHasMatrixKernels = !std::is_same_v<T, double>;
+
+// The elements of a row that one step of a GEMM consumes: 128 bytes.
+template <class T>
+constexpr int kStep = 8 * kLanes<T>;
 
 // Rounds to the precision that tensor cores multiply T in, TF32 for float32, but keeps float32's
 // range. Left to themselves they would truncate, which biases every sum.
@@ -58,6 +62,14 @@ inline int64_t expect_matrix(const Call& call, const char* name) {
   return expect_matrix_width(call, name, shape.back());
 }
 
+// The same for `x`, of which a kernel may read a slice. Returns the width that counts.
+inline int64_t expect_matrix_slice(const Call& call) {
+  expect_matrix(call, "x");
+  require(call.integer("x_start") % 8 == 0,
+          "`x_start` must be a multiple of 8. Received: ", call.integer("x_start"));
+  return expect_matrix_width(call, "x", width_of_x(call));
+}
+
 inline void expect_aligned(const Call& call) {
   require(call.aligned(), "Matrix kernels need operands on 16-byte boundaries");
 }
@@ -66,8 +78,7 @@ inline void expect_aligned(const Call& call) {
 // GPU must use Turing's, and the tile's width, 64 or 128, or 0 to let the kernel choose. With
 // `mixes`, a NaN or an infinity may spread to neighbouring rows.
 inline std::vector<const char*> with_tiling(std::vector<const char*> attributes) {
-  attributes.insert(attributes.end(), {"hopper", "turing", "tile", "mixes"});
-  return attributes;
+  return joined(attributes, {"hopper", "turing", "tile", "mixes"});
 }
 
 }  // namespace KF_PLATFORM

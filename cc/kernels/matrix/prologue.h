@@ -4,7 +4,6 @@
 // `factor` is that of squeeze-and-excite, with a number for each channel of each sample.
 #pragma once
 
-#include "kernels/core/slice.h"
 #include "kernels/matrix/operand.h"
 #include "kernels/norm/norm.h"
 
@@ -37,22 +36,16 @@ struct Prologue {
         activation(call, "x_") {}
 
   static Kernel added_to(Kernel kernel) {
-    for (const char* name : {"x_norm", "factor"}) {
-      kernel.inputs.push_back(optional(name, Role::kWide));
-    }
-    for (const char* name :
-         {"x_activation", "x_slope", "x_ceiling", "x_passes_zero", "x_start", "x_width"}) {
-      kernel.attributes.push_back(name);
-    }
+    kernel.inputs =
+        joined(kernel.inputs, {optional("x_norm", Role::kWide), optional("factor", Role::kWide)});
+    kernel.attributes = joined(kernel.attributes, {"x_activation", "x_slope", "x_ceiling",
+                                                   "x_passes_zero", "x_start", "x_width"});
     return kernel;
   }
 
   // Checks x, of which a GEMM may read a slice, and returns the width that counts.
   static int64_t infer(const Call& call) {
-    expect_matrix(call, "x");
-    const int64_t width = expect_matrix_width(call, "x", width_of_x(call));
-    require(call.integer("x_start") % 8 == 0,
-            "`x_start` must be a multiple of 8. Received: ", call.integer("x_start"));
+    const int64_t width = expect_matrix_slice(call);
     require(!call.has("x_norm") || call.dtype() <= DType::kBFloat16,
             "`x_norm` needs 16 bits. Received: ", name_of(call.dtype()));
     require(!call.has("factor") || (call.has("x_norm") && call.shape("x").rank() > 1),
@@ -103,7 +96,7 @@ struct Prologue {
       }
     };
     const bool is_silu = activation.kind == activation.kSilu;
-    if (activation.kind == activation.kRectifier && activation.rectifier.slope == 0 && !factor) {
+    if (activation.only_clamps() && !factor) {
       each([&](const auto& z, int) { return rectify(pack<T>(z), activation.rectifier.ceiling); });
     } else if (is_silu && (!factor || pixels.divisor >= kCount * kRowStep)) {
       // Then the rows belong to two samples at most.
@@ -126,12 +119,12 @@ struct Prologue {
   }
 
 #ifndef __CUDACC__
-  // Returns the activated x, in the workspace. The CPU emulations multiply that.
-  const T* written(Device& device, const T* x, int64_t rows, int pitch) const {
-    T* out = device.take<T>(rows * width);
+  // Returns the activated x, which the CPU emulations multiply.
+  std::vector<T> written(Device& device, const T* x, int64_t rows, int pitch) const {
+    std::vector<T> out(device.planning() ? 0 : rows * width);
     device.for_each(rows * width / V, [&](int64_t index) {
       const auto [row, column] = divide(index * V, width);
-      put(out + index * V, (*this)(prepare(column), fetch<V>(x + row * pitch + column), row));
+      put(&out[index * V], (*this)(prepare(column), fetch<V>(x + row * pitch + column), row));
     });
     return out;
   }

@@ -1,6 +1,8 @@
 // out = a @ b.T in true float32, for matrices of weights' size. Every size is a multiple of four.
 #pragma once
 
+#include <numeric>
+
 #include "kernels/core/device.h"
 
 namespace kf {
@@ -55,25 +57,20 @@ static __global__ void __launch_bounds__(kThreads)
   }
 }
 
+#endif
+
 static void multiply_rows(Device& device, const float* a, const float* b, float* out, int rows,
                           int columns, int depth) {
-  device.launch(small_product_kernel, dim3(ceil_div(columns, 32), ceil_div(rows, 32)), kThreads, 0,
-                a, b, out, rows, columns, depth);
-}
-
+#ifdef __CUDACC__
+  const dim3 grid(ceil_div(columns, 32), ceil_div(rows, 32));
+  device.launch(small_product_kernel, grid, kThreads, 0, a, b, out, rows, columns, depth);
 #else
-
-inline void multiply_rows(Device& device, const float* a, const float* b, float* out, int rows,
-                          int columns, int depth) {
   device.for_each(int64_t{rows} * columns, [=](int64_t at) {
-    float sum = 0;
-    for (int k = 0; k < depth; ++k)
-      sum += a[at / columns * depth + k] * b[at % columns * depth + k];
-    out[at] = sum;
+    const float* row = a + at / columns * depth;
+    out[at] = std::inner_product(row, row + depth, b + at % columns * depth, 0.f);
   });
-}
-
 #endif
+}
 
 }  // namespace KF_PLATFORM
 }  // namespace kf

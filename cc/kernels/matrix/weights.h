@@ -8,10 +8,6 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
-// The elements of a row that one step of a GEMM consumes: 128 bytes.
-template <class T>
-constexpr int kStep = 8 * kLanes<T>;
-
 // Tensor cores give a thread two neighbouring columns out of every eight. With the weights' columns
 // in this order those add up to 16 consecutive bytes of the result, so the epilogue reads and
 // writes global memory straight from registers.

@@ -1,39 +1,44 @@
 // Chooses and launches a kernel of wgrad.h.
 #pragma once
 
-#include "kernels/matrix/wgrad_mma.cuh"
-#include "kernels/matrix/wgrad_wgmma.cuh"
+#include "kernels/matrix/wgrad_loops.cuh"
 
 namespace kf {
 inline namespace on_cuda {
 
-template <class Problem, class Method>
-__global__ void __launch_bounds__(Method::kWarpgroups* kMatrixThreads, 2 / Method::kWarpgroups)
-    wgrad_kernel(const __grid_constant__ typename Method::Maps maps, Problem wgrad,
+template <class Problem, class Source>
+__global__ void __launch_bounds__(Source::kHeight, 2 / Source::kWarpgroups)
+    wgrad_kernel(const __grid_constant__ typename Source::Operands operands, Problem wgrad,
                  WgradParts parts, int stages) {
-  if constexpr (kCompiles<Method>) {
+  if constexpr (kCompiles<typename Source::Gpu>) {
+    using Loop = std::conditional_t<sizeof(*wgrad.left) == 2, NarrowWgradLoop<Source, Problem>,
+                                    WideWgradLoop<Source, Problem>>;
     await_previous_kernel();
-    Method::run(maps, wgrad, parts, stages);
+    const Source source(wgrad, operands);
+    WgradPipeline<Source> pipeline(source, stages);
+    Loop::run(source, pipeline, wgrad, parts);
   } else {
     __trap();
   }
 }
 
-template <class Method, class Problem>
+template <class Source, class Problem>
 void launch_wgrad(Device& device, const Problem& wgrad, const WgradParts& parts,
                   Partials<float>& partials) {
-  const int tiles = ceil_div(wgrad.left_width, 128 * Method::kWarpgroups) *
-                    ceil_div(wgrad.right_width, Method::kWidth);
-  const auto kernel = wgrad_kernel<Problem, Method>;
+  const int tiles =
+      ceil_div(wgrad.left_width, Source::kHeight) * ceil_div(wgrad.right_width, Source::kWidth);
+  const auto kernel = wgrad_kernel<Problem, Source>;
   // Where memory is the limit, a further block on each multiprocessor only adds partial tiles.
-  const bool saturates = Method::kOneBlockSaturates && !kHasPrologue<Problem>;
-  const Fit fit = fit_pipeline<Method>(kernel, saturates && tiles > 1 && tiles < 8 ? 1 : 2);
+  constexpr bool kSaturates = Source::Gpu::kAsynchronous && sizeof(*wgrad.left) == 2 &&
+                              !Source::kShifted && !kHasPrologue<Problem>;
+  const int blocks = kSaturates && tiles > 1 && tiles < 8 ? 1 : 2;
+  const Fit fit = fit_pipeline<WgradPipeline<Source>>(kernel, Source::kHeight, blocks);
   const int filling = std::max(1, fit.resident * current_limits().multiprocessors / tiles);
   const int down = std::min(partials.parts, filling);
   partials.parts = down * parts.together;
   if (wgrad.rows == 0) return;
-  device.launch(kernel, dim3(tiles, down), Method::kWarpgroups * kMatrixThreads, fit.shared_bytes,
-                typename Method::Maps(wgrad), wgrad, parts, fit.stages);
+  device.launch(kernel, dim3(tiles, down), Source::kHeight, fit.shared_bytes,
+                typename Source::Operands(wgrad), wgrad, parts, fit.stages);
 }
 
 // Returns how many neighbouring rows fit in one tile, within a sample.
@@ -65,25 +70,19 @@ Partials<float> sum_wgrad(const Call& call, Device& device, const Problem& narro
   const bool wide = call.integer("tile")
                         ? call.integer("tile") > 64
                         : wgrad.right_width > (kShifted && together == 1 ? 128 : 64);
-  const Generation generation = generation_for(call);
-  constexpr bool kPairs = sizeof(T) == 2 && !kShifted;
   // A pair gains where arithmetic is the limit, unless its second warpgroup is often idle.
   const int64_t across = ceil_div(wgrad.left_width, 128);
-  const bool pairs = kPairs && wgrad.right_width > 128 && (across % 2 == 0 || across > 8) &&
-                     !wgrad.has_sums && wide;
-  if (pairs && generation == Generation::kHopper) {
-    if constexpr (kPairs)
-      launch_wgrad<HopperWgrad<T, 128, false, 2>>(device, wgrad, parts, partials);
-  } else if (generation == Generation::kHopper) {
-    wide ? launch_wgrad<HopperWgrad<T, 128, kShifted>>(device, wgrad, parts, partials)
-         : launch_wgrad<HopperWgrad<T, 64, kShifted>>(device, wgrad, parts, partials);
-  } else if (generation == Generation::kAmpere) {
-    wide ? launch_wgrad<MmaWgrad<T, 128, kShifted, Ampere>>(device, wgrad, parts, partials)
-         : launch_wgrad<MmaWgrad<T, 64, kShifted, Ampere>>(device, wgrad, parts, partials);
-  } else if constexpr (std::is_same_v<T, Half>) {
-    wide ? launch_wgrad<MmaWgrad<T, 128, kShifted, Turing>>(device, wgrad, parts, partials)
-         : launch_wgrad<MmaWgrad<T, 64, kShifted, Turing>>(device, wgrad, parts, partials);
-  }
+  const bool pairs =
+      wgrad.right_width > 128 && (across % 2 == 0 || across > 8) && !wgrad.has_sums && wide;
+  with_generation<std::is_same_v<T, Half>>(call, [&](auto gpu) {
+    using Gpu = decltype(gpu);
+    if constexpr (Gpu::kAsynchronous && sizeof(T) == 2 && !kShifted) {
+      if (pairs)
+        return launch_wgrad<WgradSource<T, Gpu, 128, false, 2>>(device, wgrad, parts, partials);
+    }
+    wide ? launch_wgrad<WgradSource<T, Gpu, 128, kShifted>>(device, wgrad, parts, partials)
+         : launch_wgrad<WgradSource<T, Gpu, 64, kShifted>>(device, wgrad, parts, partials);
+  });
   return partials;
 }
 

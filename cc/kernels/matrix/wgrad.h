@@ -37,13 +37,14 @@ struct Wgrad {
 namespace kf {
 inline namespace on_cpu {
 
-// Like FromProduct, this is the GPU's arithmetic with no claim to speed.
+// As in gemm.h, this is the GPU's arithmetic with no claim to speed.
 template <bool kShifted, class Problem>
 Partials<double> sum_wgrad(const Call&, Device& device, Problem wgrad) {
   using T = typename Problem::Element;
+  std::vector<T> activated;
   if constexpr (kHasPrologue<Problem>) {
-    wgrad.right = wgrad.prologue.written(device, wgrad.right, wgrad.rows, wgrad.right_pitch);
-    wgrad.right_pitch = wgrad.right_width;
+    activated = wgrad.prologue.written(device, wgrad.right, wgrad.rows, wgrad.right_pitch);
+    wgrad.right = activated.data(), wgrad.right_pitch = wgrad.right_width;
   }
   const Partials<double> partials = {device.take<double>(wgrad.size()), 1, wgrad.size()};
   auto element = [=](const T* matrix, int pitch, int64_t row, int column, auto rounded) {

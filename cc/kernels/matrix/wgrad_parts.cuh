@@ -1,19 +1,65 @@
-// What the kernels of wgrad.h share. A block computes one 128 x kWidth tile over its share of the
-// rows, and writes it as a partial sum, so that the total is added in a fixed order.
+// What a block of wgrad.h reads and writes. It computes one tile over its share of the rows, and
+// writes that as a partial sum, so that the total is added in a fixed order.
 #pragma once
 
-#include "kernels/matrix/sm90.cuh"
+#include "kernels/matrix/pipelines.cuh"
 
 namespace kf {
 inline namespace on_cuda {
 
-struct WgradTile {
-  KF_INLINE WgradTile(int left_width, int width, int height = 128) {
-    const int across = ceil_div(left_width, height);
-    left = blockIdx.x % across * height, right = blockIdx.x / across * width;
+// A stage holds left's square boxes, then right's. Two warpgroups can share the right ones, and so
+// read less from L2.
+template <class T, class Generation, int kTileWidth, bool kShifts, int kGroups = 1>
+struct WgradSource {
+  static constexpr int kWidth = kTileWidth, kWarpgroups = kGroups,
+                       kHeight = 128 * kGroups;  // which is also the number of threads
+  static constexpr int kSide = kStep<T>, kBoxBytes = kSide * 128;
+  static constexpr int kLeftBytes = kHeight * 128, kStageBytes = kLeftBytes + kWidth * 128;
+  static constexpr bool kShifted = kShifts;
+  using Gpu = Generation;
+
+  struct Operands {
+    explicit Operands(const Wgrad<T>& wgrad)
+        : left(wgrad.left, wgrad.rows, wgrad.left_width, wgrad.left_width, false),
+          right(wgrad.right, wgrad.rows, wgrad.right_width, wgrad.right_pitch, false) {}
+
+    Matrix<Gpu, T, kSide> left, right;
+  };
+
+  KF_INLINE WgradSource(const Wgrad<T>& wgrad, const Operands& operands)
+      : operands(operands), rows(wgrad.rows) {
+    const int across = ceil_div(wgrad.left_width, kHeight);
+    left = blockIdx.x % across * kHeight, right = blockIdx.x / across * kWidth;
+    left_boxes = ceil_div(wgrad.left_width - left, kSide);
+    right_boxes = is_diagonal() ? 0 : ceil_div(wgrad.right_width - right, kSide);
   }
-  int left, right;
+
+  // Such a tile of a Gram matrix reads one operand twice.
+  KF_INLINE bool is_diagonal() const { return kShifted && sizeof(T) == 2 && left == right; }
+  KF_INLINE bool more() const { return top < rows; }
+  KF_INLINE void advance() { top += gridDim.y * kSide; }
+
+  // A box past the last column is not copied: what lies in its place reaches only results that
+  // are never stored.
+  template <class Copy>
+  KF_INLINE void boxes(const Copy& copy) const {
+    KF_LANES (i, kHeight / kSide) {
+      if (i == 0 || i < left_boxes) copy(i * kBoxBytes, operands.left, top, left + i * kSide);
+    }
+    KF_LANES (i, kWidth / kSide) {
+      if (i < right_boxes) copy(kLeftBytes + i * kBoxBytes, operands.right, top, right + i * kSide);
+    }
+  }
+
+  const Operands& operands;
+  int64_t rows, top = blockIdx.y * kSide;
+  int left, right, left_boxes,
+      right_boxes;  // the tile's first columns, and the boxes from there on
 };
+
+template <class Source>
+using WgradPipeline = BoxPipeline<typename Source::Gpu, Source,
+                                  Source::kWidth == 128 && Source::kWarpgroups == 1 ? 3 : 4>;
 
 // Where a block's sums go. Narrow rows fill little of a tile, so several may have been made one.
 // Then each block on the diagonal is a part of its own, and the rest is dropped.
@@ -30,15 +76,14 @@ struct WgradParts {
     float* to = part(row) + int64_t{own} * left.divisor + (i - row * left.divisor);
     *reinterpret_cast<Value*>(to) = value;
   }
-  KF_INLINE void store_sum(int i, float value) const {
+  // Adds up the sums that V neighbouring lanes have of the V columns from i on, and stores them.
+  template <int V>
+  KF_INLINE void store_sums(int i, Lanes<float, V> sums) const {
     const int row = left.quotient(i);
-    if (row < together) part(row)[int64_t{right.divisor - row} * left.divisor + i] = value;
-  }
-
-  // Stores one 16 x 8 accumulator whose first element belongs to columns i of left and j of right.
-  KF_INLINE void store_fragment(int i, int j, const float* acc) const {
-    KF_LANES (n, 4) {
-      store(i + n / 2 * 8 + threadIdx.x % 32 / 4, j + threadIdx.x % 4 * 2 + n % 2, acc[n]);
+    KF_LANES (c, V) {
+      for (int other = 1; other < V; other *= 2) sums[c] += __shfl_xor_sync(~0u, sums[c], other);
+      if (row >= together || threadIdx.x % V != c) continue;
+      part(row)[int64_t{right.divisor - row} * left.divisor + i + c] = sums[c];
     }
   }
 
@@ -46,11 +91,6 @@ struct WgradParts {
   Divisor left, right;  // the widths of one row
   int together;
 };
-
-template <class T>
-KF_INLINE uint32_t subtract_pair(uint32_t a, uint32_t b) {
-  return bit_cast<uint32_t>(__hsub2(bit_cast<Pair<T>>(a), bit_cast<Pair<T>>(b)));
-}
 
 }  // namespace on_cuda
 }  // namespace kf

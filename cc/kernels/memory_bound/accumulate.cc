@@ -27,10 +27,10 @@ struct OnlyRectifier : Rectifier<float> {
 };
 
 template <class T, class Function>
-struct AddToTotal {
+struct AddToTotal : BareEpilogue {
   using A = Wide<T>;
   static constexpr int kSums = 2, kRows = 2;
-  [[maybe_unused]] static constexpr bool kRescales = false, kReadsMuch = true;
+  [[maybe_unused]] static constexpr bool kReadsMuch = true;
 
   explicit AddToTotal(const Call& call)
       : x(call, "x"),

@@ -135,16 +135,11 @@ struct Activate {
     const Shape shape = written_shape(call);
     Weighting<float>::infer(call, shape);
     expect_slice(call, "x2", shape);
-    expect_slice(call, "into", shape);
     call.expect("seed", {2});
     require(!(call.integer("want_moments") && call.integer("dithers")),
             "It dithers only without `moments`");
     if (call.integer("want_moments")) call.produce("moments", {kNormRows, shape.back()});
-    if (call.has("into")) return call.produce("out", call.shape("into"));
-    const int64_t width = call.integer("width");
-    require(width >= 0 && width < 1 << 24, "`width` cannot be ", width);
-    call.produce("out", width ? shape.with_width(width) : shape);
-    expect_room(call, "into", shape, call.shape("out").back());
+    produce_slice(call, shape);
   }
 
   template <class T>

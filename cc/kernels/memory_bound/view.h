@@ -24,9 +24,7 @@ struct View {
         activation(call) {}
 
   static std::vector<const char*> with(std::vector<const char*> attributes) {
-    attributes.insert(attributes.end(),
-                      {"x_start", "activation", "slope", "ceiling", "passes_zero"});
-    return attributes;
+    return joined(attributes, {"x_start", "activation", "slope", "ceiling", "passes_zero"});
   }
 
   // Returns the slice's shape. An x that is not read need have only the right rows.

@@ -12,12 +12,12 @@ struct AddAndActivate {
   using A = Wide<T>;
   static constexpr int kSums = 0, kRows = kShortcut ? 2 : 4;
 
-  explicit AddAndActivate(const Call& call)
+  AddAndActivate(const Call& call, int channels)
       : x2(call.data<T>("x2")),
         norm(call.data<A>("norm")),
         norm2(call.data<A>("norm2")),
         out(call.data<T>("out")),
-        channels(call.shape("out").back()),
+        channels(channels),
         activation(call) {}
 
   template <int V>
@@ -38,14 +38,26 @@ struct AddAndActivate {
   }
 
   template <int V, class Constants>
+  KF_INLINE Packed<T, V> result(const Constants& affine, const Packed<T, V>& operand,
+                                const Packed<T, V>& values) const {
+    return pack<T>(activated(affine, operand, unpack(values)));
+  }
+
+  template <int V, class Constants>
   KF_INLINE void apply(int64_t row, int channel, const Constants& affine,
                        const Packed<T, V>& operand, Lanes<A, V> z, Lanes<A, V>*) const {
+    store(out + row * channels + channel, activated(affine, operand, z));
+  }
+
+  template <int V, class Constants>
+  KF_INLINE Lanes<A, V> activated(const Constants& affine, const Packed<T, V>& operand,
+                                  Lanes<A, V> z) const {
     KF_LANES (i, V) z[i] = affine[0](z[i], i);
     if (kShortcut && x2) {
       const auto shortcut = unpack(operand);
       KF_LANES (i, V) z[i] += affine[kShortcut](shortcut[i], i);
     }
-    store(out + row * channels + channel, activation.forward(z));
+    return activation.forward(z);
   }
 
   const T* x2;

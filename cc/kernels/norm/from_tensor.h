@@ -9,6 +9,24 @@
 namespace kf {
 inline namespace KF_PLATFORM {
 
+// The base of an epilogue, with the parts that it may do without.
+struct BareEpilogue {
+  static constexpr int kSums = 0, kRows = 4;
+  static constexpr bool kRescales = false;  // whether a GEMM's two terms can have their own scales
+  static constexpr bool kReadsMuch =
+      false;  // whether it wants the registers to read two tensors ahead
+
+  template <int V>
+  KF_INLINE bool prepare(int) const {
+    return true;
+  }
+  KF_INLINE void hint(int64_t, int) const {}
+  template <int V>
+  KF_INLINE bool read(int64_t, int) const {
+    return true;
+  }
+};
+
 template <class T, class Epilogue>
 struct FromTensor {
   static constexpr int kSums = Epilogue::kSums, kRows = Epilogue::kRows;

@@ -2,6 +2,7 @@
 // coefficients.
 #pragma once
 
+#include "kernels/norm/from_tensor.h"
 #include "kernels/norm/norm.h"
 
 namespace kf {
@@ -10,10 +11,9 @@ inline namespace KF_PLATFORM {
 // Sums x - shift and its square. The shift is the mean of a few rows, so the variance survives a
 // mean that dwarfs the spread.
 template <class T>
-struct Measure {
+struct Measure : BareEpilogue {
   using A = Wide<T>;
   static constexpr int kSums = 2, kRows = 8, kSamples = 8;
-  static constexpr bool kRescales = false;
 
   template <int V>
   KF_INLINE Lanes<A, V> prepare(int channel) const {
@@ -26,13 +26,6 @@ struct Measure {
     }
     KF_LANES (i, V) shift[i] += drift[i] / kSamples;
     return shift;
-  }
-
-  KF_INLINE void hint(int64_t, int) const {}
-
-  template <int V>
-  KF_INLINE bool read(int64_t, int) const {
-    return true;
   }
 
   template <int V>
@@ -84,7 +77,7 @@ template <class T, class A>
 void finish_moments(const Call& call, Device& device, const Partials<A>& partials, const T* sample,
                     int64_t rows) {
   const NormWriter<Wide<T>> write(call.data<Wide<T>>("moments"), partials.channels);
-  device.finish<2>(partials, FinishStatistics<T>{{sample, 0, nullptr, 0}, write, rows});
+  device.finish<2>(partials, FinishStatistics<T>{{{}, sample, 0, nullptr, 0}, write, rows});
 }
 
 }  // namespace KF_PLATFORM

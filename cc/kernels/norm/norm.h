@@ -194,6 +194,8 @@ struct Activation {
   }
 
   KF_INLINE bool is_identity() const { return kind == kRectifier && rectifier.is_identity; }
+  // ReLU and ReLU6, which rectify() can apply to two rounded values at once.
+  KF_INLINE bool only_clamps() const { return kind == kRectifier && rectifier.slope == 0; }
 
   template <int V>
   KF_INLINE Lanes<A, V> forward(Lanes<A, V> z) const {

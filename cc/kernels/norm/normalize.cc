@@ -28,7 +28,7 @@ struct Normalize {
   template <class T, bool kShortcut>
   static void run_with(const Call& call, Device& device) {
     using Epilogue = AddAndActivate<T, kShortcut, Activation<Wide<T>>>;
-    const Epilogue epilogue(call);
+    const Epilogue epilogue(call, call.shape("x").back());
     const FromTensor<T, Epilogue> functor = {call.data<T>("x"), epilogue.channels, epilogue};
     device.for_channels<T>(call.shape("x").rows(), epilogue.channels, call.aligned(), functor);
   }

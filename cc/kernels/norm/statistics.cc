@@ -30,14 +30,14 @@ struct Statistics {
     const int channels = write.channels;
     if (!call.has("weight")) {
       const T* x = call.data<T>("x");
-      const Measure<T> measure = {x, rows / Measure<T>::kSamples * channels, nullptr, channels};
+      const Measure<T> measure = {{}, x, rows / Measure<T>::kSamples * channels, nullptr, channels};
       const FromTensor<T, Measure<T>> functor = {x, channels, measure};
       device.finish<2>(device.for_channels<T>(rows, channels, call.aligned(), functor),
                        FinishStatistics<T>{measure, write, rows});
     } else if constexpr (kHasMatrixKernels<T>) {
       T* sample = device.take<T>(channels);
       const Factors<T> factors = {first_factor<T>(call), {}, rows, channels, false, sample};
-      const Measure<T> measure = {sample, 0, call.data<T>("out"), channels};
+      const Measure<T> measure = {{}, sample, 0, call.data<T>("out"), channels};
       device.finish<2>(multiply_with_any_prologue(call, device, factors, measure),
                        FinishStatistics<T>{measure, write, rows});
     }

@@ -2,6 +2,7 @@
 // to the gradient, takes that back through the activation, and sums it for both batch norms.
 #pragma once
 
+#include "kernels/norm/from_tensor.h"
 #include "kernels/norm/norm.h"
 
 namespace kf {
@@ -10,11 +11,10 @@ inline namespace KF_PLATFORM {
 // The sums are those of g, g * (x - center) and g * (x2 - center2). Only kJoins takes x2 and the
 // addend, which cost registers.
 template <class T, bool kJoins, class Function>
-struct GradientSums {
+struct GradientSums : BareEpilogue {
   using A = Wide<T>;
   static constexpr int kNorms = 1 + kJoins, kInputs = kJoins ? 3 : 1;
   static constexpr int kSums = 1 + kNorms, kRows = kJoins ? 1 : 4;
-  static constexpr bool kRescales = false;
 
   explicit GradientSums(const Call& call)
       : inputs{call.data<T>("x"), call.data<T>("x2"), call.data<T>("addend")},

@@ -50,12 +50,16 @@ def _implicit_gains(target: Target, branch: Branch, kernel: Value, has_prologue:
         return False
     area, taps = math.prod(window.strides), math.prod(window.size)
     # The passes over the input and the output that are saved, forward and backward on average.
-    before, after = (2, 2) if target.lean else (3, 2 if area == 1 else 0.5)
-    after *= bool(branch.norm or not branch.bias)  # the backend's adds a bias as it stores too
-    saved = has_prologue * before * area * depth * branch.groups + after * filters
+    before, after = (2, 2) if target.lean else (3, 2 if area == 1 or window.transposed else 0.5)
+    if branch.bias and not (branch.norm or window.transposed):
+        after = 0  # the backend's adds a bias as it stores too
+    fine, coarse = area * depth * branch.groups, filters  # the elements on each side of a position
+    inputs, outputs = (coarse, fine) if window.transposed else (fine, coarse)
+    saved = has_prologue * before * inputs + after * outputs
     most = card_of(target).implicit_intensity * LANES[branch.source.dtype] / 8
     # Under seven taps, or with strides, staging the pixels takes longer than multiplying them.
-    return max(taps, 35 - 4 * taps) * area * depth * filters < 2 * most * saved
+    slowdown = max(window.strides) if window.transposed else area
+    return max(taps, 35 - 4 * taps) * slowdown * depth * filters < 2 * most * saved
 
 
 def outruns(target: Target, branch: Branch, kernel: Value | None = None) -> bool:
@@ -80,7 +84,7 @@ def has_own_wgrad(target: Target, branch: Branch, kernel: Value) -> bool:
 
 
 def _widths(kernel: Value) -> tuple[int, int]:
-    """Returns the channels of one group, and the filters."""
+    """Returns the channels of one group, and the filters. If transposed, those of its gradient."""
     return kernel.shape[-2] or 0, kernel.width
 
 
@@ -96,7 +100,12 @@ def _is_narrow(window: Window, depth: int, filters: int) -> bool:
 
 def _takes_blocks(branch: Branch, channels: int) -> bool:
     is_stem = channels <= 4 and min(branch.window.size) >= 3 and branch.window.strides == (2, 2)
-    return is_stem and branch.spreads_nan and all(branch.source.shape[1:])
+    return (
+        is_stem
+        and branch.spreads_nan
+        and not branch.window.transposed
+        and all(branch.source.shape[1:])
+    )
 
 
 def backend_form(target: Target, branch: Branch, x: Value, y: Value) -> str:

@@ -8,7 +8,7 @@ from keras_fused.ir import nodes
 from keras_fused.ir.nodes import FLOATS, Node, Value
 from keras_fused.ir.ops import Op
 from keras_fused.ir.sizes import bytes_moved, bytes_of, nominal_shape
-from keras_fused.planner.target import Target
+from keras_fused.planner.target import LANES, Target
 
 
 class Card(NamedTuple):
@@ -40,6 +40,9 @@ CARDS = {
 # A GEMM repeats its prologue for every tile of columns, each time for this share of the time that
 # it takes to move its input.
 _TILE, _RECTIFIER_PROLOGUE, _SMOOTH_PROLOGUE = 128, 0.8, 1.6
+# With strides, a data gradient stages each pixel several times, unless it has so few vectors that
+# they stay in shared memory. Its prologue then takes as long as this many moves of its input.
+_STAGED_VECTORS, _STRIDED_PROLOGUE = 16, 6
 # Not keeping a tensor for the backward pass is worth the time of moving it this often.
 _MOVES_FOR_MEMORY = 2
 _MOVES_FOR_A_CUT = 4  # a store and a load, of the tensor and of its gradient
@@ -53,7 +56,7 @@ def card_of(target: Target) -> Card:
 def seconds(op: Op, target: Target) -> float:
     """Returns an op's time. That of a GEMM's own arithmetic is left out, as fusing keeps it."""
     card = card_of(target)
-    moved = bytes_moved(op, target.batch) + _prologue_bytes(op, target)
+    moved = bytes_moved(op, target.batch) + _prologue_bytes(op, target) + _staged_bytes(op, target)
     return card.launch + moved / card.bandwidth
 
 
@@ -78,6 +81,15 @@ def _prologue_bytes(op: Op, target: Target) -> float:
 
 
 _GEMMS = ("gemm", "folded_gemm", "gemm_wgrad")
+
+
+def _staged_bytes(op: Op, target: Target) -> float:
+    """Returns the same for batch norm's gradient in an implicit GEMM, which strides slow down."""
+    if "y_norm" not in op.operands or max((window := op.settings["window"]).strides) == 1:
+        return 0
+    grad = op.operands["grad"]
+    stays = not window.transposed and grad.width <= _STAGED_VECTORS * LANES[grad.dtype]
+    return 0 if stays else _STRIDED_PROLOGUE * bytes_of([grad], target.batch)
 
 
 def seconds_for_memory(x: Value, target: Target) -> float:
@@ -109,7 +121,7 @@ def writes_again(producer: Op, readers: Sequence[Op], is_first: bool) -> bool:
         return True
     if len(readers) > 1:
         return False
-    if readers[0].name == "conv_kernel_grad":
+    if readers[0].name == "conv_kernel_grad" or readers[0].operands.get("grad") is producer.output:
         return readers[0].context == "backend" or "x2" not in producer.operands
     return readers[0].parts[-1].name == "gemm_wgrad" and (is_first or producer.context.accumulates)
 

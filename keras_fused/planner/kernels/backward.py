@@ -14,6 +14,7 @@ from keras_fused.planner.kernels.declaration import (
 )
 from keras_fused.planner.kernels.forward import (
     AFFINE_INPUT,
+    CONV_PROLOGUE,
     DROPOUT,
     GEMM_PROLOGUE,
     NORMALIZE_INPUT,
@@ -22,6 +23,7 @@ from keras_fused.planner.kernels.forward import (
     SHORTCUT,
     VIEW,
     WINDOW,
+    has_conv_slices,
     has_gemm_prologue,
 )
 
@@ -71,13 +73,6 @@ ACTIVATION_GRAD = Stage("activation_grad", named("x norm seed function"))
 GATHER_PROLOGUES = {"x": [sliced("x")], "grad2": [sliced("grad2"), UNPOOL]}
 
 
-def _has_norm_prologue(given: Arguments, _: Container[str]) -> bool:
-    """Each output of the convolution must lie over an input pixel of its own."""
-    window = given["window"]
-    keeps = all(sum(zeros) < span for zeros, span in zip(window.zeros, window.spans, strict=True))
-    return "y_norm" not in given or (keeps and max(window.strides) == 1)
-
-
 def _sums_accepts(given: Arguments, results: Container[str]) -> bool:
     """After a GEMM, its registers hold only one of an addend, a smooth epilogue and a prologue."""
     is_smooth = "activated" in results or not given.get("function", LINEAR).is_rectifier
@@ -113,15 +108,15 @@ KERNELS = [
         "grad",
         [NORM_GRAD_INPUT, Store("grad_y", is_optional=True), CONV_DGRAD, *MASKED],
         requires=["conv_dgrad"],
-        prologues={"addend": [HALVED]},
-        accepts=_has_norm_prologue,
+        prologues={"addend": [HALVED], "like": [sliced("x")]},
+        accepts=has_conv_slices,
     ),
     Kernel(
         "ConvDgradSums",
         "grad",
         [NORM_GRAD_INPUT, Store("grad_y", is_optional=True), CONV_DGRAD, *SUMMED],
         requires=["conv_dgrad"],
-        accepts=lambda given, results: "x" in given and _has_norm_prologue(given, results),
+        accepts=lambda given, _: "x" in given,
     ),
     Kernel(
         "GemmWgrad",
@@ -137,8 +132,9 @@ KERNELS = [
     Kernel(
         "ConvWgrad",
         "x",
-        [NORMALIZE_INPUT, Stage("conv_wgrad", WINDOW | named("grad")), Store("grad_weight")],
+        [*CONV_PROLOGUE, Stage("conv_wgrad", WINDOW | named("grad")), Store("grad_weight")],
         requires=["conv_wgrad"],
+        accepts=has_conv_slices,
     ),
     Kernel(
         "DepthwiseGrad",

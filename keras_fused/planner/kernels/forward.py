@@ -12,6 +12,13 @@ from keras_fused.planner.kernels.declaration import (
     named,
     sliced,
 )
+from keras_fused.planner.target import WIDEST
+
+
+def _affine(operand: str) -> Stage:
+    takes = {"norm": operand, "function": ""}
+    return Stage("normalize", takes, lambda op: op.settings["function"] == LINEAR)
+
 
 VIEW = named("norm function")
 SHORTCUT = named("norm x2 norm2 function")
@@ -19,14 +26,15 @@ WINDOW = named("weight window halved_tap")
 
 NORMALIZE = Stage("normalize", VIEW)
 NORMALIZE_INPUT = Stage("normalize", named("norm function", "x_"), is_basic)
-AFFINE_INPUT = Stage(
-    "normalize", {"norm": "x_norm", "function": ""}, lambda op: op.settings["function"] == LINEAR
-)
+AFFINE_INPUT = _affine("x_norm")
 SCALE = Stage("scale", named("factor"))
 DROPOUT = Stage("dropout", named("keep boost"))
 STATISTICS = Stage("statistics", named("gamma beta epsilon"), gives=named("norm"))
 MOMENTS = Stage("statistics", dict.fromkeys(STATISTICS.takes, ""), gives={"norm": "moments"})
-GEMM_PROLOGUE = [sliced("x"), NORMALIZE_INPUT, SCALE]
+INSERT = Stage("insert", named("into into_channels width"), gives=named("moments"))
+CONV_PROLOGUE = [sliced("x"), NORMALIZE_INPUT]
+GEMM_PROLOGUE = [*CONV_PROLOGUE, SCALE]
+FPROP = [*CONV_PROLOGUE, Stage("fprop", WINDOW)]
 OUT = Store("out")
 
 
@@ -36,6 +44,12 @@ def has_gemm_prologue(given: Arguments, results: Container[str]) -> bool:
         return "x_channels" not in given
     is_alone = "weight2" not in given and "moments" not in results
     return is_alone and given["x"].dtype != "float32"
+
+
+def has_conv_slices(given: Arguments, _: Container[str]) -> bool:
+    """To read the tensor that it updates, it would need a copy of that."""
+    x, width = given.get("x") or given["like"], given.get("width", 0)
+    return max(x.width, width) <= WIDEST and not ("x_channels" in given and x.width == width)
 
 
 def _gemm_accepts(given: Arguments, results: Container[str]) -> bool:
@@ -59,12 +73,19 @@ KERNELS = [
             Stage("folded_gemm", SHORTCUT | named("weight weight2 mixes"), gives=named("mask")),
         )
     ),
-    Kernel("ConvFprop", "x", [NORMALIZE_INPUT, Stage("fprop", WINDOW), OUT, STATISTICS], ["fprop"]),
-    Kernel(
-        "ConvFpropNormalize",
-        "x",
-        [NORMALIZE_INPUT, Stage("fprop", WINDOW), Stage("normalize", SHORTCUT, is_basic), OUT],
-        requires=["fprop"],
+    Kernel("ConvFprop", "x", [*FPROP, OUT, STATISTICS], ["fprop"], accepts=has_conv_slices),
+    *(
+        Kernel(
+            "ConvFpropNormalize",
+            "x",
+            [*FPROP, *epilogue, MOMENTS, INSERT, OUT],
+            ["fprop"],
+            accepts=has_conv_slices,
+        )
+        for epilogue in (
+            [Stage("normalize", SHORTCUT, is_basic)],
+            [_affine("norm"), Stage("residual", named("x2 function"))],
+        )
     ),
     Kernel(
         "Depthwise",
@@ -85,7 +106,7 @@ KERNELS = [
             DROPOUT,
             Stage("residual", {"x2": "x2", "function": "out_function"}),
             MOMENTS,
-            Stage("insert", named("into into_channels width"), gives=named("moments")),
+            INSERT,
             OUT,
         ],
         prologues={"x2": [sliced("x2")]},

@@ -46,7 +46,8 @@ def convolve(
         conv = Convolution(branch, x, kernel, settings)
         return e.op("conv", y, conv, x=x, kernel=kernel, **settings)
     filters = y.width + -y.width % LANES[x.dtype]
-    conv = Convolution(branch, x, e.resize(kernel, kernel.with_width(filters).shape), settings)
+    widths = (filters, kernel.width) if window.transposed else (kernel.shape[-2], filters)
+    conv = Convolution(branch, x, e.resize(kernel, (*window.size, *widths)), settings)
     given = _in_whole_vectors(e, x, conv.kernel, window)
     return e.resize(e.op("fprop", y.with_width(filters), conv, **given), y.shape)
 
@@ -123,10 +124,12 @@ def _implicit_gemm(t: Tape, op: Op, grad: Value) -> None:
     else:
         operands = {"grad": grad, "weight": weight, "like": conv.x, **op.settings}
         t.give(conv.x, t.op("conv_dgrad", conv.x.like(), **operands))
-    if cost.has_own_wgrad(t.target, conv.branch, conv.kernel):
-        t.give(weight, t.op("conv_wgrad", weight.like(), **op.arguments, grad=grad))
-    else:
-        _backend_wgrad(t, conv, grad, "implicit gemm")
+    if not cost.has_own_wgrad(t.target, conv.branch, conv.kernel):
+        return _backend_wgrad(t, conv, grad, "implicit gemm")
+    operands = op.arguments | {"grad": grad}
+    if (window := conv.branch.window).transposed:  # which is the data gradient of a plain one
+        operands |= {"x": grad, "grad": op.input, "window": window._replace(transposed=False)}
+    return t.give(weight, t.op("conv_wgrad", weight.like(), **operands))
 
 
 @gradient("gemm")

@@ -67,7 +67,7 @@ class _Finisher(Emitter):
         if norm and norm not in operands:
             x = operands.get("x", op.output)
             operands[norm] = identity(self, len(settings.get("x_channels", ())) or x.width, x)
-        if op.name == "Activate" and "into" in operands:
+        if "into" in operands and "out" in op.results:
             self.newer[operands["into"]] = op.results["out"]
         # The coefficients of a batch norm follow from the moments that a kernel offers.
         moments = results.get("moments")

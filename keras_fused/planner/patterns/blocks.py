@@ -108,31 +108,52 @@ class Branch(NamedTuple):
         usual = size in ((3, 3), (5, 5), (7, 7)) and strides in ((1, 1), (2, 2))
         return usual and dilation == (1, 1)
 
+    def channels_of(self, kernel: Value) -> tuple[int, int]:
+        """Returns the channels that one group reads, and those that all give."""
+        first, second = kernel.shape[-2] or 0, kernel.width
+        return (second, first) if self.window.transposed else (first, second)
+
     def is_stem(self, kernel: Value) -> bool:
         """Returns whether it reads as few channels as an image or a recording has."""
-        return self.groups == 1 and (kernel.shape[-2] or 0) < 2 * MULTIPLE
+        is_plain = self.groups == 1 and not self.window.transposed
+        return is_plain and self.channels_of(kernel)[0] < 2 * MULTIPLE
 
     def has_few_filters(self, kernel: Value) -> bool:
         """Returns whether it gives as few channels, which then get zero ones for its call alone."""
-        return self.groups == 1 and kernel.width < 2 * MULTIPLE and not self.is_pointwise
+        is_plain = self.groups == 1 and not self.is_pointwise
+        return is_plain and self.channels_of(kernel)[1] < 2 * MULTIPLE
 
     def has_implicit_gemm(self, target: Target, kernel: Value) -> bool:
         """Returns whether those kernels serve its convolution. `kernel` has any zero channels."""
-        if not self.conv or self.conv.depthwise or self.window.transposed:
+        if not self.conv or self.conv.depthwise:
             return False
-        window, dtype, depth = self.window, self.source.dtype, kernel.shape[-2] or 0
-        has_filters = self.has_few_filters(kernel) or target.has_gemm(dtype, kernel.width)
+        window, dtype, (depth, filters) = self.window, self.source.dtype, self.channels_of(kernel)
+        has_filters = self.has_few_filters(kernel) or target.has_gemm(dtype, filters)
         if not (has_filters and target.has_gemm(dtype)) or min(target.generations) < 80:
+            return False
+        if window.transposed and not (
+            all(self.source.shape[1:]) and _is_a_gradient(window, target)
+        ):
             return False
         taps, spans = math.prod(window.size), window.spans
         touches = all(max(zeros) < span for zeros, span in zip(window.zeros, spans, strict=True))
         fits = taps <= _MOST_CONV_TAPS and math.prod(spans) <= _LARGEST_SPAN
-        fits &= taps * depth * kernel.width < 1 << 28 and max(window.strides) <= 2
+        fits &= taps * depth * filters < 1 << 28 and max(window.strides) <= 2
         return (
             fits
             and touches
             and (self.is_stem(kernel) or target.has_gemm(dtype, depth * self.groups))
         )
+
+
+def _is_a_gradient(window: Window, target: Target) -> bool:
+    """Returns whether a transposed window reaches every output, and is cropped as by the kernels.
+
+    On PyTorch, Keras may take an odd number of pixels off the other side.
+    """
+    overlaps = [span - stride for span, stride in zip(window.spans, window.strides, strict=True)]
+    may_differ = target.torch and window.padding == "same" and any(n % 2 for n in overlaps)
+    return min(overlaps) >= 0 and not may_differ
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
