@@ -76,8 +76,15 @@ def round_to_tf32(model):
         y = in_tf32(keras.ops.conv, x, layer.pointwise_kernel)
         return layer.activation(y + layer.bias if layer.use_bias else y)
 
+    def transposed(layer, x):
+        settings = {name: getattr(layer, name) for name in ("strides", "padding", "dilation_rate")}
+        y = in_tf32(functools.partial(keras.ops.conv_transpose, **settings), x, layer.kernel)
+        return layer.activation(y + layer.bias if layer.use_bias else y)
+
     for layer in model._flatten_layers():
-        if hasattr(layer, "convolution_op"):
+        if hasattr(layer, "output_padding"):
+            layer.call = functools.partial(transposed, layer)
+        elif hasattr(layer, "convolution_op"):
             layer.convolution_op = functools.partial(convolve, layer)
         elif hasattr(layer, "pointwise_kernel"):
             layer.call = functools.partial(separately, layer)

@@ -1,11 +1,12 @@
 """The kernels check their own operands."""
 
 import contextlib
+import math
 
 import pytest
 import tensorflow as tf
 from helpers import ones_for
-from kernel_calls import SMALL_CALLS, dense_calls, shapes_in, window_calls
+from kernel_calls import SMALL_CALLS, dense_calls, dtype_of, matrix_calls, shapes_in, window_calls
 
 import keras_fused as kf
 from keras_fused import native
@@ -124,3 +125,13 @@ def test_shapes_that_disagree_only_at_run_time(jit):
     function = tf.function(kf.ops.swiglu_grad, [spec, spec], jit_compile=jit)
     with pytest.raises((tf.errors.InvalidArgumentError, ValueError), match=r"\(3, 2\).*\(9, 2\)"):
         function(tf.ones((9, 2)), tf.ones((3, 4)))
+
+
+def test_no_emulation_takes_a_tensor_of_workspace():
+    """On JAX a GPU is given as much workspace as a CPU asks for."""
+    module, size = native.load().module, (64, 128, 128)
+    for kernel, arguments in matrix_calls(size, 8, 16, "bfloat16"):
+        inputs = {n: (shape, dtype_of(n, "bfloat16")) for n, shape in shapes_in(arguments).items()}
+        attributes = {name: arguments.get(name, 0) for name in module.kernels()[kernel].attributes}
+        (workspace,), _ = module.Launch(kernel, inputs, attributes, False).outputs()["workspace"]
+        assert workspace < math.prod(size), kernel
