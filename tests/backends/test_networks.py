@@ -5,7 +5,7 @@ import functools
 import keras
 import numpy as np
 import pytest
-from keras import ops
+from keras import layers, ops
 from portable import assert_near, errors, normal, seeds, with_gradients
 from random_networks import SHAPE, Drawing
 from steps import IS_TORCH, compare, step
@@ -64,6 +64,26 @@ def test_a_transposed_convolution_and_its_gradients(seed):
     grad = ops.cast(ops.cast(normal(tuple(y.shape), 99), "bfloat16"), "float32")
     passes = operations.conv_input_grad, operations.conv_kernel_grad
     assert_near([y, *(each(grad, *given, **settings) for each in passes)], expected)
+
+
+@pytest.mark.implicit_gemm
+@pytest.mark.parametrize("seed", seeds(10, 100))
+def test_a_transposed_convolution_on_the_kernels(seed, generation, pretend):
+    """A crop on the wrong side would be off by far more than TF32 is."""
+    pretend(gpu=True, xla=False, implicit_gemm="always")
+    rng, rank = np.random.default_rng(seed), 1 + seed % 3
+    size, strides = rng.integers(2, 5, rank).tolist(), rng.integers(1, 3, rank).tolist()
+    dilation, filters = 2 if max(strides) == 1 else 1, int(rng.choice([3, 8, 24]))
+    shape = (*rng.integers(2, 6, rank).tolist(), 16)
+
+    def build():
+        transposed = getattr(layers, f"Conv{rank}DTranspose")(
+            filters, size, strides, ("same", "valid")[seed % 2], dilation_rate=dilation
+        )
+        y = ops.silu(layers.BatchNormalization()(x := keras.Input(shape)))
+        return keras.Model(x, ops.silu(layers.BatchNormalization()(transposed(y))))
+
+    assert compare(build, normal((4, *shape)), tolerance=1e-2)[2]
 
 
 @pytest.mark.parametrize("seed", seeds(8, 150))

@@ -4,7 +4,16 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import assert_as_accurate, check_fused, kernels_of, model_of, patterns, reasons, results
+from fusing import (
+    assert_as_accurate,
+    assert_same,
+    check_fused,
+    kernels_of,
+    model_of,
+    patterns,
+    reasons,
+    results,
+)
 from helpers import assert_accurate, normal
 from keras import layers, ops
 from portable import seeds
@@ -148,6 +157,24 @@ def test_a_network_on_the_implicit_gemm(network, training, generation, pretend):
         assert_accurate(a, b, "bfloat16", c, f"result {index}", zero=2**-8 * size * cancelled)
     if training:
         assert "ConvFprop" in kernels_of(model, x)
+
+
+@pytest.mark.implicit_gemm
+def test_a_debugger_sees_no_unset_channels_after_a_convolution(generation, pretend):
+    def network(x):
+        parts = [layers.Conv2DTranspose(16, 2, 2)(conv_block(x)) for _ in range(2)]
+        return conv_block(layers.Concatenate()(parts))
+
+    pretend(onednn=False, implicit_gemm="always")
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    model, x = kf.fuse(model_of(network, (4, 5, 16))), normal((6, 4, 5, 16), "bfloat16")
+    assert "Activate" not in kernels_of(model, x)
+    expected = results(model, x, True)
+    tf.debugging.enable_check_numerics()
+    try:
+        assert_same(results(model, x, True), expected, 0)
+    finally:
+        tf.debugging.disable_check_numerics()
 
 
 def without_norms(seed):
