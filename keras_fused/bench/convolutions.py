@@ -66,11 +66,12 @@ class Convolution(NamedTuple):
 
     def backend_ms(self) -> float:
         """Times the pass alone, with no batch norm, as XLA compiles it."""
-        is_plain = self.window.dilation != (1, 1) or self.x[-1] != self.kernel[-2]
+        is_grouped = self.x[-1] != self.kernel[-2]
+        is_plain = self.window.transposed or self.window.dilation != (1, 1) or is_grouped
         form: dict[str, Any] = {
             "window": self.window,
             "depthwise": False,
-            "form": "plain" if is_plain or self.window.transposed else "even",
+            "form": "plain" if is_plain else "even",
         }
 
         def run(x: Tensor, kernel: Tensor, grad: Tensor) -> Tensor:

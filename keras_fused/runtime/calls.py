@@ -103,7 +103,8 @@ def _attributes(name: str, setting: Any, declared: set[str]) -> Iterator[tuple[s
 
 def _slides(window: Window) -> Iterator[tuple[str, int]]:
     """An implicit GEMM takes any rank, and has the window's size from its weight."""
-    yield from [("transposed", 1)] * window.transposed
+    if window.transposed:
+        yield "transposed", 1
     for axis, (before, after) in enumerate(window.zeros):
         yield from {f"stride{axis}": window.strides[axis], f"before{axis}": before}.items()
         yield from {f"dilation{axis}": window.dilation[axis], f"after{axis}": after}.items()
