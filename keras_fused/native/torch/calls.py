@@ -1,9 +1,10 @@
 """Each kernel as a launch on PyTorch's memory and stream, differentiated by its gradient rule."""
 
+import ast
 import collections
 import functools
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from keras_fused.native.torch import modes, recorder, replay, tape
 from keras_fused.native.torch.kinds import DTYPE_NAMES
 
 _KEPT_LAUNCHES = 1 << 14
+_OP = "keras_fused::launch"
 _TRACED = FakeTensor, FunctionalTensor
 _loaded = SimpleNamespace()
 
@@ -67,11 +69,14 @@ def call(name: str, arguments: dict[str, Any], donated: Collection[str] = ()) ->
 
 
 @functools.lru_cache(_KEPT_LAUNCHES)
-def _prepared(name: str, attributes: tuple[int, ...], forms: Any, device: torch.device) -> Any:
-    """Returns what launches a kernel on its operands and results, and the forms of the latter."""
-    described = {operand: (shape, DTYPE_NAMES[dtype]) for operand, shape, dtype in forms}
+def _prepared(name: str, attributes: tuple[int, ...], operands: Sequence[str], forms: Any) -> Any:
+    """Returns what launches a kernel, its device, and the forms of its results and workspace."""
+    shapes, dtypes, devices = zip(*forms, strict=True)
+    device = _device_of(name, dict(zip(operands, devices, strict=True)))
+    described = zip(shapes, map(DTYPE_NAMES.__getitem__, dtypes), strict=True)
     named = dict(zip(_loaded.kernels[name].attributes, attributes, strict=True))
-    launch, index = _loaded.Launch(name, described, named, device.type == "cuda"), device.index
+    given, index = dict(zip(operands, described, strict=True)), device.index
+    launch = _loaded.Launch(name, given, named, device.type == "cuda")
 
     def on_cpu(*tensors: Tensor) -> None:
         launch.run([x.data_ptr() for x in tensors], 0, torch.get_num_threads())
@@ -83,18 +88,20 @@ def _prepared(name: str, attributes: tuple[int, ...], forms: Any, device: torch.
         launch.run([x.data_ptr() for x in tensors], torch._C._cuda_getCurrentRawStream(index), 1)
 
     needed = [(x, shape, getattr(torch, dtype)) for x, (shape, dtype) in launch.outputs().items()]
-    return on_gpu if device.type == "cuda" else on_cpu, needed
+    return on_gpu if device.type == "cuda" else on_cpu, device, needed
+
+
+def _forms_of(tensors: Iterable[Tensor]) -> Any:
+    return tuple([(x.shape, x.dtype, x.device) for x in tensors])
 
 
 def _launch(
     name: str, attributes: tuple[int, ...], inputs: Mapping[str, Tensor], donated: Collection[str]
 ) -> tuple[Tensor, ...]:
-    updates, device = _loaded.kernels[name].updates, _device_of(name, inputs)
-    run, needed = _needs(name, attributes, inputs, device)
+    updates, signature = _loaded.kernels[name].updates, (name, attributes, tuple(inputs))
+    run, device, needed = _prepared(*signature, _forms_of(inputs.values()))
     if any(isinstance(x, _TRACED) for x in inputs.values()):
-        found = _custom_op(
-            name, attributes, " ".join(inputs), [x.detach() for x in inputs.values()]
-        )
+        found = torch.ops.keras_fused.launch(repr(signature), [x.detach() for x in inputs.values()])
         return tuple(map(dict(zip((x for x, *_ in needed), found, strict=False)).get, updates))
     inputs = {operand: _dense(x) for operand, x in inputs.items()}
     results = {
@@ -108,32 +115,30 @@ def _launch(
     return tuple(map(results.get, updates))
 
 
-def _needs(name: str, attributes: Any, inputs: Mapping[str, Tensor], device: torch.device) -> Any:
-    forms = tuple((operand, x.shape, x.dtype) for operand, x in inputs.items())
-    return _prepared(name, tuple(attributes), forms, device)
+# What `torch.compile` has in its graph for any kernel. The wrappers of `torch.library.custom_op`
+# would take longer than all the rest of a launch.
+torch.library.define(
+    _OP, "(str signature, Tensor[] tensors) -> Tensor[]", tags=torch.Tag.pt2_compliant_tag
+)
+_parsed = functools.lru_cache(_KEPT_LAUNCHES)(ast.literal_eval)
 
 
-@torch.library.custom_op("keras_fused::launch", mutates_args=())
-def _custom_op(
-    name: str, attributes: list[int], operands: str, tensors: list[torch.Tensor]
-) -> list[torch.Tensor]:
-    """What `torch.compile` has in its graph for any kernel."""
-    found = _launch(name, tuple(attributes), dict(zip(operands.split(), tensors, strict=True)), ())
-    return [x for x in found if x is not None]
+@torch.library.impl(_OP, "default")
+def _compiled_launch(signature: str, tensors: list[Tensor]) -> list[Tensor]:
+    run, device, needed = _prepared(*_parsed(signature), _forms_of(tensors))
+    results = [torch.empty(shape, dtype=dtype, device=device) for _, shape, dtype in needed]
+    run(*map(_dense, tensors), *results)
+    return results[:-1]
 
 
-@_custom_op.register_fake
-def _forms(name: str, attributes: list[int], operands: str, tensors: list[Tensor]) -> list[Tensor]:
-    inputs, outputs = (
-        dict(zip(operands.split(), tensors, strict=True)),
-        _loaded.kernels[name].updates,
-    )
-    needed = _needs(name, attributes, inputs, tensors[0].device)[1]
-    return [tensors[0].new_empty(shape, dtype=dtype) for x, shape, dtype in needed if x in outputs]
+@torch.library.register_fake(_OP)
+def _traced_launch(signature: str, tensors: list[Tensor]) -> list[Tensor]:
+    *_, needed = _prepared(*_parsed(signature), _forms_of(tensors))
+    return [tensors[0].new_empty(shape, dtype=dtype) for _, shape, dtype in needed[:-1]]
 
 
-def _device_of(name: str, inputs: Mapping[str, Tensor]) -> torch.device:
-    (first, device), *others = ((operand, x.device) for operand, x in inputs.items())
+def _device_of(name: str, devices: Mapping[str, torch.device]) -> torch.device:
+    (first, device), *others = devices.items()
     for operand, other in others:
         if other != device:
             raise ValueError(
