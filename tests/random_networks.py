@@ -30,7 +30,8 @@ class Drawing:
     def convolved(self, x, **options):
         size, bias = self.rng.choice([1, 1, 3]), self.rng.random() < 0.4
         if self.rng.random() < 0.15:
-            return layers.DepthwiseConv2D(3, padding="same", use_bias=bias, **options)(x)
+            window = (3, 3 * size)
+            return layers.DepthwiseConv2D(window, padding="same", use_bias=bias, **options)(x)
         return conv(x, self.rng.choice([8, 16, x.shape[-1]]), size, use_bias=bias, **options)
 
     def activated(self, x):

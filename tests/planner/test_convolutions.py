@@ -131,8 +131,21 @@ def halves(x):
     return conv_block(layers.Concatenate()([conv_block(second, conv()), first]), conv(16, 1))
 
 
+def cross_stage(x):
+    parts = list(ops.split(conv_block(x, conv(32, 1)), 2, -1))
+    for _ in range(2):
+        parts.append(parts[-1] + conv_block(conv_block(parts[-1], conv()), conv()))
+    return conv_block(layers.Concatenate()(parts), conv(16, 1))
+
+
+def mixing(x):
+    x = conv_block(x, conv(activation="gelu"), activation=None)
+    spatial = layers.DepthwiseConv2D(9, padding="same", activation="gelu")
+    return conv_block(x + conv_block(x, spatial, activation=None), conv(16, 1))
+
+
 NETWORKS = [pre_activation, two_readers, gated, separable, line_with_a_projection]
-NETWORKS += [decoder, pre_activations, growing, halves]
+NETWORKS += [decoder, pre_activations, growing, halves, cross_stage, mixing]
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -99,7 +99,7 @@ def test_the_report_accounts_for_what_xla_keeps(name, pretend):
 
 @pytest.mark.parametrize(("batch", "gains"), [(256, False), (16384, True)])
 def test_a_dense_layers_norm_is_fused_only_if_it_is_large(batch, gains, pretend):
-    pretend(gpu=True, xla=True, onednn=False)
+    pretend(gpu=True, xla=True, onednn=False, generations=frozenset({90}))
     x = keras.Input((64,), batch)
     model = keras.Model(x, ops.relu(norm(layers.Dense(256)(x))))
     assert bool(kf.fusion_report(model).fused) == gains

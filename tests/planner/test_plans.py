@@ -105,6 +105,23 @@ def pre_activation(x):
     return activated(layers.Concatenate(name="concat")([x, y]), "c")
 
 
+def cross_stage(x):
+    first, second = ops.split(conv_block(x, "a", 64, 1, activation="silu"), 2, -1)
+    third = layers.Add(name="sum")([second, conv_block(second, "b", 32, 3, activation="silu")])
+    return conv_block(layers.Concatenate(name="concat")([first, second, third]), "c", 64, 1)
+
+
+def excited(x):
+    y = conv_block(x, "expand", 256, 1, activation=None)
+    means = layers.GlobalAveragePooling2D(keepdims=True, name="squeeze")(y)
+    return layers.Multiply(name="times")([y, layers.Dense(256, "sigmoid", name="excite")(means)])
+
+
+def mixing(x):
+    x = conv_block(x, "a", 64, 1, activation=None)
+    return layers.Add(name="sum")([x, conv_block(x, "b", None, 9, activation=None)])
+
+
 IMAGE = (56, 56, 64)
 CASES = {
     "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
@@ -121,6 +138,9 @@ CASES = {
     "gated_mlp_h100": (gated_mlp, (128, 1024), "mixed_bfloat16", H100),
     "decoder_h100": (decoder, (32, 32, 64), "mixed_bfloat16", H100),
     "pre_activation_h100": (pre_activation, IMAGE, "mixed_bfloat16", H100),
+    "cross_stage_h100": (cross_stage, IMAGE, "mixed_bfloat16", H100),
+    "excited_h100": (excited, IMAGE, "mixed_bfloat16", H100),
+    "mixing_h100": (mixing, IMAGE, "mixed_bfloat16", H100),
     "denoising_h100": (denoising, (64, 64, 128), "mixed_bfloat16", H100),
 }
 

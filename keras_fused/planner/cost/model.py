@@ -110,16 +110,19 @@ def seconds_for_a_cut(target: Target) -> float:
     return _MOVES_FOR_A_CUT / card_of(target).bandwidth
 
 
-def writes_again(producer: Op, readers: Sequence[Op], is_first: bool) -> bool:
+def writes_again(producer: Op, readers: Sequence[Op], is_first: bool, is_shared: bool) -> bool:
     """Returns whether a backward kernel is to store a forward value again, for these readers.
 
-    That costs one store. A block's output is worth it before the backend's convolution. Before one
-    of ours it slows an epilogue, which pays only for a wide tensor: an excited one, one of a dense
-    block, or a pre-activation that `is_first` in its region.
+    That costs one store. A block's output is worth it before a depthwise convolution without a
+    prologue, and before the backend's convolution unless it `is_shared` with another forward op.
+    Before any other of ours it slows an epilogue, which pays only for a wide tensor: an excited
+    one, one of a dense block, or a pre-activation that `is_first` in its region.
     """
     if producer.name != "normalize":
         return True
-    if len(readers) > 1:
+    if [reader.name for reader in readers] == ["DepthwiseWgrad"]:
+        return "x2" not in producer.operands
+    if is_shared or len(readers) > 1:
         return False
     if readers[0].name == "conv_kernel_grad" or readers[0].operands.get("grad") is producer.output:
         return readers[0].context == "backend" or "x2" not in producer.operands

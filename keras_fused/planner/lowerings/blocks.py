@@ -116,7 +116,7 @@ class _Blocks:
         """Returns a block's output."""
         algorithms = [self._algorithm(branch) for branch in block.branches]
         function = LINEAR if self._leaves_activation(block) else block.function
-        folds = folded.serves(self.e, block, function, algorithms)
+        folds = folded.serves(self.e, block, function, algorithms) and not self._is_excited(block)
         if not folds and block.is_biased:
             function = block.function
         if function != block.function:
@@ -155,6 +155,11 @@ class _Blocks:
         reader = self._only_convolution(block.output)
         is_plain = block.function.is_basic and not (block.shortcut or self._accumulates(block))
         return bool(reader and reader.is_small_depthwise and is_plain)
+
+    def _is_excited(self, block: Block) -> bool:
+        """Squeeze-and-excite takes in a batch norm's passes, so folding would only add algebra."""
+        kinds = [each.kind for each in self.readers[block.output] if isinstance(each, MemoryBound)]
+        return "squeeze-and-excite" in kinds and block.main.measures and not block.shortcut
 
     def _accumulates(self, block: Block) -> bool:
         """Statistics that span replicas need an exchange between the sums and the correction."""

@@ -1,10 +1,11 @@
 """Keeps less for the backward pass, where that is free or nearly so.
 
-A kept value is let go if its readers can compute it as they load, from what is kept anyway. Or else
-a backward kernel that has it in its registers may write it again.
+A kept value is let go if its readers can compute it as they load, from what is kept anyway, or find
+it in a kept concatenation. Or else a backward kernel that has it in registers may write it again.
 """
 
 import collections
+from collections.abc import Sequence
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.ops import JointGraph, Op, readers_in
@@ -20,13 +21,26 @@ def recompute(graph: JointGraph, target: Target) -> JointGraph:
     """Takes a graph whose backward pass is fused, and whose forward pass is not."""
     backward = _Backward(graph, target)
     outputs, readers = set(graph.results.values()), readers_in(graph.forward)
+    slices = _slices_of_concatenations(graph.forward)
     for op in reversed(graph.forward):
         x = op.output
         if not backward.readers(x) or x in outputs or backward.compute_on_load(op):
             continue
-        if op.name != "normalize" or len(readers[x]) == 1:
-            backward.write_again(op)
+        cut = slices.get(x)
+        if not (cut and backward.readers(cut.input) and backward.compute_on_load(cut)):
+            backward.write_again(op, is_shared=len(readers[x]) > 1)
     return graph.replace(backward=backward.ops())
+
+
+def _slices_of_concatenations(forward: Sequence[Op]) -> dict[Value, Op]:
+    """Returns, for each part, the op that would cut it out of the finished concatenation again."""
+    finished: dict[Value | None, Value] = {}
+    slices = {}
+    for op in (op for op in reversed(forward) if op.name == "insert"):
+        whole = finished[op.operands.get("into")] = finished.get(op.output, op.output)
+        channels = {"channels": op.settings["into_channels"]}
+        slices[op.input] = Op("slice", {"x": whole}, channels, {"out": op.input}, op.node)
+    return slices
 
 
 class _Backward(Schedule):
@@ -63,11 +77,11 @@ class _Backward(Schedule):
             self.replace(reader, call)
         return True
 
-    def write_again(self, op: Op) -> None:
+    def write_again(self, op: Op, is_shared: bool) -> None:
         """Has the readers of an op's output read its copy, if a kernel can write that in time."""
         x, readers = op.output, self.readers(op.output)
         copy = self.copies.get(x)
-        if not (copy and cost.writes_again(op, readers, op.input not in self.forward)):
+        if not (copy and cost.writes_again(op, readers, op.input not in self.forward, is_shared)):
             return
         if any(self._writes(host, copy, readers) for host in self.hosts[copy]):
             for reader in readers:
