@@ -70,13 +70,11 @@ class _Finisher(Emitter):
         if "into" in operands and "out" in op.results:
             self.newer[operands["into"]] = op.results["out"]
         # The coefficients of a batch norm follow from the moments that a kernel offers.
-        moments = results.get("moments")
-        statistics = next(
-            (x for x in op.members if x.name == "statistics" and x.output is moments), None
-        )
-        if statistics:
-            results = results | {"moments": statistics.output.like()}
+        weights = {}
+        if "moments" in op.results and "gamma" in operands:
+            weights = {name: operands.pop(name) for name in ("gamma", "beta")}
+            weights["epsilon"] = settings.pop("epsilon")
+            results = results | {"moments": op.results["moments"].like()}
         self.append(dataclasses.replace(op, operands=operands, settings=settings, results=results))
-        if statistics:
-            weights = {name: x for name, x in statistics.arguments.items() if name != "x"}
-            self.op("rescaled", statistics.output, norm=results["moments"], **weights)
+        if weights:
+            self.op("rescaled", op.results["moments"], norm=results["moments"], **weights)
