@@ -158,6 +158,13 @@ def lowering(request, generation, monkeypatch):
 
 
 @pytest.fixture
+def free_terms(monkeypatch):
+    """Has a convolution read the input of an upsampling wherever it can, however small that is."""
+    monkeypatch.setattr(convolution, "_TERM_MOVES", 0)
+    monkeypatch.setattr(convolution, "_TERM_LAUNCHES", 0)
+
+
+@pytest.fixture
 def limits():
     """Returns a function that imposes KiB of shared memory and multiprocessors on any GPU."""
 

@@ -86,6 +86,8 @@ def round_to_tf32(model):
             layer.call = functools.partial(transposed, layer)
         elif hasattr(layer, "convolution_op"):
             layer.convolution_op = functools.partial(convolve, layer)
+            if isinstance(layer, layers.Conv1D):  # whose own `call` does not use that method
+                layer.call = super(layers.Conv1D, layer).call
         elif hasattr(layer, "pointwise_kernel"):
             layer.call = functools.partial(separately, layer)
     return model

@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import keras
 from keras import layers, ops
 from small_networks import LayerScale, conv, excited, norm
 
@@ -123,3 +124,28 @@ class Drawing:
         sized = itertools.chain.from_iterable(self.upsampling(y) or [y] for y in ends)
         y = self.activated(layers.Concatenate()(list(sized)))
         return layers.GlobalAveragePooling2D()(y) if self.rng.random() < 0.2 else y
+
+
+def upsampling_decoder(seed):
+    """Draws a model in 1D to 3D whose two levels each upsample, may concatenate, and convolve."""
+    rng, rank = random.Random(seed), (2, 1, 2, 3)[seed % 4]
+    convolution, upsampling = (getattr(layers, f"{x}{rank}D") for x in ("Conv", "UpSampling"))
+
+    def block(x, filters, size, strides=1):
+        x = convolution(filters, size, strides, "same", use_bias=rng.random() < 0.6)(x)
+        x = norm(x, trainable=rng.random() < 0.8) if rng.random() < 0.6 else x
+        return layers.Activation(rng.choice(["relu", "leaky_relu", "silu", "tanh", "linear"]))(x)
+
+    cells = [[*rng.choices([1, 2, 2], k=rank - 1), 2] for _ in range(2)]
+    sides = [rng.randint(1, 3) * first * second for first, second in zip(*cells, strict=True)]
+    levels = [ops.silu(norm(convolution(16, 1)(inputs := keras.Input((*sides, 8)))))]
+    for strides in cells:
+        levels.append(block(levels[-1], rng.choice([8, 16, 24]), 3, strides))
+    x = levels.pop()
+    for sizes, widths in zip(cells[::-1], [(8, 16, 40), (1, 3, 16)], strict=True):
+        skip, parts = levels.pop(), [upsampling(sizes[0] if rank == 1 else sizes)(x)]
+        parts += [skip, block(skip, 8, 1)][: rng.choice([0, 1, 1, 2])]
+        rng.shuffle(parts)
+        size = 1 if rng.random() < 0.3 else rng.choices([1, 3, 3, 5 if rank < 3 else 3], k=rank)
+        x = block(ops.concatenate(parts, -1) if parts[1:] else parts[0], rng.choice(widths), size)
+    return keras.Model(inputs, x)

@@ -79,6 +79,19 @@ def spread(grad: Tensor, like: Tensor, strides: Sequence[int]) -> Tensor:
     return native.backend().vjp(lambda x: subsample(x, strides), [like], grad)[0]
 
 
+def term_kernel(x: Tensor, start: int, stop: int, cells: Sequence[int] = ()) -> Tensor:
+    """Returns some input channels of a kernel.
+
+    With `cells`, it is that of the transposed convolution which equals upsampling and convolving.
+    """
+    x = x[..., start:stop, :]
+    for axis, count in enumerate(cells):
+        x, zeros = ops.flip(x, axis), [(0, 0)] * len(x.shape)
+        shifts = ([*zeros[:axis], (i, count - 1 - i), *zeros[axis + 1 :]] for i in range(count))
+        x = functools.reduce(add, [pad(x, shift) for shift in shifts])
+    return ops.swapaxes(x, -1, -2) if cells else x
+
+
 def conv_input_grad(grad: Tensor, like: Tensor, kernel: Tensor, **settings: Any) -> Tensor:
     return _conv_grad(grad, like, kernel, True, **settings)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from keras import layers, ops
 from portable import assert_near, errors, normal, seeds, with_gradients
-from random_networks import SHAPE, Drawing
+from random_networks import SHAPE, Drawing, upsampling_decoder
 from steps import IS_TORCH, compare, step
 
 import keras_fused as kf
@@ -96,6 +96,14 @@ def test_a_random_network_equals_stock(seed, pretend):
         return keras.tree.flatten([step(model, x + i) for i in range(1 + 2 * IS_TORCH)])
 
     assert compare(lambda: drawn(seed), x, run=run, tolerance=2e-3, recompute=recompute)[2]
+
+
+@pytest.mark.usefixtures("free_terms")
+@pytest.mark.parametrize("seed", seeds(6, 60))
+def test_a_decoder_that_upsamples_equals_stock(seed, pretend):
+    pretend(gpu=seed % 3 > 0, xla=False)
+    build = functools.partial(upsampling_decoder, seed)
+    assert compare(build, normal((4, *build().input_shape[1:])), tolerance=2e-3)[2]
 
 
 @pytest.mark.release

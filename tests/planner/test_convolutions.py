@@ -144,8 +144,19 @@ def mixing(x):
     return conv_block(x + conv_block(x, spatial, activation=None), conv(16, 1))
 
 
+def few_filters(x):
+    x = conv_block(conv_block(x, conv()), conv(12, 1))
+    return conv(3, 1, use_bias=True)(conv_block(x, conv()))
+
+
+def padded_pre_activations(x):
+    x = conv_block(conv_block(x, conv()), conv(20, 1))
+    return conv_block(conv_block(x + conv(20, 1)(conv_block(x))), conv(16, 1))
+
+
 NETWORKS = [pre_activation, two_readers, gated, separable, line_with_a_projection]
-NETWORKS += [decoder, pre_activations, growing, halves, cross_stage, mixing]
+NETWORKS += [decoder, pre_activations, growing, halves, cross_stage, mixing, few_filters]
+NETWORKS += [padded_pre_activations]
 
 
 @pytest.mark.parametrize("training", [True, False])

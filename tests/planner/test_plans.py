@@ -122,6 +122,13 @@ def mixing(x):
     return layers.Add(name="sum")([x, conv_block(x, "b", None, 9, activation=None)])
 
 
+def upsampling(x):
+    skip = conv_block(x, "a", 64, 3)
+    y = layers.UpSampling2D(name="up")(conv_block(skip, "b", 128, 3, 2))
+    y = conv_block(layers.Concatenate(name="concat")([y, skip]), "c", 64, 3)
+    return layers.Conv2D(3, 1, name="head")(y)
+
+
 IMAGE = (56, 56, 64)
 CASES = {
     "basic_h100": (basic, IMAGE, "mixed_bfloat16", H100),
@@ -141,6 +148,7 @@ CASES = {
     "cross_stage_h100": (cross_stage, IMAGE, "mixed_bfloat16", H100),
     "excited_h100": (excited, IMAGE, "mixed_bfloat16", H100),
     "mixing_h100": (mixing, IMAGE, "mixed_bfloat16", H100),
+    "upsampling_h100": (upsampling, IMAGE, "mixed_bfloat16", H100),
     "denoising_h100": (denoising, (64, 64, 128), "mixed_bfloat16", H100),
 }
 

@@ -1,14 +1,15 @@
 """Chooses who computes a convolution, and in which form. `docs/convolution.md` has the reasons."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
-from keras_fused.ir.nodes import Value
+from keras_fused.ir.nodes import Upsample, Value
 from keras_fused.ir.settings import Window
-from keras_fused.ir.sizes import nominal_shape
+from keras_fused.ir.sizes import bytes_of, nominal_shape
 from keras_fused.planner.cost.model import card_of
 from keras_fused.planner.patterns.blocks import Branch
-from keras_fused.planner.target import LANES, Target
+from keras_fused.planner.target import LANES, MULTIPLE, Target
 
 Algorithm = Literal["depthwise", "depthwise runs", "gemm", "implicit gemm", "backend"]
 
@@ -19,6 +20,9 @@ ROWS_PER_CHANNEL = 48
 _NARROW = 32
 _WIDEST_WGRAD = 64  # channels up to which our implicit GEMM's wgrad is as fast as the backend's
 _MOST_GROUPS = 64  # that are worth a convolution each on a CPU
+# An upsampled tensor and its gradient are moved so often, in inference and in training. Adding one
+# more term to a convolution moves its output so often, in so many launches.
+_UPSAMPLED_MOVES, _TERM_MOVES, _TERM_LAUNCHES = (2, 5), 4, 8
 
 
 def algorithm(
@@ -37,6 +41,8 @@ def algorithm(
 
 def gemm_gains(target: Target, dtype: str, depth: int | None, width: int | None) -> bool:
     """Returns whether our GEMM serves a 1x1 convolution, and beats the backend's and its passes."""
+    if width and width < 2 * MULTIPLE:  # which gets zero filters
+        width += -width % MULTIPLE
     if not depth or not width or not target.has_gemm(dtype, depth, width):
         return False
     return depth * width < card_of(target).gemm_intensity * (depth + width)
@@ -139,6 +145,23 @@ def folds_statistics(
     rows = math.prod(nominal_shape(pixels, target.batch)[:-1]) // (target.shards if split else 1)
     widens = columns >= (2 if is_main else 1) * pixels.width
     return widens and rows >= ROWS_PER_CHANNEL * pixels.width
+
+
+def gains_before_upsampling(
+    target: Target, branch: Branch, upsamplings: Sequence[Upsample], parts: int
+) -> bool:
+    """Returns whether a convolution is faster part by part, and before some parts' upsampling."""
+    assert branch.conv
+    card, window, y, saved = card_of(target), branch.window, branch.conv.output, 0.0
+    for node in upsamplings:
+        sizes = zip(window.size, node.sizes, strict=True)
+        taps = math.prod((size + cell - 1) / cell for size, cell in sizes)
+        products = math.prod(nominal_shape(node.output, target.batch)) * branch.conv.kernel.width
+        saved += (1 + 2 * target.training) * (math.prod(window.size) - taps) * products / card.rate
+        moved = _UPSAMPLED_MOVES[target.training] * bytes_of(node.outputs, target.batch)
+        saved += moved / card.bandwidth
+    term = _TERM_MOVES * bytes_of([y], target.batch) / card.bandwidth + _TERM_LAUNCHES * card.launch
+    return saved > max(parts - 1, window.is_pointwise) * term
 
 
 def needs_widening(target: Target, branch: Branch, widened: Value) -> bool:

@@ -19,6 +19,7 @@ from keras_fused.planner.cost.convolution import algorithm, gemm_gains, outruns
 from keras_fused.planner.cost.model import is_bound_by_launches
 from keras_fused.planner.patterns.blocks import Block
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
+from keras_fused.planner.patterns.upsampled import find_terms
 from keras_fused.planner.target import Target
 
 ONEDNN_IS_AS_FAST = "in inference on a CPU, stock layers run it as fast"
@@ -46,15 +47,18 @@ class Gains:
     def trimmed(self, region: list[Group]) -> list[Group]:
         """Returns a region without its first groups that gain nothing, or else without its last."""
         readers = {group.main.source: group for group in region if isinstance(group, Block)}
+        terms = find_terms(region, self.target)
+        upsamplings = {term.upsampling for each in terms.values() for term in each}
         kept: list[Group] = []
         made: set[Value] = set()
         for group in region:
-            if not made.isdisjoint(group.inputs) or self._starts(
-                group, readers.get(group.outputs[0])
-            ):
+            is_inside = not made.isdisjoint(group.inputs) or group.anchor in upsamplings
+            if is_inside or self._starts(group, readers.get(group.outputs[0])):
                 kept.append(group)
                 made.update(group.outputs)
-        if kept == region and not self._ends(last := kept[-1]):
+        last = region[-1]
+        has_terms = isinstance(last, Block) and last.main in terms
+        if kept == region and not (has_terms or self._ends(last)):
             kept.pop()
             # Ending in a bare convolution lets the region recompute the tensor that it reads.
             if isinstance(last, Block) and last.main.conv and not (last.main.bias or last.is_raw):

@@ -6,6 +6,7 @@ A zero channel has zero weights, so it stays zero.
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,9 +20,11 @@ from keras_fused.planner.lowerings.batch_norm import BatchNorm
 from keras_fused.planner.lowerings.convolution import add_bias, convolve
 from keras_fused.planner.lowerings.normalize import Normalization, normalize_and_pool, view_of
 from keras_fused.planner.lowerings.tables import lower
+from keras_fused.planner.lowerings.upsampled import convolve_term
 from keras_fused.planner.patterns.blocks import Block, Branch
 from keras_fused.planner.patterns.convolution import Network
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
+from keras_fused.planner.patterns.upsampled import find_terms
 from keras_fused.planner.target import MULTIPLE, Target
 
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero
@@ -111,10 +114,14 @@ class _Blocks:
         }
         # The activations that a depthwise convolution applies to its input.
         self.functions: dict[Value, Function] = {}
+        self.terms = find_terms(groups, e.target)
 
     def lower(self, block: Block) -> Value:
         """Returns a block's output."""
-        algorithms = [self._algorithm(branch) for branch in block.branches]
+        algorithms = [
+            self._algorithm(branch) if branch.conv and branch not in self.terms else None
+            for branch in block.branches
+        ]
         function = LINEAR if self._leaves_activation(block) else block.function
         folds = folded.serves(self.e, block, function, algorithms) and not self._is_excited(block)
         if not folds and block.is_biased:
@@ -123,6 +130,8 @@ class _Blocks:
             self.functions[block.output] = block.function
         if folds:
             return folded.lower(self.e, block, function)
+        if block.is_biased and len(self.terms.get(block.main, ())) > 1:
+            return self._biased_sum(block)
         return self._direct(block, algorithms, function)
 
     def hands_on_activation(self, group: MemoryBound) -> bool:
@@ -139,11 +148,10 @@ class _Blocks:
         is_main = isinstance(reader, Block) and reader.main.conv and reader.main.source is x
         return reader.main if isinstance(reader, Block) and is_main else None
 
-    def _algorithm(self, branch: Branch) -> cost.Algorithm | None:
-        if not branch.conv:
-            return None
+    def _algorithm(self, branch: Branch) -> cost.Algorithm:
+        assert branch.conv
         e, kernel = self.e, self.e[branch.conv.kernel]
-        view = self._only_convolution(branch.source) and view_of(e, e[branch.source])
+        view = view_of(e, e[branch.source]) if len(self.readers[branch.source]) == 1 else None
         is_basic = view and view.settings["function"].is_basic and not view.context.accumulates
         # In inference, an implicit GEMM before it has applied the view already.
         is_applied = view and e.target.lean and e.made_by(view.input, "fprop")
@@ -169,9 +177,28 @@ class _Blocks:
         spans_replicas = block.main.measures and (norm.synchronized or self.e.split)
         return not (block.pool or block.alpha or block.seed or spans_replicas)
 
+    def _terms(self, branch: Branch) -> list[Value]:
+        assert branch.conv
+        kernel = self.e[branch.conv.kernel]
+        return [convolve_term(self.e, term, kernel, self._algorithm) for term in self.terms[branch]]
+
+    def _sum(self, x: Value, x2: Value, function: Function = LINEAR) -> Value:
+        return self.e.op("residual", x.like(), x=x2, x2=x, function=function)
+
+    def _biased_sum(self, block: Block) -> Value:
+        """The last term takes the bias, so that one kernel adds that, the rest and a rectifier."""
+        e, bias = self.e, self.e[block.main.bias.bias] if block.main.bias else None
+        *others, y = self._terms(block.main)
+        view = {"x": y, "norm": batch_norm.identity(e, y.width, y, bias), "function": LINEAR}
+        y = e.op("normalize", y.like(), Normalization([BatchNorm(bias=bias)]), **view)
+        return self._sum(functools.reduce(self._sum, others), y, block.function)
+
     def _branch(self, branch: Branch, algorithm: cost.Algorithm | None) -> tuple[Value, BatchNorm]:
         e, function = self.e, self.functions.get(branch.source, LINEAR)
-        y = convolve(e, branch, algorithm, function) if algorithm else e[branch.source]
+        if branch in self.terms:
+            y = functools.reduce(self._sum, self._terms(branch))
+        else:
+            y = convolve(e, branch, algorithm, function) if algorithm else e[branch.source]
 
         def measure(**norm: Any) -> Value:
             return e.op("statistics", {"norm": y.per_channel(6)}, x=y, **norm)["norm"]
@@ -187,7 +214,7 @@ class _Blocks:
         if block.is_raw:
             return y
         by_output = block.is_biased and function != LINEAR
-        if self._is_left_to_xla(block, algorithms[0]) and block.is_biased:
+        if self._is_left_to_xla(block, y) and block.is_biased:
             return add_bias(e, y, norm, function)
         alpha, coefficients = block.alpha and e[block.alpha], norm.coefficients
         if alpha:
@@ -202,13 +229,13 @@ class _Blocks:
         own = Normalization([n for _, n in branches], alpha, by_output, accumulates, is_large)
         if window := block.pool_window:
             return normalize_and_pool(e, own, window, **arguments)
-        name = "backend_normalize" if self._is_left_to_xla(block, algorithms[0]) else "normalize"
+        name = "backend_normalize" if self._is_left_to_xla(block, y) else "normalize"
         return e.op(name, y.like(), own, **arguments)
 
-    def _is_left_to_xla(self, block: Block, algorithm: cost.Algorithm | None) -> bool:
+    def _is_left_to_xla(self, block: Block, y: Value) -> bool:
         """XLA merges a bias into its convolution, and a region's end into a slice or a product."""
         readers, target = self.readers[block.output], self.e.target
-        has_epilogue = algorithm == "implicit gemm" and (block.is_biased or target.lean)
+        has_epilogue = self.e.made_by(y, "fprop") and (block.is_biased or target.lean)
         if not target.xla or has_epilogue or block.shortcut or block.alpha or block.seed:
             return False
         if block.is_biased:

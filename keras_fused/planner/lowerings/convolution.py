@@ -36,16 +36,18 @@ def convolve(
         if algorithm == "depthwise runs":
             return e.kernel("DepthwiseFprop", y, x=x, weight=weight, window=window)
         return e.op("depthwise", y, x=x, weight=weight, window=window, function=function)
+    filters = y.width + -y.width % LANES.get(x.dtype, 1)
     if algorithm == "gemm":
         pixels, weight = gemm_operands(e, branch)
+        weight = e.resize(weight, (x.width, filters))
         # Before batch statistics it may have zero weights, which spread a NaN to a few neighbours.
-        return e.op("gemm", y, x=pixels, weight=weight, mixes=branch.spreads_nan)
+        given = {"x": pixels, "weight": weight, "mixes": branch.spreads_nan}
+        return e.resize(e.op("gemm", y.with_width(filters), **given), y.shape)
     form = cost.backend_form(e.target, branch, x, y)
     settings = {"window": window, "depthwise": branch.conv.depthwise, "form": form}
     if algorithm == "backend":
         conv = Convolution(branch, x, kernel, settings)
         return e.op("conv", y, conv, x=x, kernel=kernel, **settings)
-    filters = y.width + -y.width % LANES[x.dtype]
     widths = (filters, kernel.width) if window.transposed else (kernel.shape[-2], filters)
     conv = Convolution(branch, x, e.resize(kernel, (*window.size, *widths)), settings)
     given = _in_whole_vectors(e, x, conv.kernel, window)

@@ -37,9 +37,13 @@ def serves(e: Emitter, block: Block, function: Function, algorithms: Sequence[st
     """Returns whether a block that applies this activation can be folded, and is faster so."""
 
     def folds(branch: Branch, algorithm: str | None) -> bool:
-        if algorithm != "gemm" or not branch.conv or not branch.measures:
-            return algorithm == "gemm" or not branch.nodes
+        if algorithm != "gemm" or not branch.conv:
+            return not branch.nodes
         x, columns = e[branch.source], e[branch.conv.kernel].width
+        if not e.target.has_gemm(x.dtype, columns):  # its zero filters must be cut off first
+            return False
+        if not branch.measures:
+            return True
         pixels = x.like(branch.window.output_shape(x.shape, x.width))
         fewest = math.prod(nominal_shape(pixels, batch=1)[:-1])
         is_exact = fewest // (e.target.shards if e.split and x.shape[0] else 1) >= _FEWEST_ROWS

@@ -127,8 +127,12 @@ def _overlapping_pool_grad(t: Tape, op: Op, grad: Value) -> None:
 
 @_lowers("upsampling")
 def _upsampling(e: Emitter, group: MemoryBound, node: Any, x: Value) -> Value:
-    pixels = [n and n * size for n, size in zip(x.shape[1:-1], node.sizes, strict=True)]
-    return e.op("upsample", x.like((x.shape[0], *pixels, x.width)), x=x, cells=node.sizes)
+    return upsample(e, x, node.sizes)
+
+
+def upsample(e: Emitter, x: Value, cells: tuple[int, ...]) -> Value:
+    pixels = [n and n * size for n, size in zip(x.shape[1:-1], cells, strict=True)]
+    return e.op("upsample", x.like((x.shape[0], *pixels, x.width)), x=x, cells=cells)
 
 
 @gradient("upsample")
@@ -204,7 +208,7 @@ def _scale_grad(t: Tape, op: Op, grad: Value) -> None:
     t.give(x, t.op("scale", x.like(), context, x=grad, factor=factor))
 
 
-@gradient("excite", "spread_factors")
+@gradient("excite", "spread_factors", "term_kernel")
 def _by_autodiff(t: Tape, op: Op, grad: Value) -> None:
     varied = {name: x for name, x in op.operands.items() if name != "like"}
     results = {name: x.like() for name, x in varied.items()}

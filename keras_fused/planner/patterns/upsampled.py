@@ -1,0 +1,77 @@
+"""Finds the convolutions that can read an upsampling's input, so that its output never exists.
+
+A 1x1 convolution commutes with upsampling. A larger one meets each repeated pixel with several
+taps, whose weights add up to those of a transposed convolution. That of a concatenation is the sum
+of its parts' convolutions.
+"""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_fused.ir.nodes import Concat, Upsample, Value
+from keras_fused.ir.settings import Window
+from keras_fused.planner.cost.convolution import gains_before_upsampling
+from keras_fused.planner.patterns.blocks import Block, Branch
+from keras_fused.planner.patterns.memory_bound import Group
+from keras_fused.planner.target import Target
+
+
+class Term(NamedTuple):
+    """The convolution of some input channels. Its branch reads them before any upsampling."""
+
+    branch: Branch
+    channels: range
+    upsampling: Upsample | None
+
+
+def find_terms(region: Sequence[Group], target: Target) -> dict[Branch, list[Term]]:
+    """Returns the terms of each convolution that is faster as their sum."""
+    makers = {group.outputs[0]: group.nodes[0] for group in region}
+    reads = collections.Counter(x for group in region for x in group.inputs)
+    found = {}
+    for branch in (each for group in region if isinstance(group, Block) for each in group.branches):
+        if not branch.conv or branch.conv.depthwise or branch.groups > 1:
+            continue
+        maker = makers.get(branch.source)
+        is_joined = isinstance(maker, Concat) and reads[branch.source] == 1
+        parts = maker.inputs if maker and is_joined else (branch.source,)
+        nodes = (makers.get(x) for x in parts)
+        upsamplings = [x if isinstance(x, Upsample) and _serves(branch, x) else None for x in nodes]
+        if gains_before_upsampling(target, branch, list(filter(None, upsamplings)), len(parts)):
+            bounds = itertools.accumulate((x.shape[branch.axis] or 0 for x in parts), initial=0)
+            spans = itertools.starmap(range, itertools.pairwise(bounds))
+            found[branch] = [
+                _term(branch, *each) for each in zip(parts, spans, upsamplings, strict=True)
+            ]
+    return found
+
+
+def _serves(branch: Branch, upsampling: Upsample) -> bool:
+    """A transposed window is cropped evenly, and needs to know its input's size."""
+    window, x = branch.window, branch.source
+    if window.transposed or max(*window.strides, *window.dilation) > 1:
+        return False
+    if window.is_pointwise:
+        return True
+    lengths = [x.shape[axis] or 0 for axis in x.spatial_axes(branch.axis)]
+    is_centered = all(
+        length and size % 2 and window.pads(axis, length) == (size // 2, size // 2)
+        for axis, (size, length) in enumerate(zip(window.size, lengths, strict=True))
+    )
+    return is_centered and max(upsampling.sizes) == 2
+
+
+def _term(branch: Branch, part: Value, channels: range, upsampling: Upsample | None) -> Term:
+    assert branch.conv
+    source, window = upsampling.input if upsampling else part, branch.window
+    widths = len(channels), branch.conv.kernel.width
+    if upsampling and not window.is_pointwise:
+        size = [taps + cell - 1 for taps, cell in zip(window.size, upsampling.sizes, strict=True)]
+        window = Window.of(size, upsampling.sizes, "same")._replace(transposed=True)
+        widths = widths[::-1]
+    kernel = branch.conv.kernel.like((*window.size, *widths))
+    conv = dataclasses.replace(branch.conv, inputs=(source,), kernel=kernel, window=window)
+    return Term(branch._replace(source=source, pad=None, conv=conv), channels, upsampling)
