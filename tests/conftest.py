@@ -23,7 +23,7 @@ import pytest
 import keras_fused as kf
 from keras_fused import runtime
 from keras_fused.native import matrix
-from keras_fused.planner.cost import convolution, transformers
+from keras_fused.planner.cost import convolution, terms, transformers
 from keras_fused.runtime.lru import LruCache
 
 BACKEND = keras.backend.backend()
@@ -159,9 +159,9 @@ def lowering(request, generation, monkeypatch):
 
 @pytest.fixture
 def free_terms(monkeypatch):
-    """Has a convolution read the input of an upsampling wherever it can, however small that is."""
-    monkeypatch.setattr(convolution, "_TERM_MOVES", 0)
-    monkeypatch.setattr(convolution, "_TERM_LAUNCHES", 0)
+    """Has a convolution read the parts of its input one by one, however small they are."""
+    monkeypatch.setattr(terms, "TERM_MOVES", 0)
+    monkeypatch.setattr(terms, "TERM_LAUNCHES", 0)
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ from samples import randomize
 
 import keras_fused as kf
 from keras_fused import runtime
+from keras_fused.frontend.options import Options
+from keras_fused.frontend.survey import survey
 from keras_fused.runtime import regions
 
 
@@ -151,6 +153,12 @@ def kernels_of(model, x, training=True, backward=False):
         return with_gradients(lambda x: model(x, training=training), [x])
 
     return kernels_in(graph_ops(tf.function(run), x))
+
+
+def calls_of(model, target):
+    """Returns the names of the forward calls that are planned for a target."""
+    plans = survey(model, Options(), target).plans
+    return [op.name for plan in plans for region in plan.regions for op in region.calls.forward]
 
 
 def check_fused(model, x=None, inside=(), tolerance=1e-9):

@@ -17,7 +17,6 @@ from keras_fused.ir.nodes import (
     Pool,
     Rearrange,
     Reshape,
-    Upsample,
     Value,
 )
 from keras_fused.ir.settings import Window
@@ -129,10 +128,10 @@ class Builder:
         y = self._slid(x, axis, window)
         return self.node(Pool, [x], [y], axis=axis, window=window, average=average).output
 
-    def upsample(self, x: Value, axis: int, sizes: tuple[int, ...]) -> Value:
+    def upsample(self, x: Value, axis: int, sizes: tuple[int, ...], kind: type[Node]) -> Value:
         spatial = zip(x.spatial_axes(axis), sizes, strict=True)
         lengths = {i: self.sizes(x)[i] * size for i, size in spatial}
-        return self.node(Upsample, [x], [self.resized(x, lengths)], axis=axis, sizes=sizes).output
+        return self.node(kind, [x], [self.resized(x, lengths)], axis=axis, sizes=sizes).output
 
     def pad(self, x: Value, axis: int, zeros: Sequence[tuple[int, int]]) -> Value:
         y = self._slid(x, axis, Window.of([1] * len(zeros), 1, tuple(zeros)))

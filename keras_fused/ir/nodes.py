@@ -302,6 +302,13 @@ class Upsample(Node):
     sizes: tuple[int, ...]
 
 
+class Bilinear(Node):
+    """Upsamples an image of a known size by interpolating."""
+
+    axis: int
+    sizes: tuple[int, ...]
+
+
 class Concat(Node):
     axis: int
 

@@ -13,13 +13,14 @@ from keras_fused import arguments, native
 from keras_fused.ir.nodes import Dropout, Node
 from keras_fused.ir.settings import DROPPED, RELU, Function, Window
 from keras_fused.native import Tensor
-from keras_fused.runtime import attention, draws, reference
+from keras_fused.runtime import attention, draws, interpolation, reference
 from keras_fused.runtime.windows import convolve_as
 
 cast, reshape, transpose, conv = ops.cast, ops.reshape, ops.transpose, convolve_as
 seed_operand, adapted = draws.seed_operand, reference.adapted
 lengths, visible, sum_to = attention.lengths, attention.visible, attention.sum_to
 angle_grads = attention.angle_grads
+bilinear, bilinear_grad = interpolation.bilinear, interpolation.bilinear_grad
 
 
 def add(x: Tensor, y: Tensor) -> Tensor:
@@ -90,6 +91,23 @@ def term_kernel(x: Tensor, start: int, stop: int, cells: Sequence[int] = ()) -> 
         shifts = ([*zeros[:axis], (i, count - 1 - i), *zeros[axis + 1 :]] for i in range(count))
         x = functools.reduce(add, [pad(x, shift) for shift in shifts])
     return ops.swapaxes(x, -1, -2) if cells else x
+
+
+def sum_taps(x: Tensor, taps: int, dilation: int, zeros: tuple[int, int]) -> Tensor:
+    """Ends a convolution along the last axis of pixels. The channels hold each tap's products."""
+    parts = ops.split(arguments.widen(_pad_row(x, zeros)), taps, -1)
+    cuts = (slice(i * dilation, (i + 1 - taps) * dilation or None) for i in range(taps))
+    terms = (part[..., cut, :] for part, cut in zip(parts, cuts, strict=True))
+    return ops.cast(functools.reduce(add, terms), x.dtype)
+
+
+def repeat_for_taps(grad: Tensor, taps: int, dilation: int, zeros: tuple[int, int]) -> Tensor:
+    parts = [_pad_row(grad, (i * dilation, (taps - 1 - i) * dilation)) for i in range(taps)]
+    return ops.concatenate(parts, -1)[..., zeros[0] : -zeros[1] or None, :]
+
+
+def _pad_row(x: Tensor, zeros: tuple[int, int]) -> Tensor:
+    return pad(x, [*[(0, 0)] * (len(x.shape) - 2), zeros, (0, 0)])
 
 
 def conv_input_grad(grad: Tensor, like: Tensor, kernel: Tensor, **settings: Any) -> Tensor:

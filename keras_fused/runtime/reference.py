@@ -10,7 +10,7 @@ from keras_fused.ir import nodes
 from keras_fused.ir.nodes import Node, Value
 from keras_fused.ir.settings import Function
 from keras_fused.native import Tensor
-from keras_fused.runtime import attention, draws, statistics, windows
+from keras_fused.runtime import attention, draws, interpolation, statistics, windows
 
 # Any other activation of the kernels' table is the function of its name in `keras.activations`.
 _SMOOTH = {
@@ -71,6 +71,9 @@ def _result(node: Node, values: Values, split: bool) -> Tensor:
             for i, size in enumerate(node.sizes, 1):
                 x = ops.repeat(x, size, i)
             return move_axis(x, -1, axis)
+        case nodes.Bilinear(axis=axis):
+            y = interpolation.bilinear(move_axis(x, axis, -1), node.sizes)
+            return move_axis(y, -1, axis)
         case nodes.Dropout():
             keep = draws.kept(node, values[node.seed.pieces], ops.shape(x))
             return ops.where(keep, widen(x) / (1 - node.rate), ops.zeros_like(widen(x)))

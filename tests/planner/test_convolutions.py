@@ -7,6 +7,7 @@ import tensorflow as tf
 from fusing import (
     assert_as_accurate,
     assert_same,
+    calls_of,
     check_fused,
     kernels_of,
     model_of,
@@ -19,6 +20,7 @@ from keras import layers, ops
 from portable import seeds
 
 import keras_fused as kf
+from keras_fused import runtime
 
 
 def conv_block(x, *convolution, activation="silu"):
@@ -227,3 +229,29 @@ def test_narrow_convolutions_are_fused_without_a_norm(seed, generation, pretend)
     keras.config.set_dtype_policy(policy)
     found = kernels_of(kf.fuse(without_norms(seed)), normal((2, 6, 8, 3)))
     assert any(kernel.startswith("ConvFprop") for kernel in found)
+
+
+@pytest.mark.implicit_gemm
+@pytest.mark.parametrize("seed", seeds(6, 90))
+def test_a_convolution_to_a_few_channels(seed, generation, pretend):
+    """The taps along its last axis are filters of the kernel's call."""
+    pretend(gpu=True, xla=True, onednn=False)
+    rng, rank = np.random.default_rng(seed), (2, 2, 1, 3)[seed % 4]
+    size = [*rng.integers(1, 4, rank - 1).tolist(), int(rng.integers(2, 8))]
+    strides = [*rng.integers(1, 3, rank - 1).tolist(), 1]
+    options = {"dilation_rate": int(rng.integers(1, 3)) if max(strides) == 1 else 1}
+    options |= {"padding": str(rng.choice(["same", "same", "valid"])), "use_bias": seed % 5 > 0}
+    filters = int(rng.integers(1, 5))
+
+    def build():
+        y = conv_block(x := keras.Input((*[5] * (rank - 1), 14, 16)))
+        if options["padding"] == "valid":
+            y = getattr(layers, f"ZeroPadding{rank}D")(int(min(size) > 1))(y)
+        y = getattr(layers, f"Conv{rank}D")(filters, size, strides, **options)(y)
+        return keras.Model(x, conv_block(y) if seed % 5 == 0 else y)
+
+    keras.config.set_dtype_policy(
+        policy := ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3]
+    )
+    assert "sum_taps" in calls_of(build(), runtime.current_target(True))
+    assert_as_accurate(build, policy, True)

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 from keras import layers
 
+from keras_fused import native
 from keras_fused.frontend import kinds, stock
 from keras_fused.frontend.converters.table import Use, converter, refuse, rounded
 from keras_fused.ir import nodes
@@ -141,10 +142,18 @@ def _mean(c: Computation, use: Use) -> Value:
     return c.node(nodes.Mean, [use.x], [y], axis=axis).output
 
 
-@converter(_in_every_rank("UpSampling"), "size data_format")
+@converter(_in_every_rank("UpSampling"), "size data_format interpolation")
 def _upsample(c: Computation, use: Use) -> Value:
     sizes = (use.op.size,) if len(use.x.shape) == 3 else tuple(use.op.size)
-    return c.upsample(use.x, use.axis, sizes)
+    if (interpolation := getattr(use.op, "interpolation", "nearest")) == "nearest":
+        return c.upsample(use.x, use.axis, sizes, nodes.Upsample)
+    if interpolation != "bilinear" or native.is_eager_backend():
+        refuse("it uses interpolation")
+    if None in use.x.shape[1:]:
+        refuse("the size of its input is unknown")
+    if use.x.dtype == "float64":
+        refuse("TensorFlow interpolates in float32")
+    return c.upsample(use.x, use.axis, sizes, nodes.Bilinear)
 
 
 @converter("Identity")

@@ -1,12 +1,11 @@
 """Chooses who computes a convolution, and in which form. `docs/convolution.md` has the reasons."""
 
 import math
-from collections.abc import Sequence
 from typing import Literal
 
-from keras_fused.ir.nodes import Upsample, Value
+from keras_fused.ir.nodes import Value
 from keras_fused.ir.settings import Window
-from keras_fused.ir.sizes import bytes_of, nominal_shape
+from keras_fused.ir.sizes import nominal_shape
 from keras_fused.planner.cost.model import card_of
 from keras_fused.planner.patterns.blocks import Branch
 from keras_fused.planner.target import LANES, MULTIPLE, Target
@@ -20,9 +19,6 @@ ROWS_PER_CHANNEL = 48
 _NARROW = 32
 _WIDEST_WGRAD = 64  # channels up to which our implicit GEMM's wgrad is as fast as the backend's
 _MOST_GROUPS = 64  # that are worth a convolution each on a CPU
-# An upsampled tensor and its gradient are moved so often, in inference and in training. Adding one
-# more term to a convolution moves its output so often, in so many launches.
-_UPSAMPLED_MOVES, _TERM_MOVES, _TERM_LAUNCHES = (2, 5), 4, 8
 
 
 def algorithm(
@@ -89,6 +85,17 @@ def has_own_wgrad(target: Target, branch: Branch, kernel: Value) -> bool:
     return is_small or min(depth, filters) <= _NARROW or _is_forced(target, branch.window)
 
 
+def moves_taps_to_filters(target: Target, branch: Branch, kernel: Value) -> bool:
+    """Returns whether the taps of each row are to be filters, since those leave a tile empty.
+
+    XLA then adds up their results, in the pass that would cut off the zero filters.
+    """
+    window, filters = branch.window, kernel.width
+    is_plain = branch.groups == 1 and not (window.transposed or branch.is_stem(kernel))
+    fits = filters < MULTIPLE and 1 < window.size[-1] <= _NARROW // filters
+    return target.xla and is_plain and fits and window.strides[-1] == 1
+
+
 def _widths(kernel: Value) -> tuple[int, int]:
     """Returns the channels of one group, and the filters. If transposed, those of its gradient."""
     return kernel.shape[-2] or 0, kernel.width
@@ -145,23 +152,6 @@ def folds_statistics(
     rows = math.prod(nominal_shape(pixels, target.batch)[:-1]) // (target.shards if split else 1)
     widens = columns >= (2 if is_main else 1) * pixels.width
     return widens and rows >= ROWS_PER_CHANNEL * pixels.width
-
-
-def gains_before_upsampling(
-    target: Target, branch: Branch, upsamplings: Sequence[Upsample], parts: int
-) -> bool:
-    """Returns whether a convolution is faster part by part, and before some parts' upsampling."""
-    assert branch.conv
-    card, window, y, saved = card_of(target), branch.window, branch.conv.output, 0.0
-    for node in upsamplings:
-        sizes = zip(window.size, node.sizes, strict=True)
-        taps = math.prod((size + cell - 1) / cell for size, cell in sizes)
-        products = math.prod(nominal_shape(node.output, target.batch)) * branch.conv.kernel.width
-        saved += (1 + 2 * target.training) * (math.prod(window.size) - taps) * products / card.rate
-        moved = _UPSAMPLED_MOVES[target.training] * bytes_of(node.outputs, target.batch)
-        saved += moved / card.bandwidth
-    term = _TERM_MOVES * bytes_of([y], target.batch) / card.bandwidth + _TERM_LAUNCHES * card.launch
-    return saved > max(parts - 1, window.is_pointwise) * term
 
 
 def needs_widening(target: Target, branch: Branch, widened: Value) -> bool:

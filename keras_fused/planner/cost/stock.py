@@ -19,7 +19,7 @@ from keras_fused.planner.cost.convolution import algorithm, gemm_gains, outruns
 from keras_fused.planner.cost.model import is_bound_by_launches
 from keras_fused.planner.patterns.blocks import Block
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
-from keras_fused.planner.patterns.upsampled import find_terms
+from keras_fused.planner.patterns.terms import find_terms
 from keras_fused.planner.target import Target
 
 ONEDNN_IS_AS_FAST = "in inference on a CPU, stock layers run it as fast"
@@ -68,7 +68,8 @@ class Gains:
     def _starts(self, group: Group, reader: Block | None = None) -> bool:
         """Most convolutions are worth starting with only for a batch norm after them."""
         if isinstance(group, MemoryBound):
-            return group.kind == "activation" and reader in self.around_depthwise
+            is_loaded = group.kind == "activation" and reader in self.around_depthwise
+            return is_loaded or group.kind == "bilinear upsampling"
         if group.main.norm or group.pool:
             return self._gains(group)
         if self._gains_without_a_norm(group):

@@ -20,11 +20,11 @@ from keras_fused.planner.lowerings.batch_norm import BatchNorm
 from keras_fused.planner.lowerings.convolution import add_bias, convolve
 from keras_fused.planner.lowerings.normalize import Normalization, normalize_and_pool, view_of
 from keras_fused.planner.lowerings.tables import lower
-from keras_fused.planner.lowerings.upsampled import convolve_term
+from keras_fused.planner.lowerings.terms import convolve_term
 from keras_fused.planner.patterns.blocks import Block, Branch
 from keras_fused.planner.patterns.convolution import Network
 from keras_fused.planner.patterns.memory_bound import Group, MemoryBound
-from keras_fused.planner.patterns.upsampled import find_terms
+from keras_fused.planner.patterns.terms import find_terms
 from keras_fused.planner.target import MULTIPLE, Target
 
 _SMALLEST_EPSILON = 1e-12  # a zero channel's variance is zero

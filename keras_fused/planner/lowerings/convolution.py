@@ -1,5 +1,6 @@
 """One convolution, by any of the five algorithms, with its data and weight gradients."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 from keras_fused.ir.nodes import Pool, Value
@@ -43,6 +44,8 @@ def convolve(
         # Before batch statistics it may have zero weights, which spread a NaN to a few neighbours.
         given = {"x": pixels, "weight": weight, "mixes": branch.spreads_nan}
         return e.resize(e.op("gemm", y.with_width(filters), **given), y.shape)
+    if algorithm == "implicit gemm" and cost.moves_taps_to_filters(e.target, branch, kernel):
+        return _with_taps_as_filters(e, branch, y)
     form = cost.backend_form(e.target, branch, x, y)
     settings = {"window": window, "depthwise": branch.conv.depthwise, "form": form}
     if algorithm == "backend":
@@ -52,6 +55,26 @@ def convolve(
     conv = Convolution(branch, x, e.resize(kernel, (*window.size, *widths)), settings)
     given = _in_whole_vectors(e, x, conv.kernel, window)
     return e.resize(e.op("fprop", y.with_width(filters), conv, **given), y.shape)
+
+
+def _with_taps_as_filters(e: Emitter, branch: Branch, y: Value) -> Value:
+    """Convolves along all axes but the last, with filters for each tap along that one."""
+    assert branch.conv
+    kernel, window = e[branch.conv.kernel], branch.window
+    *size, taps, depth, _ = kernel.shape
+    kernel = e.reshape(e.move_axis(kernel, -3, -2), (*size, 1, depth, (taps or 0) * y.width))
+    reach, is_same = window.spans[-1] - 1, window.padding == "same"
+    zeros = (reach // 2, reach - reach // 2) if is_same else window.zeros[-1]
+    padding = "same" if is_same else (*window.zeros[:-1], (0, 0))
+    rest = window._replace(size=(*window.size[:-1], 1), padding=padding)
+    conv = dataclasses.replace(branch.conv, kernel=kernel, window=rest)
+    products = convolve(e, branch._replace(pad=None, conv=conv), "implicit gemm")
+    return e.op("sum_taps", y, x=products, taps=taps, dilation=window.dilation[-1], zeros=zeros)
+
+
+@gradient("sum_taps")
+def _sum_taps_grad(t: Tape, op: Op, grad: Value) -> None:
+    t.give(op.input, t.op("repeat_for_taps", op.input.like(), grad=grad, **op.settings))
 
 
 def gemm_operands(e: Emitter, branch: Branch) -> tuple[Value, Value]:

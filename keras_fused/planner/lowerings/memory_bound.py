@@ -130,9 +130,19 @@ def _upsampling(e: Emitter, group: MemoryBound, node: Any, x: Value) -> Value:
     return upsample(e, x, node.sizes)
 
 
-def upsample(e: Emitter, x: Value, cells: tuple[int, ...]) -> Value:
+@_lowers("bilinear upsampling")
+def _bilinear(e: Emitter, group: MemoryBound, node: Any, x: Value) -> Value:
+    return upsample(e, x, node.sizes, "bilinear")
+
+
+@gradient("bilinear")
+def _bilinear_grad(t: Tape, op: Op, grad: Value) -> None:
+    t.give(op.input, t.op("bilinear_grad", op.input.like(), grad=grad, **op.settings))
+
+
+def upsample(e: Emitter, x: Value, cells: tuple[int, ...], name: str = "upsample") -> Value:
     pixels = [n and n * size for n, size in zip(x.shape[1:-1], cells, strict=True)]
-    return e.op("upsample", x.like((x.shape[0], *pixels, x.width)), x=x, cells=cells)
+    return e.op(name, x.like((x.shape[0], *pixels, x.width)), x=x, cells=cells)
 
 
 @gradient("upsample")

@@ -104,6 +104,9 @@ def _group_at(graph: Graph, target: Target, node: Node, axis: int) -> MemoryBoun
             return group("scale", *factors[1:])
         case nodes.Upsample() if math.prod(node.sizes) <= MOST_TAPS:
             return group("upsampling")
+        # The backend computes this one, in a spelling that only XLA makes fast.
+        case nodes.Bilinear() if target.xla:
+            return group("bilinear upsampling")
         # A shard cannot draw its part of the whole batch's mask.
         case nodes.Dropout() if axis == len(node.input.shape) - 1 and target.shards == 1:
             return group("dropout")

@@ -1,4 +1,4 @@
-"""Lowers the terms of a convolution that reads an upsampling's input."""
+"""Lowers the terms of a convolution that is a sum over the parts of its input."""
 
 from collections.abc import Callable
 
@@ -8,7 +8,7 @@ from keras_fused.planner.emitter import Emitter
 from keras_fused.planner.lowerings.convolution import convolve
 from keras_fused.planner.lowerings.memory_bound import upsample
 from keras_fused.planner.patterns.blocks import Branch
-from keras_fused.planner.patterns.upsampled import Term
+from keras_fused.planner.patterns.terms import Term
 
 
 def convolve_term(

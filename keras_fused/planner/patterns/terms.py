@@ -1,8 +1,8 @@
-"""Finds the convolutions that can read an upsampling's input, so that its output never exists.
+"""Finds the convolutions whose input, a concatenation or an upsampled tensor, need never exist.
 
-A 1x1 convolution commutes with upsampling. A larger one meets each repeated pixel with several
-taps, whose weights add up to those of a transposed convolution. That of a concatenation is the sum
-of its parts' convolutions.
+The convolution of a concatenation is the sum of its parts' convolutions. A 1x1 one commutes with
+upsampling. A larger one meets each repeated pixel with several taps, whose weights add up to those
+of a transposed convolution.
 """
 
 import collections
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from keras_fused.ir.nodes import Concat, Upsample, Value
 from keras_fused.ir.settings import Window
-from keras_fused.planner.cost.convolution import gains_before_upsampling
+from keras_fused.planner.cost import terms as cost
 from keras_fused.planner.patterns.blocks import Block, Branch
 from keras_fused.planner.patterns.memory_bound import Group
 from keras_fused.planner.target import Target
@@ -31,28 +31,36 @@ def find_terms(region: Sequence[Group], target: Target) -> dict[Branch, list[Ter
     """Returns the terms of each convolution that is faster as their sum."""
     makers = {group.outputs[0]: group.nodes[0] for group in region}
     reads = collections.Counter(x for group in region for x in group.inputs)
-    found = {}
+    found: dict[Branch, list[Term]] = {}
     for branch in (each for group in region if isinstance(group, Block) for each in group.branches):
-        if not branch.conv or branch.conv.depthwise or branch.groups > 1:
-            continue
         maker = makers.get(branch.source)
+        if not (isinstance(maker, Concat | Upsample) and _is_plain(branch)):
+            continue
         is_joined = isinstance(maker, Concat) and reads[branch.source] == 1
-        parts = maker.inputs if maker and is_joined else (branch.source,)
+        parts = maker.inputs if is_joined else (branch.source,)
         nodes = (makers.get(x) for x in parts)
         upsamplings = [x if isinstance(x, Upsample) and _serves(branch, x) else None for x in nodes]
-        if gains_before_upsampling(target, branch, list(filter(None, upsamplings)), len(parts)):
-            bounds = itertools.accumulate((x.shape[branch.axis] or 0 for x in parts), initial=0)
-            spans = itertools.starmap(range, itertools.pairwise(bounds))
-            found[branch] = [
-                _term(branch, *each) for each in zip(parts, spans, upsamplings, strict=True)
-            ]
+        bounds = itertools.accumulate((x.shape[branch.axis] or 0 for x in parts), initial=0)
+        spans = itertools.starmap(range, itertools.pairwise(bounds))
+        terms = [_term(branch, *each) for each in zip(parts, spans, upsamplings, strict=True)]
+        if any(upsamplings):
+            gains = cost.gains_before_upsampling(target, branch, upsamplings)
+        else:
+            shared = [x for x in parts if reads[x] > 1]
+            gains = cost.gains_in_halves(target, [term.branch for term in terms], shared)
+        found |= {branch: terms} if gains else {}
     return found
+
+
+def _is_plain(branch: Branch) -> bool:
+    conv = branch.conv
+    return bool(conv and not (conv.depthwise or conv.window.transposed) and branch.groups == 1)
 
 
 def _serves(branch: Branch, upsampling: Upsample) -> bool:
     """A transposed window is cropped evenly, and needs to know its input's size."""
     window, x = branch.window, branch.source
-    if window.transposed or max(*window.strides, *window.dilation) > 1:
+    if max(*window.strides, *window.dilation) > 1:
         return False
     if window.is_pointwise:
         return True

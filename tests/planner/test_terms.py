@@ -1,10 +1,18 @@
-"""Convolutions that read the input of an upsampling."""
+"""Convolutions that read the input of an upsampling, or the parts of a concatenation."""
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from fusing import assert_as_accurate, assert_same, batch_for, check_fused, model_of, results
+from fusing import (
+    assert_as_accurate,
+    assert_same,
+    batch_for,
+    calls_of,
+    check_fused,
+    model_of,
+    results,
+)
 from helpers import f64
 from keras import layers, ops
 from portable import seeds
@@ -14,15 +22,12 @@ from small_networks import conv, conv_block, norm
 
 import keras_fused as kf
 from keras_fused import planner
-from keras_fused.frontend.options import Options
-from keras_fused.frontend.survey import survey
 
 H100 = planner.Target(gpu=True, generations=frozenset({90}), xla=True)
 
 
 def terms_in(model, target=H100):
-    regions = (region for plan in survey(model, Options(), target).plans for region in plan.regions)
-    return sum(op.name == "term_kernel" for region in regions for op in region.calls.forward)
+    return calls_of(model, target).count("term_kernel")
 
 
 @pytest.mark.usefixtures("float64", "free_terms")
@@ -112,3 +117,22 @@ def test_a_value_that_is_not_finite_reaches_the_same_pixels(value):
     ours = f64(kf.fuse(model)(x, training=True))
     assert 0 < np.isfinite(stock).mean() < 1
     np.testing.assert_array_equal(np.isfinite(ours), np.isfinite(stock))
+
+
+def with_a_skip(has_norms):
+    def block(x, filters):
+        return conv_block(x, filters, 3) if has_norms else conv(x, filters, activation="relu")
+
+    skip = block(inputs := keras.Input((6, 8, 16)), 16)
+    x = layers.Conv2DTranspose(24, 2, 2)(block(layers.AveragePooling2D(2)(skip), 32))
+    return keras.Model(inputs, block(block(layers.Concatenate()([x, skip]), 32), 16))
+
+
+@pytest.mark.implicit_gemm
+@pytest.mark.usefixtures("free_terms")
+@pytest.mark.parametrize("has_norms", [True, False])
+def test_a_skip_connection_is_not_copied(has_norms, generation, pretend):
+    pretend(gpu=True, xla=True, onednn=False)
+    keras.config.set_dtype_policy("mixed_bfloat16")
+    assert terms_in(with_a_skip(has_norms)) == 2
+    assert_as_accurate(lambda: with_a_skip(has_norms), "mixed_bfloat16", True)
