@@ -1,10 +1,10 @@
-"""Bilinear upsampling by whole factors, spelled so that XLA makes a plain loop of each direction.
+"""Bilinear upsampling by whole factors, for channels-last images of a known size.
 
-Along each axis, a new pixel lies between an old one and its neighbour, at most half a pixel from
-the first. A pixel at the border is its own neighbour.
+Both passes are weighted sums of gathers, which XLA merges into one loop.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from keras import ops
@@ -12,44 +12,35 @@ from keras import ops
 from keras_fused.arguments import widen
 from keras_fused.native import Tensor
 
-
-def _offsets(size: int) -> list[float]:
-    """Returns where the new pixels of a cell lie, from the old one's center."""
-    return [(i + 0.5) / size - 0.5 for i in range(size)]
-
-
-def _part(x: Tensor, axis: int, *bounds: int | None) -> Tensor:
-    return x[(*[slice(None)] * axis, slice(*bounds))]
-
-
-def _shifted(first: Tensor, second: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-    """Moves `second` one pixel on and `first` one back. Each fills the other's gap."""
-    on = ops.concatenate([_part(first, axis, 1), _part(second, axis, -1)], axis)
-    back = ops.concatenate([_part(first, axis, 1, None), _part(second, axis, -1, None)], axis)
-    return on, back
+Taps = list[tuple[Any, Any]]  # each tap's indices along an axis, and its weights
 
 
 def bilinear(x: Tensor, cells: Sequence[int]) -> Tensor:
-    """Takes a channels-last tensor whose image has a known size."""
-    y = widen(x)
-    for axis, size in enumerate(cells, 1):
-        shape = [-1, *y.shape[1:]]
-        shape[axis] *= size
-        y, before, after = (ops.expand_dims(each, axis + 1) for each in (y, *_shifted(y, y, axis)))
-        offsets = np.reshape(_offsets(size), (size, *[1] * (len(shape) - axis - 1)))
-        distances = ops.convert_to_tensor(np.abs(offsets), y.dtype)
-        y = ops.reshape(y + distances * (ops.where(offsets < 0, before, after) - y), shape)
-    return ops.cast(y, x.dtype)
+    def neighbours(length: int, size: int) -> Taps:
+        positions = (np.arange(length * size) + 0.5) / size - 0.5
+        first, share = np.divmod(positions, 1)
+        return [(first.clip(0), 1 - share), ((first + 1).clip(max=length - 1), share)]
+
+    return _resample(x, cells, neighbours)
 
 
 def bilinear_grad(grad: Tensor, cells: Sequence[int]) -> Tensor:
-    g = widen(grad)
+    def triangle(length: int, size: int) -> Taps:
+        """A pixel at the border is its own neighbour, so the gradient is mirrored there."""
+        indices, count = np.pad(np.arange(length), size // 2, "symmetric"), size + size // 2 * 2
+        weights = 1 - np.abs(np.arange(count) - (count - 1) / 2) / size
+        return [(indices[tap : tap + length : size], weights[tap]) for tap in range(count)]
+
+    return _resample(grad, cells, triangle)
+
+
+def _resample(x: Tensor, cells: Sequence[int], taps_of: Callable[[int, int], Taps]) -> Tensor:
+    y = x
     for axis, size in enumerate(cells, 1):
-        if size == 1:
-            continue
-        parts = {at: _part(g, axis, i, None, size) for i, at in enumerate(_offsets(size))}
-        own = sum((1 - abs(at)) * part for at, part in parts.items())
-        to_before = sum(-at * part for at, part in parts.items() if at < 0)
-        to_after = sum(at * part for at, part in parts.items() if at > 0)
-        g = sum(_shifted(to_before, to_after, axis), own)
-    return ops.cast(g, grad.dtype)
+        terms = []
+        for indices, weights in taps_of(x.shape[axis], size):
+            pixels = widen(ops.take(y, indices.astype("int32"), axis))
+            weights = np.reshape(weights, (-1, *[1] * (len(x.shape) - axis - 1)))
+            terms.append(pixels * ops.convert_to_tensor(weights, pixels.dtype))
+        y = sum(terms[1:], terms[0])
+    return ops.cast(y, x.dtype)

@@ -105,7 +105,7 @@ def _group_at(graph: Graph, target: Target, node: Node, axis: int) -> MemoryBoun
         case nodes.Upsample() if math.prod(node.sizes) <= MOST_TAPS:
             return group("upsampling")
         # The backend computes this one, in a spelling that only XLA makes fast.
-        case nodes.Bilinear() if target.xla:
+        case nodes.Bilinear() if target.xla and math.prod(node.sizes) <= MOST_TAPS:
             return group("bilinear upsampling")
         # A shard cannot draw its part of the whole batch's mask.
         case nodes.Dropout() if axis == len(node.input.shape) - 1 and target.shards == 1:
