@@ -88,6 +88,14 @@ class Drawing:
     def upsampling(self, x):
         return [layers.UpSampling2D()(x)] if x.shape[1] < 4 else []
 
+    def decoder(self, x):
+        (x,) = self.upsampling(x) or [x]
+        skips = [y for y in self.tensors if y.shape[1] == x.shape[1] and y.shape[-1] <= 32]
+        parts = [x, *self.rng.choices(skips, k=self.rng.choice([0, 1, 1, 2]))]
+        self.rng.shuffle(parts)
+        x = layers.Concatenate()(parts) if parts[1:] else x
+        return self.rng.choice([self.conv_block, self.own_activation])(x)
+
     def transposed(self, x):
         strides, size = 1 + (x.shape[1] < 4), self.rng.choice([2, 3, 4])
         y = layers.Conv2DTranspose(self.rng.choice([8, 16]), size, strides, "same")(x)
@@ -114,7 +122,7 @@ class Drawing:
         ]
         steps += [self.dense_layers, self.split, self.sum, self.sum, self.pool, self.upsampling]
         steps += [self.dropout, self.excitation, self.overlapping_pool, self.scale]
-        steps += [self.transposed, self.strided]
+        steps += [self.transposed, self.strided, self.decoder]
         self.tensors, read = [ops.silu(norm(conv(x, 16, use_bias=False)))], set()
         for step in self.rng.choices(steps, k=self.rng.randint(4, 12)):
             made = step(x := self.pick())

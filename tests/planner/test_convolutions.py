@@ -156,9 +156,13 @@ def padded_pre_activations(x):
     return conv_block(conv_block(x + conv(20, 1)(conv_block(x))), conv(16, 1))
 
 
+def padded_before_few_filters(x):
+    return conv(3, 5, use_bias=True)(conv_block(conv_block(x, conv()), conv(20, 1)))
+
+
 NETWORKS = [pre_activation, two_readers, gated, separable, line_with_a_projection]
 NETWORKS += [decoder, pre_activations, growing, halves, cross_stage, mixing, few_filters]
-NETWORKS += [padded_pre_activations]
+NETWORKS += [padded_pre_activations, padded_before_few_filters]
 
 
 @pytest.mark.parametrize("training", [True, False])

@@ -9,6 +9,8 @@ from random_networks import SHAPE, Drawing
 
 import keras_fused as kf
 
+pytestmark = pytest.mark.usefixtures("free_terms")
+
 
 @pytest.mark.usefixtures("float64")
 @pytest.mark.parametrize("seed", seeds(24, 300))

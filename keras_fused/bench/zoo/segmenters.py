@@ -9,7 +9,9 @@ from keras_fused.bench.zoo.classifiers import conv_norm
 from keras_fused.native import Tensor
 
 
-def _unet(shape: Sequence[int], widths: Sequence[int], has_norms: bool = True) -> keras.Model:
+def _unet(
+    shape: Sequence[int], widths: Sequence[int], has_norms: bool = True, interpolation: str = ""
+) -> keras.Model:
     rank = f"{len(shape) - 1}D"
 
     def one(x: Tensor, width: int) -> Tensor:
@@ -25,7 +27,10 @@ def _unet(shape: Sequence[int], widths: Sequence[int], has_norms: bool = True) -
         if not deeper:
             return x
         below = level(getattr(layers, f"MaxPooling{rank}")(2)(x), *deeper)
-        raised = getattr(layers, f"Conv{rank}Transpose")(width, 2, 2)(below)
+        if interpolation:
+            raised = layers.UpSampling2D(interpolation=interpolation)(below)
+        else:
+            raised = getattr(layers, f"Conv{rank}Transpose")(width, 2, 2)(below)
         return pair(ops.concatenate([raised, x], -1), width)
 
     images = keras.Input(shape)
@@ -34,6 +39,14 @@ def _unet(shape: Sequence[int], widths: Sequence[int], has_norms: bool = True) -
 
 def unet(size: int) -> keras.Model:
     return _unet((size, size, 3), (64, 128, 256, 512, 1024))
+
+
+def upsampling_unet(size: int) -> keras.Model:
+    return _unet((size, size, 3), (32, 64, 128, 256, 512), interpolation="nearest")
+
+
+def bilinear_unet(size: int) -> keras.Model:
+    return _unet((size, size, 3), (32, 64, 128, 256, 512), interpolation="bilinear")
 
 
 def unet3d(size: int) -> keras.Model:
@@ -105,4 +118,4 @@ def yolo(size: int) -> keras.Model:
     return keras.Model(images, layers.Conv2D(80, 1)(_silu(_silu(x, 128, 3), 128, 3)))
 
 
-MODELS = (unet, unet3d, plain_unet, generator, diffusion_unet, yolo)
+MODELS = (unet, upsampling_unet, bilinear_unet, unet3d, plain_unet, generator, diffusion_unet, yolo)

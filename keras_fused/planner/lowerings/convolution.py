@@ -60,13 +60,16 @@ def convolve(
 def _with_taps_as_filters(e: Emitter, branch: Branch, y: Value) -> Value:
     """Convolves along all axes but the last, with filters for each tap along that one."""
     assert branch.conv
-    kernel, window = e[branch.conv.kernel], branch.window
-    *size, taps, depth, _ = kernel.shape
-    kernel = e.reshape(e.move_axis(kernel, -3, -2), (*size, 1, depth, (taps or 0) * y.width))
+    given, window = e[branch.conv.kernel], branch.window
+    size, taps = (*window.size[:-1], 1), window.size[-1]
+    kernel = given.like((*size, branch.widths[0], taps * y.width))
+    # The lowered one has any zero channels.
+    shape = (*size, given.shape[-2], kernel.width)
+    e.values[kernel] = e.reshape(e.move_axis(given, -3, -2), shape)
     reach, is_same = window.spans[-1] - 1, window.padding == "same"
     zeros = (reach // 2, reach - reach // 2) if is_same else window.zeros[-1]
     padding = "same" if is_same else (*window.zeros[:-1], (0, 0))
-    rest = window._replace(size=(*window.size[:-1], 1), padding=padding)
+    rest = window._replace(size=size, padding=padding)
     conv = dataclasses.replace(branch.conv, kernel=kernel, window=rest)
     products = convolve(e, branch._replace(pad=None, conv=conv), "implicit gemm")
     return e.op("sum_taps", y, x=products, taps=taps, dilation=window.dilation[-1], zeros=zeros)
