@@ -147,7 +147,7 @@ def mixing(x):
 
 
 def few_filters(x):
-    x = conv_block(conv_block(x, conv()), conv(12, 1))
+    x = conv(12, 1, activation="silu")(conv_block(x, conv()))
     return conv(3, 1, use_bias=True)(conv_block(x, conv()))
 
 

@@ -30,15 +30,16 @@ def algorithm(
     if branch.is_depthwise:  # at which PyTorch's CPU kernels are faster, but for those in 1D
         is_slower = target.torch and not target.gpu and len(branch.window.size) > 1
         return "backend" if is_slower else "depthwise runs"
-    if branch.is_pointwise and gemm_gains(target, branch.source.dtype, *_widths(kernel)):
+    depth, filters = _widths(kernel)
+    if filters < 2 * MULTIPLE and not branch.norm:  # a head, which gets zero filters for its call
+        filters += -filters % MULTIPLE
+    if branch.is_pointwise and gemm_gains(target, branch.source.dtype, depth, filters):
         return "gemm"
     return "implicit gemm" if _implicit_gains(target, branch, kernel, has_prologue) else "backend"
 
 
 def gemm_gains(target: Target, dtype: str, depth: int | None, width: int | None) -> bool:
     """Returns whether our GEMM serves a 1x1 convolution, and beats the backend's and its passes."""
-    if width and width < 2 * MULTIPLE:  # which gets zero filters
-        width += -width % MULTIPLE
     if not depth or not width or not target.has_gemm(dtype, depth, width):
         return False
     return depth * width < card_of(target).gemm_intensity * (depth + width)

@@ -71,7 +71,7 @@ class _Finisher(Emitter):
             self.newer[operands["into"]] = op.results["out"]
         # The coefficients of a batch norm follow from the moments that a kernel offers.
         weights = {}
-        if "moments" in op.results and "gamma" in operands:
+        if "moments" in op.results and any(each.name == "statistics" for each in op.members):
             weights = {name: operands.pop(name) for name in ("gamma", "beta")}
             weights["epsilon"] = settings.pop("epsilon")
             results = results | {"moments": op.results["moments"].like()}
