@@ -30,8 +30,7 @@ AFFINE_INPUT = _affine("x_norm")
 SCALE = Stage("scale", named("factor"))
 DROPOUT = Stage("dropout", named("keep boost"))
 STATISTICS = Stage("statistics", named("gamma beta epsilon"), gives=named("norm"))
-# The kernel only measures. `finish` hands the batch norm's weights to an op of their own.
-MOMENTS = STATISTICS._replace(gives={"norm": "moments"})
+MOMENTS = Stage("statistics", dict.fromkeys(STATISTICS.takes, ""), gives={"norm": "moments"})
 INSERT = Stage("insert", named("into into_channels width"), gives=named("moments"))
 CONV_PROLOGUE = [sliced("x"), NORMALIZE_INPUT]
 GEMM_PROLOGUE = [*CONV_PROLOGUE, SCALE]

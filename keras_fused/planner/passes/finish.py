@@ -69,12 +69,4 @@ class _Finisher(Emitter):
             operands[norm] = identity(self, len(settings.get("x_channels", ())) or x.width, x)
         if "into" in operands and "out" in op.results:
             self.newer[operands["into"]] = op.results["out"]
-        # The coefficients of a batch norm follow from the moments that a kernel offers.
-        weights = {}
-        if "moments" in op.results and any(each.name == "statistics" for each in op.members):
-            weights = {name: operands.pop(name) for name in ("gamma", "beta")}
-            weights["epsilon"] = settings.pop("epsilon")
-            results = results | {"moments": op.results["moments"].like()}
         self.append(dataclasses.replace(op, operands=operands, settings=settings, results=results))
-        if weights:
-            self.op("rescaled", op.results["moments"], norm=results["moments"], **weights)

@@ -4,6 +4,7 @@ A convolution takes its epilogue first, since that saves most. Then each op in t
 its consumers, which each compute it again, or into one that writes it for the others.
 """
 
+import dataclasses
 from collections.abc import Iterable, Iterator, Sequence
 
 from keras_fused.ir.nodes import Value
@@ -23,9 +24,20 @@ def fuse_backward(graph: JointGraph, target: Target) -> JointGraph:
 
 def fuse_forward(graph: JointGraph, target: Target) -> JointGraph:
     """What the backward pass reads by now is written."""
-    return graph.replace(
-        forward=_fused(graph.forward, [*graph.results.values(), *graph.kept], target)
-    )
+    calls = _fused(graph.forward, [*graph.results.values(), *graph.kept], target)
+    return graph.replace(forward=[op for call in calls for op in _with_coefficients(call)])
+
+
+def _with_coefficients(call: Op) -> list[Op]:
+    """Where a kernel offers only moments, an op after it gives the batch norm's coefficients."""
+    norm = call.results.get("moments")
+    statistics = next((x for x in call.members if (x.name, x.output) == ("statistics", norm)), None)
+    if not statistics:
+        return [call]
+    moments = statistics.output.like()
+    operands = {"norm": moments} | {k: x for k, x in statistics.operands.items() if k != "x"}
+    rescaled = Op("rescaled", operands, statistics.settings, {"out": statistics.output}, call.node)
+    return [dataclasses.replace(call, results=call.results | {"moments": moments}), rescaled]
 
 
 def is_fusible(op: Op) -> bool:
