@@ -1,5 +1,6 @@
 """Random graphs of convolutions and memory-bound ops."""
 
+import functools
 import itertools
 import random
 
@@ -142,7 +143,9 @@ def upsampling_decoder(seed):
     def block(x, filters, size, strides=1):
         x = convolution(filters, size, strides, "same", use_bias=rng.random() < 0.6)(x)
         x = norm(x, trainable=rng.random() < 0.8) if rng.random() < 0.6 else x
-        return layers.Activation(rng.choice(["relu", "leaky_relu", "silu", "tanh", "linear"]))(x)
+        # TensorFlow rounds a slope to float32, which leaves this one exact.
+        leaky = functools.partial(ops.leaky_relu, negative_slope=0.25)
+        return rng.choice([ops.relu, leaky, ops.silu, ops.tanh, lambda x: x])(x)
 
     cells = [[*rng.choices([1, 2, 2], k=rank - 1), 2] for _ in range(2)]
     sides = [rng.randint(1, 3) * first * second for first, second in zip(*cells, strict=True)]

@@ -13,7 +13,7 @@ from fusing import (
     model_of,
     results,
 )
-from helpers import f64
+from helpers import HAS_GPU, f64
 from keras import layers, ops
 from portable import seeds
 from random_networks import upsampling_decoder
@@ -38,8 +38,8 @@ def test_equals_stock(seed, pretend):
     x, training = batch_for(model), seed % 5 > 0
     stock = results(model, x, training)
     pretend(xla=seed % 3 == 0, onednn=False, lean=seed % 10 == 0)
-    assert_same(results(kf.fuse(model), x, training, False), stock, 1e-7)
-    assert_same(results(kf.fuse(model, recompute=True), x, training), stock, 1e-7)
+    assert_same(results(kf.fuse(model), x, training, False), stock)
+    assert_same(results(kf.fuse(model, recompute=True), x, training), stock)
 
 
 @pytest.mark.usefixtures("free_terms")
@@ -48,6 +48,8 @@ def test_on_the_matrix_kernels(seed, generation, pretend, request):
     training = seed % 5 > 0
     pretend(gpu=True, xla=seed % 2 == 0, onednn=False, lean=not training)
     policy = ["mixed_float16", "mixed_bfloat16", "float32"][seed % 3]
+    if policy == "mixed_bfloat16" and seed % 4 == 3 and not HAS_GPU:
+        policy = "mixed_float16"  # since oneDNN can give a stock `Conv3D` a gradient with NaN
     count = 20 if request.node.get_closest_marker("release") else 5
     assert_as_accurate(lambda: upsampling_decoder(seed), policy, training, count)
 
