@@ -1,7 +1,8 @@
 """How large values are, and how many bytes an op moves."""
 
+import itertools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.ops import Op
@@ -18,6 +19,12 @@ def nominal_shape(x: Value, batch: int = NOMINAL_BATCH) -> list[int]:
     """Returns a shape with the stand-ins filled in."""
     guesses = [batch, *[NOMINAL_SIDE] * len(x.shape)]
     return [guess if size is None else size for size, guess in zip(x.shape, guesses, strict=False)]
+
+
+def channels_of(parts: Iterable[Value], first: int = 0, axis: int = -1) -> Iterator[range]:
+    """Returns the channels that each part takes when they lie side by side."""
+    bounds = itertools.accumulate((part.shape[axis] or 0 for part in parts), initial=first)
+    return itertools.starmap(range, itertools.pairwise(bounds))
 
 
 def bytes_of(values: Iterable[Value], batch: int = NOMINAL_BATCH) -> int:

@@ -182,8 +182,8 @@ class _Blocks:
         kernel = self.e[branch.conv.kernel]
         return [convolve_term(self.e, term, kernel, self._algorithm) for term in self.terms[branch]]
 
-    def _sum(self, x: Value, x2: Value, function: Function = LINEAR) -> Value:
-        return self.e.op("residual", x.like(), x=x2, x2=x, function=function)
+    def _sum(self, total: Value, term: Value, function: Function = LINEAR) -> Value:
+        return self.e.op("residual", total.like(), x=term, x2=total, function=function)
 
     def _biased_sum(self, block: Block) -> Value:
         """The last term takes the bias, so that one kernel adds that, the rest and a rectifier."""

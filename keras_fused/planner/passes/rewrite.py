@@ -5,11 +5,11 @@ later one lies inside that one's tensor, so all of a dense block's are one tenso
 """
 
 import dataclasses
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 
 from keras_fused.ir.nodes import Value
 from keras_fused.ir.ops import JointGraph, Op
+from keras_fused.ir.sizes import channels_of
 from keras_fused.planner.emitter import Emitter
 from keras_fused.planner.lowerings.normalize import view_of
 from keras_fused.planner.target import Target
@@ -32,18 +32,13 @@ def rewrite(graph: JointGraph, target: Target) -> JointGraph:
     return graph.replace(forward=forward, backward=backward, results=results, gradients=gradients)
 
 
-def _spans(parts: Iterable[Value], first: int = 0) -> Iterator[range]:
-    bounds = itertools.accumulate((part.width for part in parts), initial=first)
-    return itertools.starmap(range, itertools.pairwise(bounds))
-
-
 def _places(ops: Sequence[Op]) -> dict[Value, tuple[Value, range]]:
     """Returns the outermost concatenation that each lies in, and its channels there."""
     concats = {op.output: op.operands.values() for op in ops if op.name == "concat"}
     places: dict[Value, tuple[Value, range]] = {}
     for x in reversed(concats):
         outer, own = places.setdefault(x, (x, range(x.width)))
-        for part, channels in zip(concats[x], _spans(concats[x], own.start), strict=True):
+        for part, channels in zip(concats[x], channels_of(concats[x], own.start), strict=True):
             if part in concats:
                 places.setdefault(part, (outer, channels))
     return places
@@ -94,7 +89,7 @@ class _Rewriter(Emitter):
     def _write_in_place(self, op: Op) -> bool:
         """Writes each part that is not in its place yet, and measures it as it does."""
         (outer, own), parts = self.places[op.output], op.operands.values()
-        for part, channels in zip(parts, _spans(parts, own.start), strict=True):
+        for part, channels in zip(parts, channels_of(parts, own.start), strict=True):
             if self.placed.get(part) != (outer, channels):
                 results = {"out": outer.like(), "moments": part.per_channel(6)}
                 place = {"into": self.tensors.get(outer), "into_channels": channels}
@@ -109,7 +104,7 @@ class _Rewriter(Emitter):
 
     def _slice_in_place(self, op: Op) -> bool:
         parts = op.results.values()
-        for part, channels in zip(parts, _spans(parts), strict=True):
+        for part, channels in zip(parts, channels_of(parts), strict=True):
             self.values[part] = self._slice(op.input, channels)
         return True
 

@@ -7,12 +7,12 @@ of a transposed convolution.
 
 import collections
 import dataclasses
-import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from keras_fused.ir.nodes import Concat, Upsample, Value
 from keras_fused.ir.settings import Window
+from keras_fused.ir.sizes import channels_of
 from keras_fused.planner.cost import terms as cost
 from keras_fused.planner.patterns.blocks import Block, Branch
 from keras_fused.planner.patterns.memory_bound import Group
@@ -40,8 +40,7 @@ def find_terms(region: Sequence[Group], target: Target) -> dict[Branch, list[Ter
         parts = maker.inputs if is_joined else (branch.source,)
         nodes = (makers.get(x) for x in parts)
         upsamplings = [x if isinstance(x, Upsample) and _serves(branch, x) else None for x in nodes]
-        bounds = itertools.accumulate((x.shape[branch.axis] or 0 for x in parts), initial=0)
-        spans = itertools.starmap(range, itertools.pairwise(bounds))
+        spans = channels_of(parts, axis=branch.axis)
         terms = [_term(branch, *each) for each in zip(parts, spans, upsamplings, strict=True)]
         if any(upsamplings):
             gains = cost.gains_before_upsampling(target, branch, upsamplings)
